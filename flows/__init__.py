@@ -1,0 +1,1 @@
+"""The taskflow flows. They import nothing of Reserver, and declare what they need."""

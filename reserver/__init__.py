@@ -1,0 +1,1 @@
+"""A race-free virtual machine scheduler. The public modules are `client` and `errors`."""

@@ -1,0 +1,1 @@
+"""The agent, its journal and the hypervisor drivers."""

@@ -1,0 +1,196 @@
+"""Settings: read once with oslo.config, then passed around as a frozen value."""
+
+import dataclasses
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg
+
+from reserver.errors import BadInput
+
+_YEAR = 365 * 24 * 3600
+
+
+def _seconds(name: str, default: float, text: str) -> cfg.Opt:
+    return cfg.FloatOpt(name, default=default, min=0.01, max=10 * _YEAR, help=text)
+
+
+_OPTIONS: dict[str, list[cfg.Opt]] = {
+    "DEFAULT": [
+        cfg.StrOpt(
+            "transport_url",
+            secret=True,
+            help="The message bus, as rabbit://user:password@host:5672/vhost. Without it, each "
+            "command does the whole job in its own process (embedded mode). The same option in a "
+            "section [cell_NAME] gives that cell a bus of its own.",
+        ),
+        cfg.StrOpt(
+            "state_path",
+            sample_default="$XDG_DATA_HOME/reserver",
+            help="The data folder: the default ledger, and the agent's state.",
+        ),
+        cfg.StrOpt(
+            "host",
+            sample_default="<this machine's name>",
+            help="This machine's name: the host that an agent serves, and the first part of a "
+            "worker's name.",
+        ),
+        _seconds("report_interval", 10, "Seconds between an agent's reports."),
+        _seconds("service_down_time", 60, "Seconds without a report until a host is silent."),
+    ],
+    "database": [
+        cfg.StrOpt(
+            "connection",
+            secret=True,
+            help="The ledger, as a SQLAlchemy URL: postgresql://, mysql:// or sqlite:///. The "
+            "default is a SQLite file in state_path.",
+        ),
+    ],
+    "reservation": [
+        _seconds("ttl", 300, "Seconds that a hold lasts, unless its request says otherwise."),
+        _seconds("confirm_timeout", 60, "Seconds that a host has to answer, before the next try."),
+        _seconds("lease", 15, "Seconds from a worker's last write until another may take over."),
+    ],
+    "cleanup": [
+        _seconds("interval", 5, "Seconds between the passes of reserver-cleanup."),
+    ],
+    "scheduler": [
+        cfg.StrOpt(
+            "strategy",
+            default="spread",
+            choices=["spread", "pack"],
+            help="spread prefers the emptiest host, and pack the fullest that fits.",
+        ),
+    ],
+    "compute": [
+        cfg.StrOpt(
+            "driver",
+            choices=["simulated", "libvirt"],
+            help="The hypervisor driver. Embedded mode defaults to simulated; reserver-compute "
+            "needs this option or --simulate.",
+        ),
+        cfg.StrOpt("cell", help="This host's cell. The agent uses that cell's bus."),
+        cfg.StrOpt("libvirt_uri", default="qemu:///system", help="How to reach libvirt."),
+        cfg.StrOpt(
+            "image_path",
+            sample_default="$state_path/images",
+            help="The folder of the images that requests may name.",
+        ),
+        cfg.StrOpt(
+            "disk_path",
+            sample_default="$state_path/disks",
+            help="The folder for the guests' disks.",
+        ),
+        cfg.StrOpt("libvirt_network", help="The libvirt network that guests join, if any."),
+        cfg.IntOpt(
+            "reserved_memory_mb",
+            default=512,
+            min=0,
+            help="Memory that the libvirt driver keeps back for the host itself.",
+        ),
+    ],
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options above, by name. `load` is the only place that knows their defaults."""
+
+    files: tuple[str, ...]
+    transport_url: str | None = dataclasses.field(repr=False)
+    cell_urls: Mapping[str, str] = dataclasses.field(repr=False)  # by lower-case cell name
+    connection: str | None = dataclasses.field(repr=False)
+    state_path: Path
+    host: str
+    report_interval: float
+    service_down_time: float
+    ttl: float
+    confirm_timeout: float
+    lease: float
+    interval: float
+    strategy: str
+    compute_driver: str | None
+    cell: str | None
+    libvirt_uri: str
+    image_path: Path
+    disk_path: Path
+    libvirt_network: str | None
+    reserved_memory_mb: int
+
+    @property
+    def ledger_url(self) -> str:
+        return self.connection or f"sqlite:///{self.state_path / 'ledger.sqlite'}"
+
+    def bus_of(self, cell: str | None) -> str | None:
+        return self.cell_urls.get((cell or "").lower(), self.transport_url)
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """The entry point of oslo.config's sample generator."""
+    return list(_OPTIONS.items())
+
+
+def read(files: Sequence[str | os.PathLike[str]]) -> cfg.ConfigOpts:
+    """A fresh oslo.config object over these files, or with none over the usual places."""
+    conf = cfg.ConfigOpts()
+    try:
+        conf([f"--config-file={os.fspath(each)}" for each in files], project="reserver")
+    except cfg.ConfigFileParseError as error:
+        # The parser quotes the line, which may hold a password.
+        line = re.search(r":(\d+), ", error.msg or "")
+        where = f", line {line[1]}" if line else ""
+        raise BadInput(f"{error.config_file}{where}: expected [section] or name = value") from None
+    except UnicodeError:
+        raise BadInput("the configuration file is not UTF-8 text") from None
+    except (cfg.Error, OSError) as error:
+        raise BadInput(f"configuration: {error}") from None
+    return conf
+
+
+def load(*files: str | os.PathLike[str]) -> Settings:
+    conf = read(files)
+    values: dict[str, Any] = {}
+    for group, options in _OPTIONS.items():
+        for option in options:
+            field = f"{group}_driver" if option.dest == "driver" else option.dest
+            values[field] = _value(conf, group, option)
+    data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    state_path = _path(values["state_path"] or f"{data_home}/reserver")
+    values.update(
+        state_path=state_path,
+        host=values["host"] or socket.gethostname(),
+        image_path=_path(values["image_path"] or state_path / "images"),
+        disk_path=_path(values["disk_path"] or state_path / "disks"),
+    )
+    return Settings(files=tuple(map(os.fspath, files)), cell_urls=_cell_urls(conf), **values)
+
+
+def _path(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
+    conf.register_opt(option, None if group == "DEFAULT" else group)
+    try:
+        value = (conf if group == "DEFAULT" else conf[group])[option.dest]
+    except (cfg.Error, ValueError) as error:
+        problem = "write a $ as $$" if option.secret else " ".join(str(error).split())
+        raise BadInput(f"[{group}] {option.dest}: {problem}") from None
+    return None if value == "" else value
+
+
+def _cell_urls(conf: cfg.ConfigOpts) -> dict[str, str]:
+    variables = (re.fullmatch(r"OS_(CELL_.+)__TRANSPORT_URL", each) for each in os.environ)
+    sections = {*conf.list_all_sections(), *(match[1] for match in variables if match)}
+    urls = {
+        section.removeprefix("cell_"): _value(
+            conf, section, cfg.StrOpt("transport_url", secret=True)
+        )
+        for section in map(str.lower, sections)
+        if section.startswith("cell_")
+    }
+    return {cell: url for cell, url in urls.items() if url}

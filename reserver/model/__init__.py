@@ -1,0 +1,1 @@
+"""Values, the two state machines, and the rules that move records through them."""

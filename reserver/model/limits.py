@@ -1,0 +1,18 @@
+"""Bounds on input, each well above real use. The manual lists them."""
+
+NAME_LENGTH = 200
+PATH_LENGTH = 255  # a provider's path below its host
+IMAGE_LENGTH = 4096
+AMOUNT = 2**31 - 1  # as in Placement
+ALLOCATION_RATIO = 1_000_000
+COUNT = 1000
+PARTS = 64
+CLASSES = 64  # on one provider, or in one part
+TRAITS = 1000
+TREE_DEPTH = 8
+PROVIDERS = 1024  # in one host
+SECONDS = 30 * 24 * 3600  # ttl and queue_for
+BATCH = 1000  # requests or ids in one call
+FILE_BYTES = 256 * 2**20
+REQUEST_BYTES = 2**20
+NESTING = 40

@@ -1,0 +1,63 @@
+"""The two state machines. Each table is the one source of legal moves."""
+
+from collections.abc import Mapping
+
+from automaton import exceptions, machines
+
+
+class Machine:
+    """An automaton machine, asked about records that keep their state in the ledger."""
+
+    def __init__(self, name: str, table: Mapping[str, Mapping[str, str]]) -> None:
+        self.name = name
+        self.states = tuple(table)
+        self.automaton = machines.FiniteMachine()
+        for state, moves in table.items():
+            self.automaton.add_state(state, terminal=not moves)
+        for state, moves in table.items():
+            for event, end in moves.items():
+                self.automaton.add_transition(state, end, event)
+        self.automaton.default_start_state = self.states[0]
+        self.automaton.freeze()
+        self._moves = {(start, event): end for start, event, end in self.automaton}
+
+    def after(self, state: str, event: str) -> str:
+        try:
+            return self._moves[state, event]
+        except KeyError:
+            raise exceptions.NotFound(f"a {state} {self.name} cannot {event}") from None
+
+
+RESERVATION = Machine(
+    "reservation",
+    {
+        "pending": {"reserve": "reserved", "revert": "reverting"},
+        "reserved": {"offer": "confirming", "revert": "reverting"},
+        "confirming": {"confirm": "confirmed", "retry": "reserved", "revert": "reverting"},
+        "confirmed": {"commit": "committed", "revert": "reverting"},
+        "committed": {},
+        "reverting": {"finish": "reverted"},
+        "reverted": {},
+    },
+)
+
+CLAIM = Machine(
+    "claim",
+    {
+        "held": {"offer": "offered", "drop": "dropped"},
+        "offered": {"answer": "prepared", "drop": "dropping"},
+        "prepared": {"start": "starting", "drop": "dropping"},
+        "starting": {"answer": "running", "stop": "stopping", "drop": "dropping"},
+        "running": {"stop": "stopping", "drop": "dropping"},
+        "stopping": {"answer": "stopped", "start": "starting", "drop": "dropping"},
+        "stopped": {"start": "starting", "drop": "dropping"},
+        "dropping": {"answer": "dropped"},
+        "dropped": {},
+    },
+)
+
+ENDED = ("committed", "reverted")
+GOALS = ("reserved", "confirmed", "committed")
+# Claims in these states wait for their host's answer, and their order is sent until it comes.
+OUTBOX = ("offered", "starting", "stopping", "dropping")
+GIVEN_UP = ("dropping", "dropped")

@@ -1,0 +1,121 @@
+"""What callers get back. The Python client, RPC and `-f json` share these shapes.
+
+Times are UTC, as in 2027-01-04T10:00:00.120Z.
+"""
+
+import msgspec
+
+from reserver.model.host import Allocations, Mappings
+from reserver.model.request import Resources
+
+
+class View(msgspec.Struct, frozen=True):
+    """Unknown fields are ignored, so that an older client can read a newer worker's reply."""
+
+
+class Event(View, frozen=True):
+    at: str
+    state: str
+    by: str
+    detail: str
+
+
+class Instance(View, frozen=True):
+    id: str
+    name: str
+    project: str
+    reservation: str
+    state: str  # held, starting, running, failed or released
+    reason: str | None
+    host: str | None
+    cell: str | None
+    allocations: Allocations
+    mappings: Mappings
+
+
+class Claim(View, frozen=True):
+    """One try to put an instance on a host."""
+
+    id: str
+    instance: str
+    host: str
+    state: str
+    since: str
+    error: str | None
+
+
+class Waiting(View, frozen=True):
+    """Why a reservation has not settled, in plain words."""
+
+    waits_for: str
+    since: str
+    owner: str | None
+    last_error: str | None
+    next: str  # what will happen by itself
+    help: str | None  # the command that would help
+    stuck: bool
+
+
+class Reservation(View, frozen=True):
+    id: str
+    key: str | None
+    project: str
+    kind: str
+    state: str
+    goal: str
+    cause: str | None
+    reason: str | None
+    created_at: str
+    expires_at: str | None
+    instances: tuple[Instance, ...]
+    claims: tuple[Claim, ...]
+    history: tuple[Event, ...]
+    waiting: Waiting | None
+
+
+class Provider(View, frozen=True):
+    path: str
+    traits: tuple[str, ...]
+    used: Resources
+    capacity: Resources
+
+
+class Host(View, frozen=True):
+    name: str
+    cell: str | None
+    zone: str | None
+    rack: str | None
+    aggregates: tuple[str, ...]
+    status: str  # up, silent, disabled or fenced
+    reason: str | None  # why it is not up, or why it is avoided
+    avoided: bool
+    reported_at: str | None
+    used: Resources
+    capacity: Resources
+    # `host show` fills in these two; parents come before their children.
+    providers: tuple[Provider, ...] = ()
+    instances: tuple[Instance, ...] = ()
+
+
+class Imported(View, frozen=True):
+    added: tuple[str, ...]
+    changed: tuple[str, ...]
+    unchanged: int
+    dry_run: bool
+
+
+class Replayed(View, frozen=True):
+    requests: int
+    committed: int
+    reverted: int
+
+
+class Finding(View, frozen=True):
+    kind: str
+    subject: str
+    detail: str
+    fixed: bool = False
+
+
+class Audit(View, frozen=True):
+    findings: tuple[Finding, ...]

@@ -1,0 +1,1 @@
+"""Endpoints and clients, over the bus or in one process."""

@@ -1,0 +1,1 @@
+"""Chooses hosts from a snapshot of the fleet. Does no I/O."""

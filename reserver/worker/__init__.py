@@ -1,0 +1,1 @@
+"""Use cases, the flow runner, cleanup and audit."""
