@@ -1,0 +1,171 @@
+"""Carrying out orders: check them, journal them, act, and only then free what is gone."""
+
+from collections.abc import Mapping, Sequence
+
+from reserver.compute.driver import Driver, Refusal
+from reserver.compute.journal import Account, Entry, Journal
+from reserver.model import checks
+from reserver.model.host import Allocations, Host, Provider
+from reserver.model.orders import Answer, Order
+
+_TAKES_ROOM = ("prepared", "running")
+
+
+class Batch:
+    """One list of orders. The journal's lock must be held for as long as it is in use."""
+
+    def __init__(self, books: Mapping[str, Host], journal: Journal, driver: Driver) -> None:
+        self._books = books
+        self._journal = journal
+        self._driver = driver
+        self._answers: dict[int, Answer] = {}
+        self.accounts: dict[str, Account] = {}
+        self.out_of_step: set[str] = set()  # hosts that saw an order of another epoch
+
+    def run(self, orders: Sequence[Order]) -> list[Answer]:
+        waiting = list(enumerate(orders))
+        while waiting:
+            with self._journal.transaction():
+                admitted, waiting = self._admit(waiting)
+            if admitted:
+                with self._driver.batch():
+                    settled = self._act(admitted)
+                self._settle(settled)
+        return [self._answers[index] for index in range(len(orders))]
+
+    def _admit(
+        self, orders: list[tuple[int, Order]]
+    ) -> tuple[list[tuple[int, Order, Entry]], list[tuple[int, Order]]]:
+        """Journal the orders to act on now. Those that depend on their outcome wait a round."""
+        admitted, later = [], []
+        busy: set[tuple[str, str]] = set()
+        freeing: set[str] = set()
+        changed: dict[str, Account] = {}
+        for index, order in orders:
+            host, claim = key = order.host, order.claim
+            if key in busy:
+                later.append((index, order))
+                continue
+            account = self.accounts.get(host)
+            if account is None:
+                account = self.accounts[host] = self._journal.account(host)
+            old = self._journal.entry(host, claim)
+            if reason := self._stale(order, account, old):
+                self._answers[index] = Answer(claim, order.version, "stale", reason)
+                continue
+            busy.add(key)
+            share = old.share if old else None
+            reason = self._no_room(order, account, share)
+            if reason and host in freeing:
+                later.append((index, order))
+                continue
+            if order.state == "dropped":
+                freeing.add(host)  # it keeps its share until the drop has been carried out
+            elif not reason:
+                share = order.allocations
+            entry = Entry(claim, order.version, order.instance, share)
+            if self._journal.write(account, old, entry):
+                changed[host] = account
+            if reason:
+                self._answers[index] = Answer(claim, order.version, "refused", reason)
+            else:
+                admitted.append((index, order, entry))
+        self._journal.save(changed.values())
+        return admitted, later
+
+    def _stale(self, order: Order, account: Account, old: Entry | None) -> str | None:
+        if order.epoch != account.epoch:
+            self.out_of_step.add(order.host)
+            return "the order is of another epoch" if account.epoch else "it has not registered"
+        if old and order.version < old.version:
+            return "it has seen a newer order"
+        if account.fenced and order.state in _TAKES_ROOM:
+            return "it is fenced"
+        return None
+
+    def _no_room(self, order: Order, account: Account, own: Allocations | None) -> str | None:
+        if order.state not in _TAKES_ROOM:
+            return None
+        reason = _shortage(self._books.get(order.host), account.used, own or {}, order.allocations)
+        # A guest that is already there takes no new room, even if the host has since shrunk.
+        return None if reason and own is not None and self._may_exist(order) else reason
+
+    def _act(self, admitted: list[tuple[int, Order, Entry]]) -> list[tuple[str, Entry, Entry]]:
+        """Drive the hypervisor. Returns the entries whose share changes as a result."""
+        driver = self._driver
+        verbs = {
+            "prepared": driver.prepare,
+            "running": driver.start,
+            "stopped": driver.stop,
+            "dropped": driver.drop,
+        }
+        settled = []
+        for index, order, entry in admitted:
+            share = entry.share
+            try:
+                verbs[order.state](order)
+            except Refusal as refusal:
+                reason = checks.storable(str(refusal))
+                answer = Answer(order.claim, order.version, "refused", reason, refusal.blameless)
+                if order.state in _TAKES_ROOM or share is None:
+                    share = order.allocations if self._may_exist(order) else None
+            else:
+                answer = Answer(order.claim, order.version, "done")
+                if order.state == "dropped":
+                    share = None
+            self._answers[index] = answer
+            if share is not entry.share:
+                after = Entry(entry.claim, entry.version, entry.instance, share)
+                settled.append((order.host, entry, after))
+        return settled
+
+    def _may_exist(self, order: Order) -> bool:
+        try:
+            return self._driver.state(order.host, order.claim) != "missing"
+        except Refusal:
+            return True
+
+    def _settle(self, settled: list[tuple[str, Entry, Entry]]) -> None:
+        if not settled:
+            return
+        with self._journal.transaction():
+            for host, old, new in settled:
+                self._journal.write(self.accounts[host], old, new)
+            self._journal.save(self.accounts[host] for host in {each[0] for each in settled})
+
+
+def _shortage(
+    host: Host | None, used: Allocations, own: Allocations, wanted: Allocations
+) -> str | None:
+    """Why `wanted` does not fit, if it does not. `own` is the part of `used` that it replaces."""
+    if host is None:
+        return "its own books have no such host"
+    for path, resources in wanted.items():
+        provider = _provider(host, path)
+        if provider is None:
+            return f"its own books have no provider {path}"
+        taken, mine = used.get(path, {}), own.get(path, {})
+        for resource, amount in resources.items():
+            inventory = provider.inventory.get(resource)
+            capacity = inventory.capacity if inventory else 0
+            free = capacity - taken.get(resource, 0) + mine.get(resource, 0)
+            if amount > free:
+                what = f"{max(free, 0)} of {capacity} {resource} free"
+                where = "" if path == host.name else f" on {path}"
+                return f"its own books have {what if inventory else f'no {resource}'}{where}"
+    return None
+
+
+def _provider(host: Host, path: str) -> Provider | None:
+    root, *names = path.split("/")
+    if root != host.name:
+        return None
+    provider = host.tree
+    for name in names:
+        for child in provider.children:
+            if child.name == name:
+                provider = child
+                break
+        else:
+            return None
+    return provider

@@ -1,0 +1,99 @@
+"""A hypervisor for any number of hosts, whose guests and disks are rows in a SQLite file."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import msgspec
+
+from reserver.compute.driver import Found, Refusal
+from reserver.compute.store import Store
+from reserver.model.host import Allocations
+from reserver.model.orders import GuestState, Order
+
+_SCHEMA = (
+    """CREATE TABLE guests (
+        host TEXT, claim TEXT, instance TEXT NOT NULL,
+        state TEXT NOT NULL, disk TEXT NOT NULL, allocations TEXT NOT NULL,
+        PRIMARY KEY (host, claim)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
+)
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Allocations).decode
+
+
+class SimulatedDriver:
+    """All its hosts share their disks. It takes any load, so an overbooking stays there to see."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._store = Store(folder / "guests.sqlite" if folder else None, _SCHEMA, durable=False)
+        self._db = self._store.db
+
+    def batch(self) -> AbstractContextManager[None]:
+        return self._store.transaction()
+
+    def prepare(self, order: Order) -> None:
+        state = self.state(order.host, order.claim)
+        if state in ("missing", "stopped"):
+            self._boot(order, state, "prepared")
+
+    def start(self, order: Order) -> None:
+        resumed = self._db.execute(
+            "UPDATE guests SET state = 'running'"
+            " WHERE host = ? AND claim = ? AND state != 'stopped'",
+            (order.host, order.claim),
+        )
+        if not resumed.rowcount:
+            self._boot(order, self.state(order.host, order.claim), "running")
+
+    def stop(self, order: Order) -> None:
+        self._db.execute(
+            "UPDATE guests SET state = 'stopped' WHERE host = ? AND claim = ?",
+            (order.host, order.claim),
+        )
+
+    def drop(self, order: Order) -> None:
+        self._remove(order)
+        if order.erase:
+            self._db.execute("DELETE FROM disks WHERE disk = ?", (order.disk,))
+
+    def state(self, host: str, claim: str) -> GuestState:
+        row = self._db.execute(
+            "SELECT state FROM guests WHERE host = ? AND claim = ?", (host, claim)
+        ).fetchone()
+        return row[0] if row else "missing"
+
+    def guests(self, host: str) -> list[Found]:
+        rows = self._db.execute(
+            "SELECT claim, instance, state, allocations, disk FROM guests WHERE host = ?", (host,)
+        )
+        return [Found(row[0], row[1], row[2], _decode(row[3]), row[4]) for row in rows]
+
+    def load(self, host: str) -> float | None:
+        return None
+
+    def reboot(self, host: str) -> None:
+        """As after a power cut: the host's guests are still defined, and all are stopped."""
+        with self.batch():
+            self._db.execute("UPDATE guests SET state = 'stopped' WHERE host = ?", (host,))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _boot(self, order: Order, before: GuestState, state: GuestState) -> None:
+        if before == "missing" and not order.inherit:
+            self._db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
+        elif not self._db.execute("SELECT 1 FROM disks WHERE disk = ?", (order.disk,)).fetchone():
+            if state == "prepared":
+                self._remove(order)
+            raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
+        allocations = _encode(order.allocations).decode()
+        self._db.execute(
+            "INSERT OR REPLACE INTO guests VALUES (?, ?, ?, ?, ?, ?)",
+            (order.host, order.claim, order.instance, state, order.disk, allocations),
+        )
+
+    def _remove(self, order: Order) -> None:
+        self._db.execute(
+            "DELETE FROM guests WHERE host = ? AND claim = ?", (order.host, order.claim)
+        )
