@@ -1,0 +1,60 @@
+"""The form of a host's tree, without its sizes, so that many hosts share one."""
+
+from typing import NamedTuple
+
+from reserver.model import limits
+from reserver.model.host import Inventory, Provider
+
+
+class Units(NamedTuple):
+    """The amounts of a class that one instance may take from one provider."""
+
+    resource: str
+    min_unit: int
+    max_unit: int
+    step_size: int
+
+    def allows(self, amount: int) -> bool:
+        return self.min_unit <= amount <= self.max_unit and amount % self.step_size == 0
+
+
+class Node(NamedTuple):
+    path: str  # below the host: "" for the root, else such as "/numa0/gpu0"
+    traits: frozenset[str]
+    units: tuple[Units, ...]
+
+
+class Layout:
+    """Numbers a tree's providers, parents first, and its slots: one class on one provider."""
+
+    def __init__(self, number: int, nodes: tuple[Node, ...]) -> None:
+        self.number = number
+        self.nodes = nodes
+        self.units = [units for node in nodes for units in node.units]
+        keys = [(node.path, units.resource) for node in nodes for units in node.units]
+        self.slots = {key: slot for slot, key in enumerate(keys)}
+        index = {node.path: provider for provider, node in enumerate(nodes)}
+        self.parents = [-1] + [index[node.path.rpartition("/")[0]] for node in nodes[1:]]
+        self.children: list[list[int]] = [[] for _ in nodes]
+        # Each provider with all below it, as a bit set.
+        self.subtrees = [1 << provider for provider in range(len(nodes))]
+        for provider in range(len(nodes) - 1, 0, -1):
+            self.children[self.parents[provider]].append(provider)
+            self.subtrees[self.parents[provider]] |= self.subtrees[provider]
+
+
+def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:
+    """A tree's form, and the capacity of each slot."""
+    nodes, capacity = [], []
+    for path, provider in tree.walk(""):
+        inventory = sorted(provider.inventory.items())
+        units = tuple(_units(resource, each) for resource, each in inventory)
+        nodes.append(Node(path, frozenset(provider.traits), units))
+        capacity += [each.capacity for _, each in inventory]
+    return tuple(nodes), capacity
+
+
+def _units(resource: str, inventory: Inventory) -> Units:
+    # A max_unit that cannot bind must not set hosts of different sizes apart.
+    most = inventory.max_unit if inventory.max_unit < inventory.capacity else limits.AMOUNT
+    return Units(resource, inventory.min_unit, most, inventory.step_size)

@@ -1,0 +1,56 @@
+"""The scheduler's entry point."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from reserver.errors import BadInput
+from reserver.model.request import Request
+from reserver.scheduler.affinity import try_other_domains
+from reserver.scheduler.ask import Ask, Placement, Refusal
+from reserver.scheduler.attempt import Attempt
+from reserver.scheduler.ranking import Ranking
+from reserver.scheduler.refusal import EMPTY_FLEET, refuse
+from reserver.scheduler.shape import Shape, shape_key
+from reserver.scheduler.snapshot import Snapshot
+from reserver.scheduler.weighers import STRATEGIES
+
+# The rankings kept for the shapes most recently asked for.
+_MOST_RANKINGS = 1024
+_MOST_RANKING_BYTES = 64 * 2**20
+
+
+class Scheduler:
+    def __init__(self, snapshot: Snapshot, strategy: str = "spread") -> None:
+        if strategy not in STRATEGIES:
+            raise BadInput(f"strategy: expected {' or '.join(STRATEGIES)}, got {strategy!r}")
+        self._snapshot = snapshot
+        self._strategy = STRATEGIES[strategy]
+        self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
+
+    def place(self, ask: Ask) -> list[Placement] | Refusal:
+        """Placements are already charged to the snapshot. A refusal leaves it unchanged."""
+        if not self._snapshot:
+            return EMPTY_FLEET
+        attempt = Attempt(self._ranking(ask.request), ask, self._strategy.best_fit)
+        attempt.fill()
+        group = ask.request.group
+        if group and group.policy == "affinity" and 0 < len(attempt.placed) < ask.count:
+            try_other_domains(attempt, group.domain)
+        if len(attempt.placed) >= ask.least:
+            return attempt.placed
+        refusal = refuse(attempt)
+        attempt.take_back()
+        return refusal
+
+    def _ranking(self, request: Request) -> Ranking:
+        key, rankings = shape_key(request), self._rankings
+        if (ranking := rankings.get(key)) is not None:
+            rankings.move_to_end(key)
+            return ranking
+        ranking = Ranking(self._snapshot, Shape(request), self._strategy)
+        ranking.refresh()
+        size = ranking.nbytes + sum(each.nbytes for each in rankings.values())
+        while rankings and (size > _MOST_RANKING_BYTES or len(rankings) >= _MOST_RANKINGS):
+            size -= rankings.popitem(last=False)[1].nbytes
+        rankings[key] = ranking
+        return ranking

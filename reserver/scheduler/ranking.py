@@ -1,0 +1,91 @@
+"""Every host's score for one shape, kept current by scoring only the hosts that changed."""
+
+import numpy as np
+
+from reserver.scheduler.filters import FILTERS
+from reserver.scheduler.hosts import Hosts, SlotTable
+from reserver.scheduler.shape import Shape
+from reserver.scheduler.snapshot import Column, Snapshot
+from reserver.scheduler.weighers import Strategy
+
+# One float says all about a host. From 1 to 3 it may fit, and from -3 to -1 it may fit but is
+# avoided. `OUT - n` means that it was ruled out for reason number n.
+OUT = -4.0
+_BLOCK = 256
+
+
+class Scores:
+    """A column whose highest entry is found without reading all of it."""
+
+    def __init__(self, values: Column) -> None:
+        self.values = values
+        # No value in a block is above its ceiling, so a value may be lowered in place.
+        self._ceilings = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
+
+    def set(self, rows: Column, values: Column) -> None:
+        values = values.astype(self.values.dtype)
+        self.values[rows] = values
+        np.maximum.at(self._ceilings, rows // _BLOCK, values)
+
+    def best(self) -> int | None:
+        """The first of the rows with the highest score, unless all are out."""
+        while True:
+            block = int(self._ceilings.argmax())
+            ceiling = self._ceilings.item(block)
+            if ceiling <= OUT:
+                return None
+            first = block * _BLOCK
+            row = first + int(self.values[first : first + _BLOCK].argmax())
+            if self.values.item(row) == ceiling:
+                return row
+            self._ceilings[block] = self.values[row]
+
+
+class Ranking:
+    def __init__(self, snapshot: Snapshot, shape: Shape, strategy: Strategy) -> None:
+        self.snapshot = snapshot
+        self.shape = shape
+        self.table = SlotTable(snapshot, shape)
+        self.scores = Scores(np.zeros(0, np.float32))
+        self._reasons = [reason for each in FILTERS for reason in each.reasons(shape)]
+        self._reasons.append("with no way to arrange the whole request on its providers")
+        self._outs = OUT - np.arange(len(self._reasons) - 1, dtype=np.float32)[:, None]
+        scale = sum(abs(multiplier) for _, multiplier in strategy.weighers)
+        self._weighers = [(each, multiplier / scale) for each, multiplier in strategy.weighers]
+        self._version = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.scores.values.nbytes + self.table.slots.nbytes
+
+    def refresh(self) -> None:
+        snapshot = self.snapshot
+        if self._version == snapshot.version:
+            return
+        if added := len(snapshot.hosts) - len(self.scores.values):
+            self.scores = Scores(np.pad(self.scores.values, (0, added), constant_values=OUT))
+        for hosts in self.table.batches(snapshot.changed_since(self._version)):
+            self.scores.set(hosts.rows, self._score(hosts))
+        self._version = snapshot.version
+
+    def reject(self, row: int) -> None:
+        """Rule out, until it changes, a host on which the solver found no way."""
+        self.scores.values[row] = OUT - (len(self._reasons) - 1)
+
+    def removed(self, among: Column | None) -> list[tuple[int, str]]:
+        """How many hosts each reason ruled out, of all or of those in a mask."""
+        values = self.scores.values if among is None else self.scores.values[among]
+        return [
+            (int(np.count_nonzero(values == OUT - number)), reason)
+            for number, reason in enumerate(self._reasons)
+            if reason != "vacant"
+        ]
+
+    def _score(self, hosts: Hosts) -> Column:
+        passes = np.concatenate([each.passes(hosts) for each in FILTERS])
+        # The first check that a host fails is the one with the highest code.
+        out = np.maximum.reduce(np.where(passes, -np.inf, self._outs))
+        score = np.where(self.snapshot.avoided[hosts.rows], -2.0, 2.0)
+        for weigher, multiplier in self._weighers:
+            score += multiplier * weigher.weigh(hosts)
+        return np.where(out == -np.inf, score, out)
