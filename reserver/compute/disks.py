@@ -1,0 +1,116 @@
+"""Guests' disks: qcow2 files, each an overlay on an image or blank."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from reserver.compute.driver import Refusal
+from reserver.model import checks
+
+GIB = 2**30
+_QEMU_IMG_SECONDS = 60
+
+
+class Disks:
+    def __init__(self, disk_path: Path, image_path: Path) -> None:
+        self._folder = disk_path
+        self._images = image_path
+
+    def total_gb(self) -> int:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return shutil.disk_usage(self._folder).total // GIB
+
+    def path(self, disk: str) -> Path:
+        if not re.fullmatch(r"\w[\w.-]*", disk, re.ASCII):
+            raise Refusal(f"disk {checks.quoted(disk)} is not a plain name", blameless=True)
+        return self._folder / f"{disk}.qcow2"
+
+    def create(self, disk: str, image: str | None, size_gb: int | None) -> None:
+        """Make the disk whole or not at all. With no size, it has the image's, or else 1 GiB."""
+        size, backing = (size_gb or 1) * GIB, []
+        if image is not None:
+            source = self._find(image)
+            kind, least = _inspect(source)
+            size = size if size_gb else least
+            if size < least:
+                needs = f"DISK_GB of at least {-(-least // GIB)}"
+                raise Refusal(f"image {checks.quoted(image)} needs {needs}", blameless=True)
+            backing = ["-b", str(source), "-F", kind]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = self._draft(disk)
+        try:
+            draft.touch(mode=0o600)
+            _qemu_img("create", "-q", "-f", "qcow2", *backing, str(draft), str(size))
+            if os.geteuid() == 0:
+                # An unprivileged libvirt cannot take a file over from root.
+                owner = self._folder.stat()
+                os.chown(draft, owner.st_uid, owner.st_gid)
+            _sync(draft)
+            draft.rename(self.path(disk))
+            _sync(self._folder)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def erase(self, disk: str) -> None:
+        self.path(disk).unlink(missing_ok=True)
+        self._draft(disk).unlink(missing_ok=True)
+
+    def _draft(self, disk: str) -> Path:
+        return self.path(disk).with_suffix(".part")
+
+    def _find(self, image: str) -> Path:
+        name = f"image {checks.quoted(image)}"
+        try:
+            path = (self._images / image).resolve()
+            plain = os.path.isabs(image) or "/" not in image
+            if not plain or not path.is_relative_to(self._images.resolve()):
+                raise Refusal(f"{name} is not a file name in {self._images}", blameless=True)
+            if not path.is_file():
+                raise Refusal(f"{name} is not in {self._images}", blameless=True)
+        except PermissionError:
+            raise  # the host's fault
+        except (OSError, ValueError, RuntimeError):  # too long, a NUL, a loop of links
+            raise Refusal(f"{name} is not a file name in {self._images}", blameless=True) from None
+        return path
+
+
+def _inspect(image: Path) -> tuple[str, int]:
+    """An image's format, and the size in bytes that a guest sees."""
+    name = f"image {checks.quoted(image.name)}"
+    try:
+        info = json.loads(_qemu_img("info", "--force-share", "--output=json", str(image)))
+    except Refusal as error:
+        raise Refusal(f"{name} is unusable: {error}", blameless=True) from None
+    if info["format"] not in ("qcow2", "raw"):
+        raise Refusal(f"{name} is {info['format']}, not qcow2 or raw", blameless=True)
+    # Either would let a guest read a file outside the image folder.
+    if "backing-filename" in info or "data-file" in info.get("format-specific", {}).get("data", {}):
+        raise Refusal(f"{name} refers to another file; flatten it first", blameless=True)
+    return info["format"], info["virtual-size"]
+
+
+def _qemu_img(*arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["qemu-img", *arguments],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_QEMU_IMG_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"qemu-img took over {_QEMU_IMG_SECONDS} s") from None
+    if done.returncode:
+        raise Refusal(done.stderr.strip() or f"qemu-img ended with status {done.returncode}")
+    return done.stdout
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,160 @@
+"""A private, unprivileged libvirtd with real QEMU guests.
+
+To use it, import `libvirt_host_fixture` into a test module, and ask for `libvirt_host`.
+"""
+
+import contextlib
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/bin"])
+
+
+class LibvirtHost:
+    def __init__(self, folder):
+        self.folder = folder
+        self.image_path = folder / "images"
+        self.disk_path = folder / "disks"
+        self.uri = f"qemu+unix:///session?socket={folder}/run/libvirt/libvirt-sock"
+        self._daemon = None
+        self._user = {}
+        for each in ("images", "disks", "run", "config/libvirt"):
+            (folder / each).mkdir(parents=True)
+        # Without this, libvirtd would start a virtlogd that outlives it.
+        (folder / "config/libvirt/qemu.conf").write_text('stdio_handler = "file"\nmax_core = 0\n')
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            for path in (folder, *folder.rglob("*")):
+                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+
+    def config(self):
+        """The [compute] section that points an agent at this host."""
+        return (
+            f"[compute]\ndriver = libvirt\nlibvirt_uri = {self.uri}\n"
+            f"image_path = {self.image_path}\ndisk_path = {self.disk_path}\n"
+        )
+
+    def image(self, name, kind="qcow2", size="16M", *options):
+        """Make a blank image, and return its name."""
+        path = self.image_path / name
+        subprocess.run(["qemu-img", "create", "-q", "-f", kind, *options, path, size], check=True)
+        path.chmod(0o644)
+        return name
+
+    def connect(self):
+        import libvirt
+
+        return contextlib.closing(libvirt.open(self.uri))
+
+    def states(self):
+        """libvirt's own word (running, paused or shutoff) for each guest, by claim id."""
+        words = {1: "running", 3: "paused", 5: "shutoff"}
+        with self.connect() as connection:
+            return {
+                domain.name().removeprefix("reserver-"): words.get(domain.state()[0], "other")
+                for domain in connection.listAllDomains()
+            }
+
+    def disks(self):
+        return sorted(path.name for path in self.disk_path.iterdir())
+
+    def start(self):
+        import libvirt
+
+        libvirt.registerErrorHandler(lambda context, error: None, None)
+        folder, log = self.folder, self.folder / "libvirtd.log"
+        environment = {
+            "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+            "HOME": str(folder),
+            "XDG_RUNTIME_DIR": f"{folder}/run",
+            "XDG_CONFIG_HOME": f"{folder}/config",
+            "XDG_CACHE_HOME": f"{folder}/cache",
+        }
+        with log.open("ab") as output:
+            self._daemon = subprocess.Popen(
+                [shutil.which("libvirtd", path=_PATH)],
+                env=environment,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                **self._user,
+            )
+        deadline = time.monotonic() + 60
+        # Wait for the socket first: a client that finds none starts a daemon of its own.
+        while not (folder / "run/libvirt/libvirt-sock").exists():
+            if self._daemon.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"libvirtd did not start: {log.read_text()}")
+            time.sleep(0.02)
+        self.states()
+
+    def stop(self):
+        """End the daemon. Its guests carry on."""
+        if self._daemon:
+            self._daemon.terminate()
+            try:
+                self._daemon.wait(20)
+            except subprocess.TimeoutExpired:
+                self._daemon.kill()
+                self._daemon.wait()
+            (self.folder / "run/libvirt/libvirt-sock").unlink(missing_ok=True)
+
+    def kill_guests(self):
+        """As a power cut would."""
+        for pid_file in (self.folder / "run").rglob("reserver-*.pid"):
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ValueError):
+                process = psutil.Process(int(pid_file.read_text()))
+                # The id may have passed to another process since.
+                if str(self.folder) in " ".join(process.cmdline()):
+                    process.kill()
+
+    def clear(self):
+        with self.connect() as connection:
+            for domain in connection.listAllDomains():
+                if domain.isActive():
+                    domain.destroy()
+                domain.undefine()
+        for path in (*self.disk_path.iterdir(), *self.image_path.iterdir()):
+            path.unlink()
+
+
+def _missing():
+    programs = ("libvirtd", "qemu-img", f"qemu-system-{os.uname().machine}")
+    missing = [each for each in programs if not shutil.which(each, path=_PATH)]
+    try:
+        import libvirt  # noqa: F401
+    except ImportError:
+        missing.append("libvirt-python")
+    return missing
+
+
+@contextlib.contextmanager
+def running():
+    if missing := _missing():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"needs {', '.join(missing)}")
+    # Not pytest's folder: another user must reach it, and a socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="rsv-", dir="/tmp") as folder:
+        host = LibvirtHost(Path(folder))
+        try:
+            host.start()
+            yield host
+        finally:
+            host.stop()
+            host.kill_guests()
+
+
+@pytest.fixture(scope="module", name="libvirt_host")
+def libvirt_host_fixture():
+    """One daemon for the module. `clear()` empties it between tests."""
+    with running() as host:
+        yield host

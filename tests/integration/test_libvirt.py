@@ -1,0 +1,193 @@
+"""The agent with real QEMU guests."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from reserver import conf
+from reserver.compute.agent import Agent
+from reserver.compute.journal import Journal
+from reserver.compute.libvirt import LibvirtDriver
+from reserver.errors import BadInput, Unavailable
+from reserver.model.orders import Guest
+from tests.integration.libvirt_host import libvirt_host_fixture  # noqa: F401
+from tests.unit.compute import rig
+
+SMALL = {"VCPU": 1, "MEMORY_MB": 64, "DISK_GB": 2}
+
+
+class Machine:
+    """An agent with an empty journal, serving one host."""
+
+    def __init__(self, settings, name="h"):
+        self.name = name
+        self.ledger = rig.Ledger()
+        driver = LibvirtDriver(settings)
+        self.spec = driver.discover(name)
+        self.agent = Agent(name, {name: self.spec}, Journal(None), driver, self.ledger)
+        self.agent.register()
+
+    def obey(self, claim, state, version=1, resources=SMALL, **fields):
+        fields["allocations"] = {self.name: resources}
+        order = self.ledger.order(claim, state, version, host=self.name, **fields)
+        return self.agent.obey([order])[0]
+
+    def do(self, *args, **fields):
+        answer = self.obey(*args, **fields)
+        assert answer.outcome == "done", answer.reason
+
+    def guests(self):
+        self.agent.report()
+        return self.ledger.reported[-1][0].guests
+
+
+@pytest.fixture
+def settings(libvirt_host, tmp_path):
+    (tmp_path / "reserver.conf").write_text(libvirt_host.config() + "cell = east\n")
+    yield conf.load(tmp_path / "reserver.conf")
+    libvirt_host.clear()
+
+
+@pytest.fixture
+def machine(settings):
+    machine = Machine(settings)
+    yield machine
+    machine.agent.close()
+
+
+def disk_info(path):
+    return json.loads(subprocess.check_output(["qemu-img", "info", "-U", "--output=json", path]))
+
+
+def test_it_finds_the_inventory(machine):
+    inventory = machine.spec.tree.inventory
+    assert inventory["VCPU"].capacity >= 1
+    assert inventory["MEMORY_MB"].capacity == inventory["MEMORY_MB"].total - 512
+    assert inventory["DISK_GB"].capacity >= 1
+    assert machine.spec.cell == "east"
+    if os.uname().machine == "x86_64":
+        assert {"HW_ARCH_X86_64", "HW_CPU_X86_SSE2"} <= set(machine.spec.tree.traits)
+
+
+@pytest.mark.parametrize("kind", ["qcow2", "raw"])
+def test_a_guest_is_paused_then_runs_then_is_gone(machine, libvirt_host, kind):
+    image = libvirt_host.image("base, one.img", kind)
+    machine.do("a", "prepared", 1, image=image)
+    assert libvirt_host.states() == {"a": "paused"}
+    info = disk_info(libvirt_host.disk_path / "d-a.qcow2")
+    assert info["backing-filename"] == str(libvirt_host.image_path / image)
+    assert (info["backing-filename-format"], info["virtual-size"]) == (kind, 2 * 2**30)
+
+    machine.do("a", "running", 2, image=image)
+    assert libvirt_host.states() == {"a": "running"}
+    machine.do("a", "prepared", 3, image=image)
+    assert libvirt_host.states() == {"a": "running"}
+
+    machine.do("a", "dropped", 4, erase=True)
+    machine.do("a", "dropped", 4, erase=True)
+    assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
+
+
+def test_a_lost_journal_is_rebuilt_whatever_the_names(machine, settings, libvirt_host):
+    name = "</title><x a='&\"> \x00\x1b[31m\n\ufffe é"
+    machine.do("a", "running", name=name, instance=name)
+    with libvirt_host.connect() as connection:
+        title = connection.lookupByName("reserver-a").metadata(1, None)
+    assert title == "</title><x a='&\"> \\x00\\x1b[31m\\n\\ufffe é"
+
+    reborn = Machine(settings)
+    assert reborn.ledger.registered[0][0].guests == (Guest("a", name, "running"),)
+    cpus = reborn.spec.tree.inventory["VCPU"].capacity
+    answer = reborn.obey("b", "prepared", resources=SMALL | {"VCPU": cpus})
+    assert answer.reason == f"its own books have {cpus - 1} of {cpus} VCPU free"
+    assert Machine(settings, "neighbour").guests() == ()
+
+
+def test_a_stopped_guest_hands_over_its_disk_intact(machine, settings, libvirt_host):
+    other, disk = Machine(settings, "other"), libvirt_host.disk_path / "d-a.qcow2"
+    machine.do("a", "running", 1)
+    assert other.obey("b", "prepared", disk="d-a", inherit=True).outcome == "refused"
+    assert (libvirt_host.states(), other.guests()) == ({"a": "running"}, ())
+
+    machine.do("a", "stopped", 2)
+    subprocess.run(["qemu-io", "-c", "write -P 7 0 4k", disk], check=True)
+    other.do("c", "running", disk="d-a", inherit=True)
+    machine.do("a", "dropped", 3)
+    assert libvirt_host.states() == {"c": "running"}
+    other.do("c", "dropped", 2, disk="d-a")
+    other.do("d", "prepared", disk="d-a")  # not told to inherit, and still it is kept
+    subprocess.run(["qemu-io", "-r", "-U", "-c", "read -P 7 0 4k", disk], check=True)
+
+
+def test_a_missing_disk_is_never_made_anew_for_an_heir(machine, libvirt_host):
+    assert "is missing" in machine.obey("a", "running", inherit=True).reason
+    assert (libvirt_host.states(), libvirt_host.disks()) == ({}, [])
+
+
+def test_bad_requests_are_refused_without_blame(machine, libvirt_host, tmp_path):
+    outside = tmp_path / "outside.img"
+    outside.write_bytes(bytes(512))
+    (libvirt_host.image_path / "link").symlink_to(outside)
+    (libvirt_host.image_path / "loop").symlink_to("loop")
+    cases = [
+        ({"image": "nothing"}, "is not in"),
+        ({"image": str(outside)}, "not a file name"),
+        ({"image": "../libvirtd.log"}, "not a file name"),
+        ({"image": "link"}, "not a file name"),
+        ({"image": "loop"}, "image 'loop'"),
+        ({"image": "a\0b"}, "not a file name"),
+        ({"image": "x" * 4000}, "not a file name"),
+        ({"image": libvirt_host.image("big", size="3G")}, "DISK_GB of at least 3"),
+        ({"image": libvirt_host.image("v", "vmdk")}, "not qcow2 or raw"),
+        ({"image": libvirt_host.image("o", "qcow2", "1M", "-b", outside, "-F", "raw")}, "another"),
+        ({"resources": {"VCPU": 1}}, "needs MEMORY_MB"),
+        ({"disk": "../d"}, "not a plain name"),
+    ]
+    for number, (fields, words) in enumerate(cases):
+        answer = machine.obey(f"c{number}", "prepared", **fields)
+        assert (answer.outcome, answer.blameless) == ("refused", True), answer
+        assert words in answer.reason
+    assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
+    machine.do("good", "prepared", image=str(libvirt_host.image_path / libvirt_host.image("ok")))
+
+
+def test_a_guest_that_cannot_start_leaves_nothing(settings, libvirt_host):
+    machine = Machine(dataclasses.replace(settings, libvirt_network="no-such-network"))
+    answer = machine.obey("a", "prepared")
+    assert (answer.outcome, answer.blameless) == ("refused", False)
+    assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
+
+
+def test_it_outlasts_a_restart_of_libvirtd_and_a_power_cut(machine, libvirt_host):
+    machine.do("a", "prepared", 1)
+    libvirt_host.stop()
+    libvirt_host.start()
+    machine.do("a", "running", 2)
+
+    libvirt_host.kill_guests()
+    deadline = time.monotonic() + 30
+    while libvirt_host.states() != {"a": "shutoff"} and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert machine.guests() == (Guest("a", "i-a", "stopped"),)
+    machine.do("a", "running", 2)
+    assert libvirt_host.states() == {"a": "running"}
+
+
+def test_with_libvirt_out_of_reach_it_makes_no_report(settings, tmp_path):
+    uri = f"qemu+unix:///system?socket={tmp_path}/none"
+    driver = LibvirtDriver(dataclasses.replace(settings, libvirt_uri=uri))
+    agent = Agent("h", {"h": rig.host()}, Journal(None), driver, rig.Ledger())
+    with pytest.raises(Unavailable, match="libvirt"):
+        agent.report()
+
+
+def test_a_missing_binding_names_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "libvirt", None)
+    (tmp_path / "empty.conf").touch()
+    with pytest.raises(BadInput, match=r"reserver\[libvirt\]"):
+        LibvirtDriver(conf.load(tmp_path / "empty.conf"))

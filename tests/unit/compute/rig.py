@@ -1,0 +1,49 @@
+"""A stand-in for the ledger, and short ways to write hosts and orders."""
+
+import uuid
+
+from reserver.model.host import Host, Inventory, Provider
+from reserver.model.orders import Order, Standing
+
+
+class Ledger:
+    """An Upstream that keeps epochs and fences, and remembers what it was told."""
+
+    def __init__(self):
+        self.epochs = {}
+        self.fenced = set()
+        self.owed = {}  # host: [(claim, state, version)]
+        self.registered = []
+        self.reported = []
+
+    def register(self, agent, reports):
+        self.registered.append(reports)
+        for report in reports:
+            self.renew(report.spec.name)
+        return [self._standing(report.host) for report in reports]
+
+    def report(self, agent, reports):
+        self.reported.append(reports)
+        return [self._standing(report.host) for report in reports]
+
+    def renew(self, host):
+        self.epochs[host] = uuid.uuid4().hex
+
+    def order(self, claim, state, version=1, vcpu=1, host="h", **fields):
+        usual = {
+            "epoch": self.epochs.get(host, "none"),
+            "instance": f"i-{claim}",
+            "name": claim,
+            "allocations": {host: {"VCPU": vcpu}},
+            "disk": f"d-{claim}",
+        }
+        return Order(claim=claim, host=host, version=version, state=state, **usual | fields)
+
+    def _standing(self, host):
+        orders = tuple(self.order(*each, host=host) for each in self.owed.get(host, ()))
+        return Standing(host, self.epochs.get(host), host in self.fenced, orders)
+
+
+def host(name="h", vcpu=4):
+    gpu = Provider("gpu0", {"PGPU": Inventory(1)})
+    return Host(name, Provider("", {"VCPU": Inventory(vcpu)}, children=(gpu,)))
