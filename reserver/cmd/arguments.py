@@ -1,0 +1,129 @@
+"""Arguments that several commands take: a request, ids and durations."""
+
+import argparse
+import re
+from typing import Any
+
+from reserver.errors import BadInput
+from reserver.fleet import files
+from reserver.fleet.text import label
+from reserver.model import checks, limits
+from reserver.model.request import parse_request
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)([smhd]?)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"expected a duration such as 90, 90s, 2m, 1h or 1d, got {checks.quoted(text)}"
+        )
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def whole(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,100}", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {checks.quoted(text)}")
+    return int(text)
+
+
+def amount(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([^=]+)=(-?[0-9]{1,100})", text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"expected one class and a whole number, as in VCPU=2, got {checks.quoted(text)}"
+        )
+    return match[1], int(match[2])
+
+
+# Each flag sets the request's field of the same name.
+_FIELDS: dict[str, tuple[Any, str, str]] = {
+    "count": (whole, "N", "how many instances; the default is 1"),
+    "min_count": (whole, "N", "accept as few as this"),
+    "project": (str, "PROJECT", "whose they are; the default is 'default'"),
+    "key": (str, "KEY", "names the request, so that sending it again doubles nothing"),
+    "name": (str, "NAME", "the instance's name; several are numbered"),
+    "image": (str, "IMAGE", "the image that the guests boot from"),
+    "flavor": (str, "FLAVOR", "a named size"),
+    "ttl": (duration, "TIME", "how long the hold lasts: 90, 90s, 2m, 1h or 1d"),
+    "queue_for": (duration, "TIME", "wait this long for room"),
+    "host": (str, "HOST", "only on this host"),
+    "cell": (str, "CELL", "only in this cell"),
+    "zone": (str, "ZONE", "only in this zone"),
+    "aggregate": (str, "AGGREGATE", "only in this aggregate"),
+}
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("request")
+    group.add_argument(
+        "--file", help="a request in JSON or YAML, or - for standard input; flags override it"
+    )
+    group.add_argument(
+        "--resource",
+        action="append",
+        type=amount,
+        metavar="CLASS=N",
+        help="what each instance needs, as in VCPU=2; repeat it for each class",
+    )
+    group.add_argument(
+        "--trait",
+        action="append",
+        help="a trait that is required (X), forbidden ('!X') or one of several (in:X,Y); "
+        "repeat it for more",
+    )
+    for field, (kind, metavar, text) in _FIELDS.items():
+        group.add_argument(f"--{field.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    policy = group.add_mutually_exclusive_group()
+    policy.add_argument(
+        "--anti-affinity", metavar="GROUP", help="share no host with the group's other members"
+    )
+    policy.add_argument("--affinity", metavar="GROUP", help="share one host with the whole group")
+
+
+def request_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The request that the file and the flags make together, checked."""
+    flags = {field: getattr(args, field) for field in _FIELDS} | {"traits": args.trait}
+    for policy, name in (("anti-affinity", args.anti_affinity), ("affinity", args.affinity)):
+        if name is not None:
+            flags["group"] = {"name": name, "policy": policy}
+    request = {} if args.file is None else files.read_request(args.file)
+    overrides = {field: value for field, value in flags.items() if value is not None}
+    if args.resource:
+        from_file = checks.mapping(
+            request.get("resources") or {}, "request.resources", limits.CLASSES
+        )
+        overrides["resources"] = from_file | amounts(args.resource, "--resource")
+    request |= overrides
+    if args.file is None:
+        parse_request(request)
+    else:
+        with files.named(label(args.file) + (" with its flags" if overrides else "")):
+            parse_request(request)
+    return request
+
+
+def amounts(pairs: list[tuple[str, int]], flag: str) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for resource, number in pairs:
+        if resource in found:
+            raise BadInput(f"{flag}: {checks.quoted(resource)} is given twice")
+        found[resource] = number
+    return found
+
+
+def add_id(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    parser.add_argument(
+        "ids" if several else "id",
+        nargs="+" if several else None,
+        metavar="ID",
+        help="an id, a unique prefix of one, a reservation's key or an instance's name",
+    )
+    parser.add_argument("--project", help="look for ID in this project only")
+
+
+def add_no_wait(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-wait", dest="wait", action="store_false", help="do not wait for the outcome"
+    )

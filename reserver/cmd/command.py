@@ -1,0 +1,146 @@
+"""What every command shares: its options, its client, and how it reports results and errors."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from cliff import command
+
+from reserver.cmd import formats
+from reserver.cmd.screen import Screen, safe
+from reserver.errors import BadInput, ReserverError
+
+if TYPE_CHECKING:
+    from reserver.client import Client
+    from reserver.conf import Settings
+    from reserver.model.views import View
+
+Args = argparse.Namespace
+
+DONE = 0
+NO = 3
+
+_PASSWORD = re.compile(r"(://[^:/@\s]*:)\S*@")
+
+
+def note(text: str) -> None:
+    """One line for the person, beside the result."""
+    print(safe(text), file=sys.stderr)
+
+
+def complain(text: str) -> None:
+    note(f"reserver: {text}")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break with the next new flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}; see {self.prog} --help")
+        raise SystemExit(BadInput.exit_code)
+
+
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="read the settings from FILE; repeat it, and later files win",
+    )
+    parser.add_argument("--debug", action="store_true", help="show logs and tracebacks")
+
+
+class Command(command.Command):
+    """A command. Its docstring is its help, and the first line is its summary.
+
+    Write `take_action`, and `add_arguments` if it has any. One that prints a result names its
+    `view`, writes `describe`, and calls `emit`. Then add it to `cli.COMMANDS`.
+    """
+
+    view: type[View] | None = None
+    formats: Sequence[str] = ("table", "json", "yaml", "csv", "value")  # the first is the default
+
+    def __init__(self, app: Any, app_args: Args) -> None:
+        # Given a name, cliff would scan the installed packages for hooks.
+        super().__init__(app, app_args)
+        self._options = app_args
+        self._open = contextlib.ExitStack()
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """Add the command's own arguments."""
+
+    def describe(self, screen: Screen, result: Any) -> None:
+        """Lay the result out for a person."""
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = Parser(
+            prog=prog_name,
+            description=self.get_description(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.add_arguments(parser)
+        formats.add_options(parser, self.formats, self.view.__struct_fields__ if self.view else ())
+        add_common_options(parser)  # for the help: the application has already taken them
+        return parser
+
+    def run(self, parsed_args: Args) -> int:
+        self.args = parsed_args
+        try:
+            with self._open:
+                return self.take_action(parsed_args) or DONE
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if self._options.debug:
+                print(_PASSWORD.sub(r"\1***@", traceback.format_exc()), end="", file=sys.stderr)
+            if isinstance(error, ReserverError):
+                complain(str(error))
+                return error.exit_code
+            problem = _PASSWORD.sub(r"\1***@", str(error)).partition("\n")[0]
+            complain(f"{type(error).__name__}: {problem} (--debug shows where)")
+            return 1
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        from reserver import conf
+
+        return conf.load(*self._options.config_file)
+
+    @functools.cached_property
+    def client(self) -> Client:
+        from reserver.client import Client
+
+        return self._open.enter_context(Client.from_config(*self._options.config_file))
+
+    def emit(self, result: Any) -> None:
+        """Print a view, or a list of views, in the format asked for."""
+        columns = getattr(self.args, "column", None)
+        if self.args.format == "table" and not columns:
+            screen = Screen(sys.stdout)
+            self.describe(screen, result)
+            text = screen.text()
+        else:
+            fields = self.view.__struct_fields__ if self.view else ()
+            text = formats.render(result, self.args.format, columns, fields)
+        sys.stdout.write(text)
+        if sys.stderr.isatty():
+            sys.stdout.flush()  # so that a note comes after the result
+
+    def emit_each(self, results: Sequence[View]) -> None:
+        """One object for one ID, and an array for several."""
+        self.emit(results[0] if len(results) == 1 else list(results))
+
+    def note_if_simulated(self) -> None:
+        """Call it last, so that an error stays the only line."""
+        if not self.settings.transport_url and self.settings.compute_driver != "libvirt":
+            note("Guests are simulated. For real ones, set [compute] driver = libvirt.")

@@ -1,0 +1,184 @@
+"""Reservations and instances, laid out for an operator."""
+
+from collections.abc import Sequence
+
+from reserver.cmd import wording
+from reserver.cmd.screen import Column, Screen
+from reserver.model.host import totals
+from reserver.model.views import Instance, Reservation, Waiting
+
+
+def reservation(screen: Screen, one: Reservation) -> None:
+    """Where it stands, and its instances."""
+    screen.heading(f"Reservation {one.id}")
+    screen.fields(
+        [
+            ("state", _state(one)),
+            ("cause", one.cause),
+            ("reason", one.reason),
+            ("key", one.key),
+            ("project", one.project),
+            ("created", wording.moment(one.created_at)),
+            ("expires", wording.moment(one.expires_at)),
+        ]
+    )
+    if one.waiting:
+        screen.heading("Stuck" if one.waiting.stuck else "Waiting")
+        screen.fields(_waiting(one.waiting))
+    instances(screen, one.instances, "Instances")
+
+
+def story(screen: Screen, one: Reservation) -> None:
+    """Each try on a host, and each change of state."""
+    names = {each.id: each.name for each in one.instances}
+    screen.table(
+        [
+            Column("instance"),
+            Column("host"),
+            Column("state", "state"),
+            Column("since", spare=True),
+            Column("error", "prose"),
+        ],
+        [
+            (
+                names.get(claim.instance, claim.instance),
+                claim.host,
+                claim.state,
+                wording.relative(claim.since),
+                claim.error,
+            )
+            for claim in one.claims
+        ],
+        "Tries",
+    )
+    # The day is above already, unless the history spans several.
+    one_day = all(event.at[:10] == one.created_at[:10] for event in one.history)
+    shown = slice(11, 23) if one_day else slice(19)
+    screen.table(
+        [Column("at (UTC)"), Column("state", "state"), Column("by"), Column("detail", "prose")],
+        [(event.at[shown], event.state, event.by, event.detail) for event in one.history],
+        "History",
+    )
+
+
+def reservations(screen: Screen, found: Sequence[Reservation]) -> None:
+    screen.table(
+        [
+            Column("id", "id"),
+            Column("name"),
+            Column("state", "state"),
+            Column("created", spare=True),
+            Column("project", spare=True),
+            Column("detail", "prose"),
+        ],
+        [
+            (
+                one.id,
+                one.key or wording.some((each.name for each in one.instances), 1),
+                _state(one),
+                wording.relative(one.created_at),
+                one.project,
+                _detail(one),
+            )
+            for one in found
+        ],
+    )
+
+
+def stuck(screen: Screen, found: Sequence[Reservation]) -> None:
+    for one in found:
+        screen.heading(f"Reservation {one.id}")
+        screen.fields(
+            [
+                ("state", one.state),
+                ("key", one.key),
+                ("project", one.project),
+                *(_waiting(one.waiting) if one.waiting else ()),
+            ]
+        )
+
+
+def instances(screen: Screen, found: Sequence[Instance], title: str = "") -> None:
+    screen.table(
+        [
+            Column("id", "id"),
+            Column("name"),
+            Column("state", "state"),
+            Column("host"),
+            Column("project", spare=True),
+            Column("cell", spare=True),
+            Column("resources", spare=True),
+            Column("reason", "prose"),
+        ],
+        [
+            (
+                one.id,
+                one.name,
+                one.state,
+                one.host,
+                one.project,
+                one.cell,
+                wording.amounts(totals(one.allocations)),
+                one.reason,
+            )
+            for one in found
+        ],
+        title,
+    )
+
+
+def instance(screen: Screen, one: Instance) -> None:
+    screen.heading(f"Instance {one.id}")
+    screen.fields(
+        [
+            ("name", one.name),
+            ("state", one.state),
+            ("reason", one.reason),
+            ("host", one.host),
+            ("cell", one.cell),
+            ("project", one.project),
+            ("reservation", one.reservation),
+        ]
+    )
+    serving = (path for paths in one.mappings.values() for path in paths)
+    screen.table(
+        [Column("provider"), Column("parts", spare=True), Column("resources", "prose")],
+        [
+            (
+                path,
+                ", ".join(part for part, paths in one.mappings.items() if path in paths),
+                wording.amounts(one.allocations.get(path, {})),
+            )
+            for path in sorted({*one.allocations, *serving})
+        ],
+        "Allocations",
+    )
+
+
+def _state(one: Reservation) -> str:
+    return f"{one.state} (stuck)" if one.waiting and one.waiting.stuck else one.state
+
+
+def _waiting(waiting: Waiting) -> list[tuple[str, str | None]]:
+    return [
+        ("waits for", waiting.waits_for),
+        ("since", wording.moment(waiting.since)),
+        ("owner", waiting.owner or "no worker holds it"),
+        ("last error", waiting.last_error or "none"),
+        ("next", waiting.next),
+        ("what helps", waiting.help),
+    ]
+
+
+def _detail(one: Reservation) -> str:
+    if one.waiting:
+        deadline = f"; expires {wording.relative(one.expires_at)}" if one.expires_at else ""
+        return f"waits for {one.waiting.waits_for}{deadline}"
+    if one.cause:
+        return one.cause
+    states = [each.state for each in one.instances]
+    hosts = wording.some((each.host for each in one.instances if each.state == "running"), 3)
+    return ", ".join(
+        f"{states.count(state)} {state}" + (f" on {hosts}" if state == "running" else "")
+        for state in dict.fromkeys(states)
+    )

@@ -1,0 +1,123 @@
+"""The `host` commands."""
+
+from argparse import ArgumentParser
+
+from reserver.cmd import describe, wording
+from reserver.cmd.command import Args, Command, note
+from reserver.cmd.screen import Column, Screen
+from reserver.model.views import Host, Provider
+
+NO_HOSTS = "No hosts yet. Add some with: reserver fleet import FILE"
+
+
+class List(Command):
+    """List the hosts, with their status and use."""
+
+    view = Host
+
+    def take_action(self, args: Args) -> None:
+        found = self.client.host_list()
+        self.emit(found)
+        if not found:
+            note(NO_HOSTS)
+
+    def describe(self, screen: Screen, result: list[Host]) -> None:
+        screen.table(
+            [
+                Column("name"),
+                Column("status", "state"),
+                Column("cell", spare=True),
+                Column("zone", spare=True),
+                Column("rack", spare=True),
+                Column("used/capacity", "prose"),
+            ],
+            [
+                (
+                    host.name,
+                    _status(host),
+                    host.cell,
+                    host.zone,
+                    host.rack,
+                    wording.use(host.used, host.capacity),
+                )
+                for host in result
+            ],
+        )
+
+
+class _OneHost(Command):
+    view = Host
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("name", metavar="HOST", help="the host's name")
+
+    def describe(self, screen: Screen, result: Host) -> None:
+        screen.heading(f"Host {result.name}")
+        screen.fields(
+            [
+                ("status", _status(result)),
+                ("reason", result.reason),
+                ("reported", wording.moment(result.reported_at)),
+                ("cell", result.cell),
+                ("zone", result.zone),
+                ("rack", result.rack),
+                ("aggregates", ", ".join(result.aggregates)),
+            ]
+        )
+
+
+class Show(_OneHost):
+    """Show a host, each provider's use, and its instances.
+
+    If the host is not up, or is avoided after refusing claims, it says why.
+    """
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_show(args.name))
+
+    def describe(self, screen: Screen, result: Host) -> None:
+        super().describe(screen, result)
+        screen.table(
+            [
+                Column("provider"),
+                Column("class"),
+                Column("used/capacity"),
+                Column("traits", "prose"),
+            ],
+            [row for provider in result.providers for row in _provider_rows(provider)],
+            "Providers",
+        )
+        describe.instances(screen, result.instances, "Instances")
+
+
+class Enable(_OneHost):
+    """Let a disabled host take new instances again."""
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_enable(args.name))
+
+
+class Disable(_OneHost):
+    """Place nothing new on a host; what it holds stays."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--reason", help="why, for `reserver host show` to tell")
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_disable(args.name, reason=args.reason))
+
+
+def _status(host: Host) -> str:
+    return f"{host.status} (avoided)" if host.avoided else host.status
+
+
+def _provider_rows(provider: Provider) -> list[tuple[str, str, str, str]]:
+    rows = []
+    traits = " ".join(provider.traits)
+    for resource, capacity in sorted(provider.capacity.items()):
+        rows.append(
+            (provider.path, resource, f"{provider.used.get(resource, 0)}/{capacity}", traits)
+        )
+        traits = traits and " "  # once for each provider; a dash would say that it has none
+    return rows or [(provider.path, "", "", traits)]

@@ -1,0 +1,222 @@
+"""The commands that make, drive and show reservations."""
+
+import abc
+from argparse import ArgumentParser
+
+from reserver.cmd import arguments, describe
+from reserver.cmd.command import DONE, NO, Args, Command, note
+from reserver.cmd.screen import Screen
+from reserver.model.views import Reservation
+
+_GIVEN_UP = ("reverting", "reverted")
+
+
+def _status(results: list[Reservation]) -> int:
+    refused = any(one.state in _GIVEN_UP for one in results)
+    failed = any(each.state == "failed" for one in results for each in one.instances)
+    return NO if refused or failed else DONE
+
+
+class _Reserving(Command):
+    view = Reservation
+
+    def describe(self, screen: Screen, result: Reservation | list[Reservation]) -> None:
+        for one in result if isinstance(result, list) else [result]:
+            describe.reservation(screen, one)
+
+
+class _Asking(_Reserving):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_request(parser)
+        arguments.add_no_wait(parser)
+
+
+class Boot(_Asking):
+    """Start instances: reserve, confirm and commit in one go.
+
+    Exits 3, with the reason, if there is no room or a guest fails to start.
+
+      reserver boot --resource VCPU=2 --resource MEMORY_MB=4096 --name web
+      reserver boot --file request.json --count 3 --anti-affinity web
+    """
+
+    def take_action(self, args: Args) -> int:
+        request = arguments.request_from(args)
+        result = self.client.boot(request, wait=args.wait)
+        self.emit(result)
+        self.note_if_simulated()
+        return _status([result])
+
+
+class Reserve(_Asking):
+    """Hold room until it is committed, cancelled or expires.
+
+    Exits 3, with the reason, if there is no room.
+
+      reserver reserve --resource VCPU=2 --key web-1 --ttl 2m
+      reserver commit web-1
+    """
+
+    def take_action(self, args: Args) -> int:
+        request = arguments.request_from(args)
+        result = self.client.reserve(request, wait=args.wait)
+        self.emit(result)
+        return _status([result])
+
+
+class _Driving(_Reserving):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser, several=True)
+        arguments.add_no_wait(parser)
+
+    @abc.abstractmethod
+    def step(self, id: str, wait: bool) -> Reservation: ...
+
+    def drive(self, args: Args) -> list[Reservation]:
+        # Look all of them up first, so that a mistyped one changes nothing.
+        ids = [self.client.show(each, project=args.project).id for each in args.ids]
+        results = [self.step(each, args.wait) for each in ids]
+        self.emit_each(results)
+        return results
+
+    def take_action(self, args: Args) -> int:
+        results = self.drive(args)
+        self.note_if_simulated()
+        return _status(results)
+
+
+class Confirm(_Driving):
+    """Have the hosts prepare the guests, without running them.
+
+    A host that refuses is replaced by another. Exits 3 if a reservation is
+    reverted.
+    """
+
+    def step(self, id: str, wait: bool) -> Reservation:
+        return self.client.confirm(id, wait=wait)
+
+
+class Commit(_Driving):
+    """Make holds final and start their guests.
+
+    Confirms first where that is still to do. Exits 3 if a hold has expired or
+    was cancelled, or a guest fails to start.
+    """
+
+    def step(self, id: str, wait: bool) -> Reservation:
+        return self.client.commit(id, wait=wait)
+
+
+class Cancel(_Driving):
+    """Give holds up.
+
+    Exits 3 if one is already committed; `reserver instance release` removes
+    its instances.
+    """
+
+    def step(self, id: str, wait: bool) -> Reservation:
+        return self.client.cancel(id, wait=wait)
+
+    def take_action(self, args: Args) -> int:
+        late = [one.key or one.id for one in self.drive(args) if one.state == "committed"]
+        if late:
+            note(f"Already committed: {', '.join(late)}. Use reserver instance release.")
+        return NO if late else DONE
+
+
+class Extend(_Reserving):
+    """Move a hold's deadline, counting from now.
+
+    Exits 3 if the reservation has already ended.
+
+      reserver extend web-1 --ttl 10m
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser)
+        parser.add_argument(
+            "--ttl",
+            required=True,
+            type=arguments.duration,
+            metavar="TIME",
+            help="the time left from now: 90, 90s, 2m, 1h or 1d",
+        )
+
+    def take_action(self, args: Args) -> int:
+        result = self.client.extend(args.id, args.ttl, project=args.project)
+        self.emit(result)
+        if result.state in ("committed", *_GIVEN_UP):
+            note(f"Not extended: it is already {result.state}.")
+            return NO
+        return DONE
+
+
+class Retry(_Reserving):
+    """Take a reservation's next automatic step now.
+
+    Use it once the fault that `reserver show` names is mended, instead of
+    waiting for the next try.
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser)
+        arguments.add_no_wait(parser)
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.retry(args.id, wait=args.wait, project=args.project))
+
+
+class Show(Command):
+    """Show a reservation, what it waits for, and its history.
+
+    For one that has not settled, it says since when, who owns it, the last
+    error, what happens next by itself, and the command that would help.
+    """
+
+    view = Reservation
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser)
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.show(args.id, project=args.project))
+
+    def describe(self, screen: Screen, result: Reservation) -> None:
+        describe.reservation(screen, result)
+        describe.story(screen, result)
+
+
+class List(Command):
+    """List reservations, oldest first, ended ones included.
+
+    With --stuck, it says of each what it waits for and what would help.
+    """
+
+    view = Reservation
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--stuck", action="store_true", help="only those that are overdue")
+        parser.add_argument(
+            "--state",
+            help="only those that are pending, reserved, confirming, confirmed, committed, "
+            "reverting or reverted",
+        )
+        parser.add_argument("--host", help="only those with a claim on this host")
+        parser.add_argument("--cell", help="only those with a claim in this cell")
+        parser.add_argument("--project", help="only this project's")
+
+    def take_action(self, args: Args) -> None:
+        filters = {name: getattr(args, name) for name in ("state", "host", "cell", "project")}
+        found = self.client.list(stuck=args.stuck, **filters)
+        self.emit(found)
+        if found:
+            return
+        if any(value is not None for value in filters.values()):
+            note(f"No {'stuck ' if args.stuck else ''}reservation matches.")
+        elif args.stuck:
+            note("Nothing is stuck.")
+        else:
+            note("No reservations yet. Make one with: reserver boot --resource VCPU=1")
+
+    def describe(self, screen: Screen, result: list[Reservation]) -> None:
+        (describe.stuck if self.args.stuck else describe.reservations)(screen, result)
