@@ -17,10 +17,11 @@ _SCHEMA = (
         used BLOB NOT NULL, tombstones INTEGER NOT NULL
     ) WITHOUT ROWID""",
     # `counted` is in the key, so that listing a host's claims never reads its tombstones.
+    # Rows lie in order of arrival, so that a batch of orders writes few pages.
     """CREATE TABLE claims (
         host TEXT, counted INTEGER, claim TEXT, version INTEGER NOT NULL,
-        instance TEXT NOT NULL, share BLOB, PRIMARY KEY (host, counted, claim)
-    ) WITHOUT ROWID""",
+        instance TEXT NOT NULL, share BLOB, UNIQUE (host, counted, claim)
+    )""",
 )
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Allocations).decode
@@ -95,22 +96,26 @@ class Journal:
 
     def write(self, account: Account, old: Entry | None, new: Entry) -> bool:
         """Put `new` in the place of `old`. True: the account changed, so `save` it."""
-        counted = new.share is not None
-        if old and (old.share is not None) != counted:
-            self._db.execute(
-                "DELETE FROM claims WHERE host = ? AND counted = ? AND claim = ?",
-                (account.host, int(not counted), old.claim),
-            )
-        if new != old:
-            share = _encode(new.share) if counted else None
-            self._db.execute(
-                "INSERT OR REPLACE INTO claims VALUES (?, ?, ?, ?, ?, ?)",
-                (account.host, int(counted), new.claim, new.version, new.instance, share),
-            )
+        host, counted = account.host, int(new.share is not None)
         if old and old.share == new.share:
+            if old != new:
+                self._db.execute(
+                    "UPDATE claims SET version = ?, instance = ?"
+                    " WHERE host = ? AND counted = ? AND claim = ?",
+                    (new.version, new.instance, host, counted, new.claim),
+                )
             return False
         if old:
+            self._db.execute(
+                "DELETE FROM claims WHERE host = ? AND counted = ? AND claim = ?",
+                (host, int(old.share is not None), old.claim),
+            )
             account.count(old, -1)
+        share = _encode(new.share) if counted else None
+        self._db.execute(
+            "INSERT INTO claims VALUES (?, ?, ?, ?, ?, ?)",
+            (host, counted, new.claim, new.version, new.instance, share),
+        )
         account.count(new, +1)
         return True
 

@@ -14,8 +14,8 @@ _SCHEMA = (
     """CREATE TABLE guests (
         host TEXT, claim TEXT, instance TEXT NOT NULL,
         state TEXT NOT NULL, disk TEXT NOT NULL, allocations TEXT NOT NULL,
-        PRIMARY KEY (host, claim)
-    ) WITHOUT ROWID""",
+        UNIQUE (host, claim)
+    )""",
     "CREATE TABLE disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
 )
 _encode = msgspec.json.Encoder().encode

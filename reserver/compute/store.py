@@ -43,6 +43,9 @@ class Store:
                 raise Unavailable(f"{self._name} was written by a newer Reserver")
             self.db.execute("PRAGMA journal_mode = WAL")
             self.db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            # A batch touches pages all over the file: keep them at hand, and copy them back seldom.
+            self.db.execute("PRAGMA cache_size = -16000")  # KiB
+            self.db.execute("PRAGMA wal_autocheckpoint = 8000")  # pages
             if not found:
                 with self.transaction():
                     for statement in (*schema, f"PRAGMA user_version = {_FORMAT}"):
