@@ -16,8 +16,9 @@ class SearchLimit(Exception):
 class Search:
     """Looks for room for `instances` at once. Use it once.
 
-    Each level of the search picks one provider for one step of one instance. A unit of work is
-    one provider looked at after the first dead end: a search that goes straight costs nothing.
+    Each level of the search picks one provider for one step of one instance. The first descent
+    takes the preferred providers and keeps no books, since it nearly always succeeds. If it does
+    not, the search starts again with backtracking, where a unit of work is one provider looked at.
     """
 
     def __init__(
@@ -31,26 +32,39 @@ class Search:
         self._free = free
         # What the instance being placed may still take of each slot under max_unit, and the
         # providers that it holds under each rule.
-        self._allowed = list(plan.max_units)
-        self._held = [0] * len(plan.rules)
+        self._allowed, self._held = self._fresh()
         self._picks: list[int] = []
-        self._backtracked = False
+        self._backtracking = False
         self._dead_ends: set[Hashable] = set()
 
     def run(self, host: str) -> list[Placement] | None:
+        free = list(self._free)
+        if not self._descend():
+            self._backtracking = True
+            self._free, self._picks = free, []
+            self._allowed, self._held = self._fresh()
+            if not self._descend():
+                return None
+        return self._placements(host)
+
+    def _descend(self) -> bool:
         # Each generator makes a choice and yields the next level; resumed, it takes that back.
         # A gang can be thousands of levels deep, which is too deep for recursion.
         levels = [self._begin(0)]
         while levels:
             level = next(levels[-1], False)
             if level is True:
-                return self._placements(host)
-            if level is False:
-                levels.pop()
-                self._backtracked = True
-            else:
+                return True
+            if level is not False:
                 levels.append(level)
-        return None
+            elif self._backtracking:
+                levels.pop()
+            else:
+                break
+        return False
+
+    def _fresh(self) -> tuple[list[int], list[int]]:
+        return list(self._plan.max_units), [0] * len(self._plan.rules)
 
     def _begin(self, number: int) -> Iterator[Any]:
         """Start on a step, numbered across all instances, unless the state is known to fail."""
@@ -61,8 +75,8 @@ class Search:
             return
         before = self._allowed, self._held
         if instance and not index:
-            self._allowed, self._held = list(plan.max_units), [0] * len(plan.rules)
-        if not self._backtracked or self._has_hope(number):
+            self._allowed, self._held = self._fresh()
+        if not self._backtracking or self._has_hope(number):
             step, allowed = plan.steps[index], self._allowed
             ranked = []
             for provider, takes in step.options.items():
@@ -75,7 +89,8 @@ class Search:
                     ranked.append((self._sign * room, provider))
             ranked.sort()
             yield from self._pick(number, step, ranked, 0, step.need.providers)
-            self._dead_ends.add((number, self._state()))
+            if self._backtracking:
+                self._dead_ends.add((number, self._state()))
         self._allowed, self._held = before
 
     def _pick(
@@ -86,7 +101,7 @@ class Search:
         tried: set[Hashable] = set()
         for position in range(first, len(ranked) - wanted + 1):
             provider = ranked[position][1]
-            if self._backtracked:
+            if self._backtracking:
                 self._spend(1)
             if tried and self._twin_key(provider) in tried:
                 continue
