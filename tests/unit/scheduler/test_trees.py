@@ -94,3 +94,12 @@ def test_the_bound_on_work_is_reported_only_if_no_other_host_fits(monkeypatch):
         assert names(scheduler.place(asked)) == ["easy"]
         assert scheduler.place(asked).cause == "search-limit"
     assert names(scheduler.place(asked)) == ["hard"]
+
+
+def test_like_devices_under_different_parents_are_each_tried():
+    nodes = [node("n0", *gpus(1), VCPU=1), node("n1", *gpus(1), VCPU=2)]
+    # With these, devices are scarcer than nodes and as near the root, so they are chosen first.
+    others = [node("n2", VCPU=1), node("n3", VCPU=1), node("broken", VGPU=0)]
+    _, scheduler = fleet(host("a", *nodes, *others))
+    asked = ask(parts={"cpu": part(VCPU=2), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]])
+    assert scheduler.place(asked)[0].mappings == {"cpu": ("a/n1",), "gpu": ("a/n1/gpu0",)}
