@@ -4,7 +4,8 @@ import dataclasses
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,9 @@ class Settings:
     def ledger_url(self) -> str:
         return self.connection or f"sqlite:///{self.state_path / 'ledger.sqlite'}"
 
+    def agent_path(self, agent: str) -> Path:
+        return self.state_path / "agents" / urllib.parse.quote(agent, safe="")[:250]
+
     def bus_of(self, cell: str | None) -> str | None:
         return self.cell_urls.get((cell or "").lower(), self.transport_url)
 
@@ -134,9 +138,14 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     return list(_OPTIONS.items())
 
 
-def read(files: Sequence[str | os.PathLike[str]]) -> cfg.ConfigOpts:
+def read(
+    files: Sequence[str | os.PathLike[str]],
+    register: Callable[[cfg.ConfigOpts], object] | None = None,
+) -> cfg.ConfigOpts:
     """A fresh oslo.config object over these files, or with none over the usual places."""
     conf = cfg.ConfigOpts()
+    if register:
+        register(conf)
     try:
         conf([f"--config-file={os.fspath(each)}" for each in files], project="reserver")
     except cfg.ConfigFileParseError as error:
@@ -166,7 +175,8 @@ def load(*files: str | os.PathLike[str]) -> Settings:
         image_path=_path(values["image_path"] or state_path / "images"),
         disk_path=_path(values["disk_path"] or state_path / "disks"),
     )
-    return Settings(files=tuple(map(os.fspath, files)), cell_urls=_cell_urls(conf), **values)
+    names = tuple(os.fspath(each) for each in files)
+    return Settings(files=names, cell_urls=_cell_urls(conf), **values)
 
 
 def _path(path: str | Path) -> Path:

@@ -1,0 +1,106 @@
+"""A working copy of some of the ledger's records, which knows what has changed in it."""
+
+from collections.abc import Iterable, Iterator
+
+from reserver.model import charges
+from reserver.model.change import Change
+from reserver.model.records import (
+    ClaimRecord,
+    HostRecord,
+    InstanceRecord,
+    Record,
+    ReservationRecord,
+    Route,
+)
+from reserver.model.states import GIVEN_UP
+
+
+class Case:
+    """Instances with all their claims, and perhaps the reservation that they belong to.
+
+    Rules change the records freely. `change` turns the difference into one guarded write, so a
+    decision made on a copy that has gone stale is never stored. After a failed write the case is
+    spoilt, and must be read again.
+    """
+
+    def __init__(
+        self,
+        reservation: ReservationRecord | None = None,
+        instances: Iterable[InstanceRecord] = (),
+        claims: Iterable[ClaimRecord] = (),
+        routes: dict[str, Route] | None = None,
+    ) -> None:
+        self._reservation = reservation
+        self.instances = {each.id: each for each in instances}
+        self.claims: dict[str, list[ClaimRecord]] = {id: [] for id in self.instances}
+        self.routes = routes or {}
+        self.extra = Change()  # guards and rows to go with the next write
+        self._stored: dict[str, Record] = {id: i.__copy__() for id, i in self.instances.items()}
+        for claim in claims:
+            self.claims[claim.instance_id].append(claim)
+            self._stored[claim.id] = claim.__copy__()
+        if reservation is not None and reservation.rev:
+            self._stored[reservation.id] = reservation.__copy__()
+
+    @property
+    def reservation(self) -> ReservationRecord:
+        assert self._reservation is not None
+        return self._reservation
+
+    @property
+    def reservation_id(self) -> str | None:
+        return self._reservation.id if self._reservation else None
+
+    def copy(self) -> "Case":
+        return Case(
+            self._reservation and self._reservation.__copy__(),
+            [each.__copy__() for each in self.instances.values()],
+            [each.__copy__() for each in self.all_claims()],
+            dict(self.routes),
+        )
+
+    def all_claims(self) -> Iterator[ClaimRecord]:
+        for claims in self.claims.values():
+            yield from claims
+
+    def tries(self) -> list[ClaimRecord]:
+        """The claims that this reservation made."""
+        id = self.reservation.id
+        return [each for each in self.all_claims() if each.reservation_id == id]
+
+    def standing(self) -> list[ClaimRecord]:
+        """Those of them that it has not given up."""
+        return [each for each in self.tries() if each.state not in GIVEN_UP]
+
+    def change(self, *, fenced: bool = False) -> Change:
+        """What to write. `fenced`: guard the write on the reservation even if that is the same."""
+        change, self.extra = self.extra, Change()
+        stored = self._stored
+        for id, instance in self.instances.items():
+            changed = [each for each in self.claims[id] if each != stored.get(each.id)]
+            if changed or instance != stored.get(id):
+                self._recharge(instance, change)
+                instance.rev += 1
+                for record in (instance, *changed):
+                    self._write(record, change)
+        reservation = self._reservation
+        if reservation and ((fenced and change) or reservation != stored.get(reservation.id)):
+            reservation.rev += 1
+            self._write(reservation, change)
+        return change
+
+    def _write(self, record: Record, change: Change) -> None:
+        (change.updates if record.id in self._stored else change.inserts).append(record)
+        self._stored[record.id] = record.__copy__()
+
+    def _recharge(self, instance: InstanceRecord, change: Change) -> None:
+        before, after = instance.charges, charges.charges_of(instance, self.claims[instance.id])
+        if after == before:
+            return
+        change.charge(before, -1)
+        change.charge(after, +1)
+        instance.charges = after
+        for scope in before.keys() | after.keys():
+            if scope.startswith(charges.HOST) and before.get(scope) != after.get(scope):
+                # Raises the host's rev, by which workers learn that its use has changed.
+                change.passage(HostRecord, scope.removeprefix(charges.HOST))

@@ -1,0 +1,58 @@
+"""Which counters an instance is charged on. Charges follow from its claims and nothing else."""
+
+from collections.abc import Iterable, Mapping
+
+from reserver.model import ids
+from reserver.model.host import Allocations
+from reserver.model.records import Charges, ClaimRecord, Counter, InstanceRecord
+from reserver.model.request import Request, Resources
+from reserver.model.states import GIVEN_UP
+
+UNLIMITED = 2**62
+INSTANCES = "INSTANCES"
+
+# Counters are written in the order of their scopes, which puts the hot project rows last.
+GROUP, HOST, PROJECT = "group:", "host:", "project:"
+
+
+def group_id(request: Request) -> str:
+    assert request.group is not None
+    return ids.derived(request.project, request.group.name)
+
+
+def host_counters(host: str, allocations: Allocations) -> dict[str, int]:
+    """Amounts by counter name, which is the path below the host and the class: /numa0:VCPU."""
+    return {
+        f"{path[len(host) :]}:{resource}": amount
+        for path, resources in allocations.items()
+        for resource, amount in resources.items()
+    }
+
+
+def host_use(host: str, counters: Mapping[str, Counter]) -> Allocations:
+    use: Allocations = {}
+    for name, counter in counters.items():
+        if counter.used:
+            below, _, resource = name.rpartition(":")
+            use.setdefault(host + below, {})[resource] = counter.used
+    return use
+
+
+def quota_share(request: Request) -> Resources:
+    return request.size() | {INSTANCES: 1}
+
+
+def charges_of(instance: InstanceRecord, claims: Iterable[ClaimRecord]) -> Charges:
+    """A host is charged until it answers the drop. Quota and groups follow the ledger at once."""
+    charges: Charges = {}
+    for claim in claims:
+        if claim.state == "dropped":
+            continue
+        counters = charges.setdefault(HOST + claim.host, {})
+        for name, amount in host_counters(claim.host, claim.allocations).items():
+            counters[name] = counters.get(name, 0) + amount
+        if claim.domain is not None and claim.state not in GIVEN_UP:
+            charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
+    if instance.live:
+        charges[PROJECT + instance.project] = quota_share(instance.spec)
+    return charges

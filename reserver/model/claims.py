@@ -1,0 +1,134 @@
+"""The rules for claims and their instances: what to order, and what an answer means."""
+
+from reserver.model import checks, ids
+from reserver.model.case import Case
+from reserver.model.host import Allocations, Mappings
+from reserver.model.orders import Answer, Order, Wanted
+from reserver.model.records import ClaimRecord, InstanceRecord
+from reserver.model.states import CLAIM, GIVEN_UP
+
+WANTED: dict[str, Wanted] = {
+    "offered": "prepared",
+    "prepared": "prepared",
+    "starting": "running",
+    "running": "running",
+    "stopping": "stopped",
+    "stopped": "stopped",
+    "dropping": "dropped",
+    "dropped": "dropped",
+}
+
+
+def hold(
+    case: Case,
+    instance: InstanceRecord,
+    host: str,
+    allocations: Allocations,
+    mappings: Mappings,
+    domain: str | None,
+    now: int,
+) -> ClaimRecord:
+    id, siblings = ids.new(), case.claims.setdefault(instance.id, [])
+    claim = ClaimRecord(
+        id=id,
+        instance_id=instance.id,
+        reservation_id=case.reservation.id,
+        number=len(siblings),
+        host=host,
+        allocations=allocations,
+        mappings=mappings,
+        domain=domain,
+        disk=id,
+        since=now,
+    )
+    siblings.append(claim)
+    return claim
+
+
+def move(claim: ClaimRecord, event: str, now: int) -> None:
+    """The one way that a claim changes state."""
+    claim.state = CLAIM.after(claim.state, event)
+    claim.since, claim.resends = now, 0
+    claim.due_at = now if claim.state in ("starting", "dropping") else None
+    claim.started = claim.started or event == "start"
+    if event != "answer":
+        claim.version += 1
+
+
+def drop(claim: ClaimRecord, now: int, *, erase: bool, error: str | None = None) -> None:
+    if claim.state not in GIVEN_UP:
+        move(claim, "drop", now)
+        claim.erase, claim.error = erase, error or claim.error
+
+
+def release(case: Case, instance: InstanceRecord, now: int) -> None:
+    if instance.state == "released":
+        return
+    claims = case.claims[instance.id]
+    for claim in claims:
+        drop(claim, now, erase=True)
+    if claims and not claims[-1].erase:
+        _erase_kept_disk(claims, now)
+    instance.state = "released"
+
+
+def _erase_kept_disk(claims: list[ClaimRecord], now: int) -> None:
+    """A failed instance's disk outlives its claim. A claim on nothing carries the order."""
+    last = claims[-1]
+    eraser = ClaimRecord(
+        id=ids.new(),
+        instance_id=last.instance_id,
+        reservation_id=last.reservation_id,
+        number=len(claims),
+        host=last.host,
+        allocations={},
+        mappings={},
+        domain=None,
+        disk=last.disk,
+        state="offered",
+        since=now,
+    )
+    drop(eraser, now, erase=True)
+    claims.append(eraser)
+
+
+def order(case: Case, claim: ClaimRecord) -> Order:
+    instance = case.instances[claim.instance_id]
+    return Order(
+        claim=claim.id,
+        host=claim.host,
+        epoch=case.routes[claim.host].epoch,
+        version=claim.version,
+        state=WANTED[claim.state],
+        instance=instance.id,
+        name=instance.name,
+        allocations=claim.allocations,
+        disk=claim.disk,
+        image=instance.spec.image,
+        inherit=claim.state == "running",
+        erase=claim.erase,
+    )
+
+
+def answered(case: Case, claim: ClaimRecord, answer: Answer, now: int) -> None:
+    """Record a host's answer. The flow's owner deals with a refused offer."""
+    if answer.version != claim.version or answer.outcome == "stale":
+        return
+    instance = case.instances[claim.instance_id]
+    if answer.outcome == "done":
+        if claim.state in ("offered", "starting", "stopping", "dropping"):
+            move(claim, "answer", now)
+        claim.due_at, claim.resends = None, 0
+        if claim.state not in GIVEN_UP:
+            claim.error = None
+        if claim.state == "running":
+            instance.state = "running"
+        return
+    claim.error = checks.storable(answer.reason or "no reason given")
+    if claim.state in ("starting", "running"):
+        instance.state = "failed"
+        instance.reason = f"{claim.host} could not start it: {claim.error}"
+        # A guest that may have run may hold data, and a failed restart is no reason to lose it.
+        drop(claim, now, erase=claim.state == "starting" and not claim.resends)
+    elif claim.state == "prepared":
+        claim.due_at = None  # the start will try again, and decide

@@ -1,0 +1,69 @@
+"""The rules for a reservation's state, history and lease."""
+
+from reserver.model import claims
+from reserver.model.case import Case
+from reserver.model.records import Event, ReservationRecord
+from reserver.model.states import ENDED, GOALS, RESERVATION
+
+# A long history keeps its beginning and its end.
+_FIRST_EVENTS, _LAST_EVENTS = 20, 180
+
+
+def note(reservation: ReservationRecord, now: int, by: str, detail: str) -> None:
+    history = (*reservation.history, Event(now, reservation.state, by, detail))
+    if len(history) > _FIRST_EVENTS + _LAST_EVENTS:
+        history = history[:_FIRST_EVENTS] + history[-_LAST_EVENTS:]
+    reservation.history = history
+
+
+def move(reservation: ReservationRecord, event: str, now: int, by: str, detail: str) -> None:
+    """The one way that a reservation changes state."""
+    reservation.state = RESERVATION.after(reservation.state, event)
+    reservation.since = now
+    note(reservation, now, by, detail)
+    if reservation.state in ENDED:
+        reservation.owner = reservation.due_at = reservation.expires_at = None
+
+
+def undecided(reservation: ReservationRecord) -> bool:
+    return reservation.state not in ("reverting", *ENDED)
+
+
+def overdue(reservation: ReservationRecord, now: int) -> bool:
+    return reservation.expires_at is not None and reservation.expires_at <= now
+
+
+def give_up(reservation: ReservationRecord, cause: str, reason: str, now: int, by: str) -> None:
+    """Decide to revert. This write and the commit's exclude each other."""
+    if undecided(reservation):
+        reservation.cause, reservation.reason = cause, reason
+        move(reservation, "revert", now, by, f"{cause}: {reason}")
+
+
+def finish_revert(case: Case, now: int, by: str) -> None:
+    for instance in case.instances.values():
+        claims.release(case, instance, now)
+    hosts = sorted({each.host for each in case.tries() if each.state == "dropping"})
+    detail = f"still counted until they answer: {some(hosts)}" if hosts else "nothing is held"
+    move(case.reservation, "finish", now, by, detail)
+
+
+def take(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> None:
+    """Become the owner. The new token fences off whoever had it."""
+    reservation.owner, reservation.due_at = by, now + lease_ms
+    reservation.token += 1
+
+
+def park(reservation: ReservationRecord) -> None:
+    reservation.owner, reservation.due_at = None, reservation.expires_at
+
+
+def raise_goal(reservation: ReservationRecord, goal: str, now: int, by: str) -> None:
+    if undecided(reservation) and GOALS.index(goal) > GOALS.index(reservation.goal):
+        reservation.goal = goal
+        note(reservation, now, by, f"asked to be {goal}")
+
+
+def some(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
