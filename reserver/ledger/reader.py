@@ -1,0 +1,222 @@
+"""Every query. All that one Reader returns is from the same moment."""
+
+import collections
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from reserver.ledger import codec, schema
+from reserver.model.case import Case
+from reserver.model.records import (
+    AgentRecord,
+    ClaimRecord,
+    Counter,
+    Counters,
+    HostRecord,
+    InstanceRecord,
+    Record,
+    ReservationRecord,
+    Route,
+)
+
+R = TypeVar("R", bound=Record)
+
+_CHUNK = 2000
+_r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
+_ALL = {kind: codec.select(kind) for kind in schema.TABLES}
+_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.shape)
+_COUNTERS = sa.select(schema.counters)
+_KEYS = sa.select(_r.project, _r.key, _r.id)
+_LIVE_CLAIMS = _ALL[ClaimRecord].where(_c.state != "dropped")
+
+
+@functools.cache
+def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Select[Any]:
+    if dialect == "postgresql":
+        # One array, so that the statement's text is the same however many values there are.
+        return query.where(column == sa.any_(sa.bindparam("values", type_=sa.ARRAY(sa.Text))))
+    return query.where(column.in_(sa.bindparam("values", expanding=True)))
+
+
+class Reader:
+    def __init__(self, connection: sa.Connection, now_ms: sa.ColumnElement[int]) -> None:
+        self._connection, self._now_ms = connection, now_ms
+
+    def now(self) -> int:
+        return int(self._connection.execute(sa.select(self._now_ms)).scalar_one())
+
+    def records(self, kind: type[R], ids: Iterable[str]) -> dict[str, R]:
+        rows = self._where(_ALL[kind], schema.TABLES[kind].c.id, ids)
+        return {each.id: each for each in codec.decode(kind, rows)}
+
+    def scan(self, kind: type[R]) -> Iterator[list[R]]:
+        """The whole table, in pages."""
+        id, page = schema.TABLES[kind].c.id, self._page(kind)
+        while page:
+            yield page
+            page = self._page(kind, id > page[-1].id) if len(page) == _CHUNK else []
+
+    def cases(self, ids: Iterable[str]) -> dict[str, Case]:
+        """Reservations, each with its instances and all their claims."""
+        found = self.records(ReservationRecord, ids)
+        build = self._builder({id for each in found.values() for id in each.members})
+        return {id: build(each.members, each) for id, each in found.items()}
+
+    def instance_cases(self, ids: Collection[str]) -> dict[str, Case]:
+        build = self._builder(ids)
+        return {id: case for id in ids if (case := build([id])).instances}
+
+    def case_of(self, instance_ids: Collection[str]) -> Case:
+        return self._builder(instance_ids)(instance_ids)
+
+    def by_keys(self, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
+        """Reservation ids by project and key."""
+        rows = self._where(_KEYS, _r.key, {key for _, key in keys})
+        return {(project, key): id for project, key, id in rows}
+
+    def claims_of(self, instance_ids: Iterable[str]) -> list[ClaimRecord]:
+        rows = self._where(_ALL[ClaimRecord], _c.instance_id, instance_ids)
+        return sorted(codec.decode(ClaimRecord, rows), key=lambda claim: claim.number)
+
+    def live_claims(self, hosts: Iterable[str]) -> list[ClaimRecord]:
+        return codec.decode(ClaimRecord, self._where(_LIVE_CLAIMS, _c.host, hosts))
+
+    def counters(self, scopes: Iterable[str] | None = None) -> Counters:
+        found: Counters = collections.defaultdict(dict)
+        if scopes is None:
+            rows = self._connection.execute(_COUNTERS).all()
+        else:
+            rows = self._where(_COUNTERS, schema.counters.c.scope, scopes)
+        for scope, name, used, ceiling in rows:
+            found[scope][name] = Counter(used, ceiling)
+        return found
+
+    def agents(self) -> dict[str, AgentRecord]:
+        rows = self._connection.execute(_ALL[AgentRecord])
+        return {each.id: each for each in codec.decode(AgentRecord, rows)}
+
+    def has_agent_but(self, names: list[str]) -> bool:
+        id = schema.agents.c.id
+        return bool(self._ids(sa.select(id).where(id.not_in(names)).limit(1)))
+
+    def host_revs(self, since: int | None = None) -> dict[str, int]:
+        query = sa.select(_h.id, _h.rev)
+        if since is not None:
+            query = query.where(_h.touched_at >= since)
+        return {id: rev for id, rev in self._connection.execute(query)}  # noqa: C416
+
+    def host_rev_sum(self) -> int:
+        return int(self._connection.execute(sa.select(sa.func.sum(_h.rev))).scalar() or 0)
+
+    def hosts_after(self, name: str | None, limit: int) -> list[HostRecord]:
+        return self._page(HostRecord, _h.id > (name or ""), limit=limit)
+
+    def due_reservations(self, now: int, limit: int) -> list[str]:
+        return self._ids(sa.select(_r.id).where(_r.due_at <= now).order_by(_r.due_at).limit(limit))
+
+    def due_instances(self, now: int, limit: int) -> list[str]:
+        """Instances with an order to send again."""
+        due = sa.select(_c.instance_id).where(_c.due_at <= now).order_by(_c.due_at)
+        return list(dict.fromkeys(self._ids(due.limit(limit))))
+
+    def reservation_ids(
+        self,
+        after: str | None,
+        limit: int,
+        *,
+        unsettled: bool = False,
+        state: str | None = None,
+        host: str | None = None,
+        cell: str | None = None,
+        project: str | None = None,
+    ) -> list[str]:
+        query = self._oldest_first(schema.reservations, after, limit, project)
+        if state:
+            query = query.where(_r.state == state)
+        if host:
+            query = query.where(_r.id.in_(sa.select(_c.reservation_id).where(_c.host == host)))
+        if cell:
+            in_cell = _c.host.in_(sa.select(_h.id).where(_h.cell == cell))
+            query = query.where(_r.id.in_(sa.select(_c.reservation_id).where(in_cell)))
+        if unsettled:
+            unended = sa.select(_r.id).where(_r.due_at.is_not(None))
+            unanswered = sa.select(_c.reservation_id).where(_c.due_at.is_not(None))
+            both = sa.union(unended, unanswered).subquery()
+            query = query.where(_r.id.in_(sa.select(both)))
+        return self._ids(query)
+
+    def live_instance_ids(
+        self, after: str | None, limit: int, host: str | None, project: str | None
+    ) -> list[str]:
+        query = self._oldest_first(schema.instances, after, limit, project)
+        if host:
+            there = (_c.host == host, _c.state.not_in(("dropping", "dropped")))
+            query = query.where(_i.id.in_(sa.select(_c.instance_id).where(*there)))
+        return self._ids(query.where(_i.state.not_in(("failed", "released"))))
+
+    def named(self, kind: type[R], text: str, project: str | None) -> list[R]:
+        """Reservations with this key, or instances with this name: the newest few."""
+        c = schema.TABLES[kind].c
+        query = _ALL[kind].where((c.key if kind is ReservationRecord else c.name) == text)
+        if project:
+            query = query.where(c.project == project)
+        ended = c.state.in_(("released", "reverted"))
+        query = query.order_by(ended, c.created_at.desc()).limit(20)
+        return codec.decode(kind, self._connection.execute(query))
+
+    def prefixed(self, kind: type[R], prefix: str, project: str | None) -> list[R]:
+        c = schema.TABLES[kind].c
+        # The range lets an index serve, whatever the collation.
+        template = "00000000-0000-0000-0000-000000000000"[len(prefix) :]
+        between = c.id.between(prefix + template, prefix + template.replace("0", "f"))
+        scope = [c.project == project] if project else []
+        return self._page(kind, between, c.id.startswith(prefix), *scope, limit=5)
+
+    def _oldest_first(
+        self, table: sa.Table, after: str | None, limit: int, project: str | None
+    ) -> sa.Select[Any]:
+        c = table.c
+        query = sa.select(c.id).order_by(c.created_at, c.id).limit(limit)
+        if project:
+            query = query.where(c.project == project)
+        if after:
+            at = self._connection.execute(sa.select(c.created_at).where(c.id == after)).scalar()
+            if at is not None:
+                query = query.where(c.created_at >= at, (c.created_at > at) | (c.id > after))
+        return query
+
+    def _builder(self, instance_ids: Collection[str]) -> Any:
+        instances = self.records(InstanceRecord, instance_ids)
+        claims = collections.defaultdict(list)
+        for claim in self.claims_of(instances):
+            claims[claim.instance_id].append(claim)
+        hosts = {claim.host for each in claims.values() for claim in each}
+        routes = {id: Route(*rest) for id, *rest in self._where(_ROUTES, _h.id, hosts)}
+
+        def build(ids: Collection[str], reservation: ReservationRecord | None = None) -> Case:
+            # Copies, since two reservations may share an instance.
+            own = [claim.__copy__() for id in ids for claim in claims[id]]
+            return Case(
+                reservation,
+                [instances[id].__copy__() for id in ids if id in instances],
+                own,
+                {claim.host: routes[claim.host] for claim in own if claim.host in routes},
+            )
+
+        return build
+
+    def _page(self, kind: type[R], *where: Any, limit: int = _CHUNK) -> list[R]:
+        query = _ALL[kind].where(*where).order_by(schema.TABLES[kind].c.id).limit(limit)
+        return codec.decode(kind, self._connection.execute(query))
+
+    def _ids(self, query: sa.Select[Any]) -> list[str]:
+        return list(self._connection.execute(query).scalars())
+
+    def _where(self, query: sa.Select[Any], column: Any, values: Iterable[str]) -> Any:
+        statement, wanted = _among(query, column, self._connection.dialect.name), list(values)
+        rows: list[Any] = []
+        for start in range(0, len(wanted), _CHUNK):
+            rows += self._connection.execute(statement, {"values": wanted[start : start + _CHUNK]})
+        return rows

@@ -1,0 +1,156 @@
+"""The tables, as the newest migration leaves them. `model.records` says what the columns mean."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from reserver.model import records
+
+REVISION = "0001"
+
+metadata = sa.MetaData()
+
+_ID, _NAME, _WORD = sa.String(36), sa.String(200), sa.String(20)
+_JSON = sa.Text(2**24 - 1).with_variant(sa.Text(), "postgresql", "sqlite")
+
+
+def _needs(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **options)
+
+
+def _gate() -> list[sa.Column[Any]]:
+    return [_needs(name, sa.BigInteger) for name in ("shape", "rev", "touched_at")]
+
+
+reservations = sa.Table(
+    "reservations",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("project", _NAME),
+    sa.Column("key", _NAME),
+    _needs("kind", _WORD),
+    _needs("request", _JSON),
+    _needs("goal", _WORD),
+    _needs("created_at", sa.BigInteger),
+    _needs("since", sa.BigInteger),
+    sa.Column("expires_at", sa.BigInteger),
+    _needs("members", _JSON),
+    _needs("state", _WORD),
+    sa.Column("cause", _WORD),
+    sa.Column("reason", sa.Text),
+    sa.Column("last_error", sa.Text),
+    _needs("history", _JSON),
+    sa.Column("owner", sa.String(255)),
+    _needs("token", sa.BigInteger),
+    sa.Column("due_at", sa.BigInteger),
+    _needs("rev", sa.BigInteger),
+    sa.UniqueConstraint("key", "project", name="reservations_key"),
+    # Whatever has not ended is due some time, so cleanup cannot overlook it.
+    sa.CheckConstraint(
+        "(due_at IS NULL) = (state IN ('committed', 'reverted'))", name="reservations_due"
+    ),
+    sa.Index("reservations_due_at", "due_at"),
+    sa.Index("reservations_created_at", "created_at", "id"),
+)
+
+instances = sa.Table(
+    "instances",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("name", sa.String(210)),
+    _needs("project", _NAME),
+    _needs("reservation_id", _ID),
+    _needs("spec", _JSON),
+    _needs("state", _WORD),
+    sa.Column("reason", sa.Text),
+    _needs("charges", _JSON),
+    _needs("created_at", sa.BigInteger),
+    _needs("rev", sa.BigInteger),
+    sa.Index("instances_name", "name"),
+    sa.Index("instances_created_at", "created_at", "id"),
+)
+
+claims = sa.Table(
+    "claims",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("instance_id", _ID),
+    _needs("reservation_id", _ID),
+    _needs("number", sa.Integer),
+    _needs("host", _NAME),
+    _needs("allocations", _JSON),
+    _needs("mappings", _JSON),
+    sa.Column("domain", _NAME),
+    _needs("disk", _ID),
+    _needs("erase", sa.Boolean),
+    _needs("started", sa.Boolean),
+    _needs("state", _WORD),
+    _needs("version", sa.Integer),
+    _needs("since", sa.BigInteger),
+    sa.Column("due_at", sa.BigInteger),
+    _needs("resends", sa.Integer),
+    sa.Column("error", sa.Text),
+    sa.UniqueConstraint("instance_id", "number", name="claims_number"),
+    sa.Index("claims_host", "host"),
+    sa.Index("claims_due_at", "due_at"),
+)
+
+hosts = sa.Table(
+    "hosts",
+    metadata,
+    sa.Column("id", _NAME, primary_key=True),
+    *_gate(),
+    _needs("tree", _JSON),
+    sa.Column("cell", _NAME),
+    sa.Column("zone", _NAME),
+    sa.Column("rack", _NAME),
+    _needs("aggregates", _JSON),
+    _needs("epoch", _ID),
+    sa.Column("agent", sa.String(255)),
+    _needs("disabled", sa.Boolean),
+    sa.Column("disabled_reason", sa.Text),
+    _needs("refusals", sa.Integer),
+    sa.Column("refused_at", sa.BigInteger),
+    sa.Column("refusal", sa.Text),
+    _needs("strangers", _JSON),
+)
+
+groups = sa.Table(
+    "instance_groups",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    *_gate(),
+    _needs("project", _NAME),
+    _needs("rule", _JSON),
+)
+
+agents = sa.Table(
+    "agents",
+    metadata,
+    sa.Column("id", sa.String(255), primary_key=True),
+    _needs("seen_at", sa.BigInteger),
+    sa.Column("load", sa.Double),
+)
+
+counters = sa.Table(
+    "counters",
+    metadata,
+    sa.Column("scope", sa.String(210), primary_key=True),
+    sa.Column("name", sa.String(520), primary_key=True),
+    _needs("used", sa.BigInteger),
+    _needs("ceiling", sa.BigInteger),
+)
+
+# In the order that every transaction writes them.
+TABLES: dict[type[records.Record], sa.Table] = {
+    records.ReservationRecord: reservations,
+    records.InstanceRecord: instances,
+    records.ClaimRecord: claims,
+    records.HostRecord: hosts,
+    records.GroupRecord: groups,
+    records.AgentRecord: agents,
+}
+
+
+def holds_json(column: sa.Column[Any]) -> bool:
+    return column.type is _JSON

@@ -1,0 +1,196 @@
+"""The guarded statements. Each takes a list of rows, and says which of them it did not write."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from reserver.ledger import codec, schema
+from reserver.ledger.database import Database
+from reserver.model import condition
+from reserver.model.records import AgentRecord, Gate, HostRecord, Record, ReservationRecord
+
+Row = dict[str, Any] | msgspec.Struct
+Given = dict[str, sa.ColumnElement[Any]]
+
+_NEVER_UPDATED = {"id", "project", "key", "kind", "request", "created_at", "instance_id", "number"}
+_BIG = sa.BigInteger()
+
+
+class Unsure(Exception):
+    """Some row of a batch was not written, and only a `careful` run can tell which."""
+
+
+class Batch:
+    """One statement over many rows.
+
+    PostgreSQL takes them all at once, as JSON: one round trip and no Python work per column.
+    The others run the statement for each row.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        table: sa.Table,
+        build: Callable[[Given], Any],
+        columns: Sequence[str] | None = None,
+        **extra: Any,
+    ) -> None:
+        kinds = {name: table.c[name].type for name in columns or table.c.keys()} | extra
+        self._names = list(kinds)
+        self._json = [c.name for c in table.c if c.name in kinds and schema.holds_json(c)]
+        self._key = [each.name for each in table.primary_key]
+        self._at_once = database.dialect == "postgresql"
+        if self._at_once:
+            rows = sa.func.json_to_recordset(sa.text("CAST(:rows AS json)"))
+            source = rows.table_valued(*(sa.column(n, kind) for n, kind in kinds.items()))
+            given: Given = dict(source.render_derived("given", with_types=True).c.items())
+        else:
+            given = {name: sa.bindparam(f"given_{name}", type_=kinds[name]) for name in kinds}
+        self._statement = build(given)
+        self._guarded = not isinstance(self._statement, sa.Insert)
+        if self._at_once and self._guarded:
+            self._statement = self._statement.returning(*table.primary_key)
+
+    def run(self, connection: sa.Connection, rows: Sequence[Row], careful: bool) -> set[Any]:
+        """The keys, as tuples, of the rows whose guard failed."""
+        if not rows:
+            return set()
+        if self._at_once:
+            result = connection.execute(self._statement, {"rows": codec.text(rows)})
+            if not self._guarded or result.rowcount == len(rows):
+                result.close()
+                return set()
+            return {self._key_of(row) for row in rows} - {tuple(each) for each in result}
+        if careful and self._guarded:
+            return {
+                self._key_of(row)
+                for row in rows
+                if not connection.execute(self._statement, self._parameters(row)).rowcount
+            }
+        result = connection.execute(self._statement, [self._parameters(row) for row in rows])
+        if self._guarded and result.rowcount != len(rows):
+            raise Unsure
+        return set()
+
+    def _key_of(self, row: Row) -> tuple[Any, ...]:
+        values = _values(row)
+        return tuple(values[name] for name in self._key)
+
+    def _parameters(self, row: Row) -> dict[str, Any]:
+        values = _values(row)
+        parameters = {f"given_{name}": values[name] for name in self._names}
+        for name in self._json:
+            if values[name] is not None:
+                parameters[f"given_{name}"] = codec.text(values[name])
+        return parameters
+
+
+def _values(row: Row) -> dict[str, Any]:
+    return row if isinstance(row, dict) else msgspec.structs.asdict(row)
+
+
+class Statements:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        kinds = schema.TABLES
+        gates = [kind for kind in kinds if issubclass(kind, Gate)]
+        self.insert = {kind: self._insert(kinds[kind]) for kind in kinds}
+        self.update = {kind: self._update(kind) for kind in kinds if kind not in gates}
+        self.edit = {kind: self._edit(kinds[kind]) for kind in gates}
+        self.passage = {kind: self._passage(kind) for kind in gates}
+        self.ensure_counter = self._insert(schema.counters, unless_there=True)
+        self.ensure_agent = self._insert(schema.agents, unless_there=True)
+        self.count = self._count()
+
+    def _insert(self, table: sa.Table, unless_there: bool = False) -> Batch:
+        dialect = self._database.dialect
+
+        def build(given: Given) -> Any:
+            if "touched_at" in given:
+                given = given | {"touched_at": self._database.now_ms}
+            insert: Any = getattr(sa.dialects, dialect).insert(table)
+            if dialect == "postgresql":
+                insert = insert.from_select(list(given), sa.select(*given.values()))
+            else:
+                insert = insert.values(given)
+            if not unless_there:
+                return insert
+            if dialect != "mysql":
+                return insert.on_conflict_do_nothing()
+            # INSERT IGNORE would take a shared lock, on which two writers then deadlock.
+            return insert.on_duplicate_key_update({c.name: c for c in table.primary_key})
+
+        return Batch(self._database, table, build)
+
+    def _update(self, kind: type[Record]) -> Batch:
+        table = schema.TABLES[kind]
+
+        def build(given: Given) -> sa.Update:
+            update = table.update().where(table.c.id == given["id"])
+            if "rev" in given:
+                update = update.where(table.c.rev == given["rev"] - 1)
+            if kind is ReservationRecord:
+                # The commit checks the deadline itself, on the database's clock.
+                commits = sa.and_(given["state"] == "committed", table.c.state != "committed")
+                update = update.where(~commits | (table.c.expires_at > self._database.now_ms))
+            if kind is AgentRecord:
+                given = given | {"seen_at": self._database.now_ms}
+            return update.values({n: given[n] for n in given if n not in _NEVER_UPDATED})
+
+        columns = [n for n in table.c.keys() if n == "id" or n not in _NEVER_UPDATED]  # noqa: SIM118
+        return Batch(self._database, table, build, columns)
+
+    def _edit(self, table: sa.Table) -> Batch:
+        def build(given: Given) -> sa.Update:
+            values = {name: given[name] for name in table.c.keys() if name != "id"}  # noqa: SIM118
+            return (
+                table.update()
+                .where(table.c.id == given["id"], table.c.shape == given["was_shape"])
+                .where(table.c.rev == sa.func.coalesce(given["was_rev"], table.c.rev))
+                .values(values | {"rev": table.c.rev + 1, "touched_at": self._database.now_ms})
+            )
+
+        return Batch(self._database, table, build, was_shape=_BIG, was_rev=_BIG)
+
+    def _passage(self, kind: type[Record]) -> Batch:
+        table, now = schema.TABLES[kind], self._database.now_ms
+        c = table.c
+
+        def build(given: Given) -> sa.Update:
+            values = [(c.rev, c.rev + given["times"]), (c.touched_at, now)]
+            if kind is HostRecord:
+                blameless = given["blames"] == 0
+                lately = c.refused_at > now - condition.AVOID_WINDOW_MS
+                earlier = sa.case((blameless | lately, c.refusals), else_=0)
+                # In this order: MySQL lets a later assignment see an earlier one's result.
+                values += [
+                    (c.refusals, earlier + given["blames"]),
+                    (c.refused_at, sa.case((blameless, c.refused_at), else_=now)),
+                    (c.refusal, sa.func.coalesce(given["blame"], c.refusal)),
+                ]
+            return (
+                table.update()
+                .where(c.id == given["id"], c.shape == sa.func.coalesce(given["shape"], c.shape))
+                .ordered_values(*values)
+            )
+
+        extra = {"times": _BIG, "blames": sa.Integer(), "blame": sa.Text()}
+        return Batch(self._database, table, build, ["id", "shape"], **extra)
+
+    def _count(self) -> Batch:
+        c = schema.counters.c
+
+        def build(given: Given) -> sa.Update:
+            ceiling = sa.func.coalesce(given["ceiling"], c.ceiling)
+            used = c.used + given["delta"]
+            return (
+                schema.counters.update()
+                .where(c.scope == given["scope"], c.name == given["name"])
+                .where((given["guards"] == 0) | (used <= ceiling))
+                .values(used=used, ceiling=ceiling)
+            )
+
+        columns = ["scope", "name", "ceiling"]
+        return Batch(self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG)
