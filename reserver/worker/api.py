@@ -1,0 +1,214 @@
+"""The calls that a worker answers, over RPC or in embedded mode. Each method is an RPC method."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from reserver.errors import BadInput
+from reserver.ledger.store import Ledger
+from reserver.model import checks, ids, limits, views
+from reserver.model.host import parse_fleet
+from reserver.model.request import parse_request
+from reserver.model.states import RESERVATION
+from reserver.worker import admission, audit, describe, hosts, queries
+from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked
+from reserver.worker.timing import Timing
+
+if TYPE_CHECKING:
+    from reserver.worker.bookings import Bookings
+
+T = TypeVar("T")
+
+# Within oslo.messaging's default timeout of 60 s.
+_LONGEST_WAIT_SECONDS = 50
+# These wait for one round of orders, not for an outcome.
+_ROUND_SECONDS = 3
+
+
+class Api:
+    def __init__(
+        self, ledger: Ledger, timing: Timing, on_loop: Callable[[Callable[[Bookings], T]], T]
+    ) -> None:
+        """`on_loop` runs a function on the flow runner's loop, and gives its result."""
+        self._ledger, self._timing = ledger, timing
+        self._on_loop: Callable[[Callable[[Bookings], Any]], Any] = on_loop
+
+    def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
+        return self._accept(request, "committed", wait, token)
+
+    def reserve(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
+        return self._accept(request, "reserved", wait, token)
+
+    def confirm(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "confirmed"))
+
+    def commit(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "committed"))
+
+    def cancel(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: b.cancel(id))
+
+    def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: None)
+
+    def retry(self, id: Name, wait: Wait = True, project: Name | None = None) -> views.Reservation:
+        id, seconds = self._reservation_id(id, project), _seconds(wait, _ROUND_SECONDS)
+        case = self._on_loop(lambda bookings: bookings.retry(id, seconds))
+        return describe.reservation(case, self._ledger.now(), self._timing)
+
+    def extend(self, id: Name, ttl: Any, project: Name | None = None) -> views.Reservation:
+        ttl, id = checks.seconds(ttl, "ttl"), self._reservation_id(id, project)
+        case = self._on_loop(lambda bookings: bookings.extend(id, ttl))
+        return describe.reservation(case, self._ledger.now(), self._timing)
+
+    def check(self, requests: builtins.list[Any], first: int = 1) -> None:
+        """Raise what `submit` would, and change nothing."""
+        named = _parse_all(requests, checks.whole(first, "first"))
+        for each in self._ledger.read(lambda reader: admission.look_up(reader, named)):
+            if isinstance(each, BadInput):
+                raise each
+
+    def submit(self, requests: builtins.list[Any], token: Name | None = None) -> builtins.list[str]:
+        """Boot them all, and give their ids once they are placed or refused."""
+        named, token = _parse_all(requests, 1), token or ids.new()
+        new_ids = [ids.derived(r.project, token, i) for i, (_, r) in enumerate(named)]
+
+        def submit(bookings: Bookings) -> builtins.list[str]:
+            accepted = bookings.accept(named, new_ids, "committed")
+            bookings.await_placement(accepted)
+            return accepted
+
+        return self._on_loop(submit)
+
+    def wait_many(self, ids: Names, wait: Wait = True) -> dict[str, str]:
+        """The states of those that have their outcome."""
+        seconds = _seconds(wait)
+        results = self._on_loop(lambda bookings: bookings.wait(ids, seconds))
+        return {case.reservation.id: case.reservation.state for case, done in results if done}
+
+    def show(self, id: Name, project: Name | None = None) -> views.Reservation:
+        return self.show_many([self._reservation_id(id, project)])[0]
+
+    def show_many(self, ids: Names) -> builtins.list[views.Reservation]:
+        return self._ledger.read(lambda reader: queries.reservations(reader, ids, self._timing))
+
+    def list(
+        self,
+        stuck: bool = False,
+        state: Name | None = None,
+        host: Name | None = None,
+        cell: Name | None = None,
+        project: Name | None = None,
+        after: Name | None = None,
+        limit: Page = limits.BATCH,
+    ) -> builtins.list[views.Reservation]:
+        if state is not None and state not in RESERVATION.states:
+            raise BadInput(f"state: {state!r} is none of {', '.join(RESERVATION.states)}")
+        filters: dict[str, Any] = {"state": state, "host": host, "cell": cell, "project": project}
+        timing = self._timing
+        if stuck:
+            return self._ledger.read(lambda r: queries.stuck(r, after, limit, timing, **filters))
+        return self._ledger.read(
+            lambda r: queries.reservations(r, r.reservation_ids(after, limit, **filters), timing)
+        )
+
+    def instance_list(
+        self,
+        host: Name | None = None,
+        project: Name | None = None,
+        after: Name | None = None,
+        limit: Page = limits.BATCH,
+    ) -> builtins.list[views.Instance]:
+        return self._ledger.read(
+            lambda r: queries.instances(r, r.live_instance_ids(after, limit, host, project))
+        )
+
+    def instance_show(self, id: Name, project: Name | None = None) -> views.Instance:
+        return self._ledger.read(
+            lambda r: queries.instances(r, [queries.instance_id(r, id, project)])[0]
+        )
+
+    def instance_release(
+        self, id: Name, wait: Wait = True, project: Name | None = None
+    ) -> views.Instance:
+        seconds = _seconds(wait, _ROUND_SECONDS)
+        id = self._ledger.read(lambda reader: queries.instance_id(reader, id, project))
+        case = self._on_loop(lambda bookings: bookings.release(id, seconds))
+        return describe.instance(case, case.instances[id])
+
+    def fleet_import(self, fleet: Any, dry_run: bool = False) -> views.Imported:
+        parsed = parse_fleet(fleet)
+        return self._ledger.decide(lambda reader: hosts.import_fleet(reader, parsed, dry_run))
+
+    def fleet_export(self) -> dict[str, Any]:
+        return self._ledger.read(queries.fleet)
+
+    def host_list(
+        self, after: Name | None = None, limit: Page = limits.BATCH
+    ) -> builtins.list[views.Host]:
+        return self._ledger.read(
+            lambda r: queries.hosts(r, r.hosts_after(after, limit), self._timing)
+        )
+
+    def host_show(self, name: Name) -> views.Host:
+        return self._ledger.read(lambda reader: queries.host(reader, name, self._timing))
+
+    def host_enable(self, name: Name) -> views.Host:
+        self._ledger.decide(lambda reader: hosts.set_disabled(reader, name, False, None))
+        return self.host_show(name)
+
+    def host_disable(self, name: Name, reason: Note | None = None) -> views.Host:
+        self._ledger.decide(lambda reader: hosts.set_disabled(reader, name, True, reason))
+        return self.host_show(name)
+
+    def audit(self) -> views.Audit:
+        return views.Audit(tuple(self._ledger.read(audit.findings)))
+
+    def _reservation_id(self, text: str, project: str | None) -> str:
+        return self._ledger.read(lambda reader: queries.reservation_id(reader, text, project))
+
+    def _accept(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
+        request, seconds = parse_request(raw), _seconds(wait)
+        id = ids.derived(request.project, token) if token else ids.new()
+        return self._outcome(seconds, lambda b: b.accept([("request", request)], [id], goal)[0])
+
+    def _drive(
+        self, text: str, project: str | None, wait: float, act: Callable[[Bookings, str], object]
+    ) -> dict[str, Any]:
+        seconds, id = _seconds(wait), self._reservation_id(text, project)
+
+        def drive(bookings: Bookings) -> str:
+            act(bookings, id)
+            return id
+
+        return self._outcome(seconds, drive)
+
+    def _outcome(self, seconds: float, act: Callable[[Bookings], str]) -> dict[str, Any]:
+        case, done = self._on_loop(lambda bookings: bookings.wait([act(bookings)], seconds)[0])
+        view = describe.reservation(case, self._ledger.now(), self._timing)
+        return msgspec.structs.asdict(view) | {"done": done}
+
+
+METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
+
+
+def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+    """Check the arguments, make the call, and give the result as plain values."""
+    function = getattr(Api, method)
+    return msgspec.to_builtins(function(api, **checked(function, arguments)))
+
+
+def _seconds(wait: float, most: float = _LONGEST_WAIT_SECONDS) -> float:
+    if isinstance(wait, bool):
+        return most if wait else 0
+    return min(checks.seconds(wait, "wait", zero=True), most)
+
+
+def _parse_all(requests: builtins.list[Any], first: int) -> builtins.list[admission.Named]:
+    checks.at_most(len(requests), "requests", limits.BATCH)
+    names = (f"request {number}" for number in range(first, first + len(requests)))
+    return [(name, parse_request(raw, name)) for name, raw in zip(names, requests, strict=True)]

@@ -1,0 +1,204 @@
+"""What callers do with reservations and instances. All of it runs on the runner's loop."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from reserver.errors import BadInput, NotFound, Refused
+from reserver.model import claims, reservations
+from reserver.model.case import Case
+from reserver.model.records import ReservationRecord
+from reserver.model.request import Request
+from reserver.worker import admission, waiting
+from reserver.worker.desk import File
+from reserver.worker.job import Job
+from reserver.worker.loop import Batch
+from reserver.worker.runner import Runner
+from reserver.worker.timing import ms
+
+_POLL_SECONDS = (0.01, 0.25)  # at first, and at most
+
+
+class Bookings:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._tools = runner, runner.tools
+        self._desk, self._loop = runner.tools.desk, runner.loop
+        self._look_up: Batch[admission.Named, str | BadInput | None] = runner.loop.batch(
+            lambda named: runner.ledger.read(lambda reader: admission.look_up(reader, named))
+        )
+
+    def accept(self, named: list[admission.Named], ids: list[str], goal: str) -> list[str]:
+        """Store the requests under these ids, unless repeats, and start their flows in order."""
+        ids, todo = list(ids), list(range(len(named)))
+        _refuse_clashing_keys(named)
+        while todo:
+            found = self._look_up.many([named[i] for i in todo])
+            for each in found:
+                if isinstance(each, BadInput):
+                    raise each
+            new = [i for i, id in zip(todo, found, strict=True) if id is None]
+            cases = [self._new_case(ids[i], named[i][1], goal) for i in new]
+            stored = self._desk.write.many([case.change() for case in cases])
+            for case, written in zip(cases, stored, strict=True):
+                if written:
+                    self._runner.run(File(self._desk, case), exact=len(named) > 1)
+            repeats = {i: id for i, id in zip(todo, found, strict=True) if isinstance(id, str)}
+            for i, id in repeats.items():
+                ids[i] = id
+            self._repeat(list(repeats.values()), goal)
+            # A lost insert with a key is looked up again; without one, it is this call's repeat.
+            todo = [i for i, ok in zip(new, stored, strict=True) if not ok and named[i][1].key]
+            taken = self._desk.reservations.many([ids[i] for i in todo])
+            for i, other in zip(todo, taken, strict=True):
+                if other and other.reservation.key != named[i][1].key:
+                    raise BadInput("token: already names another call")
+        return ids
+
+    def await_placement(self, ids: list[str]) -> None:
+        for id in ids:
+            if job := self._runner.jobs.get(id):
+                self._loop.join(job.placed)
+
+    def raise_goal(self, id: str, goal: str) -> None:
+        def raise_goal(case: Case, now: int) -> bool:
+            reservation = case.reservation
+            reservations.raise_goal(reservation, goal, now, self._tools.name)
+            # A live owner finds the new goal when its next write fails its guard.
+            parked = reservation.owner is None and reservation.state != reservation.goal
+            return reservation.due_at is not None and (parked or reservation.due_at <= now)
+
+        self._runner.take(self._desk.open(id), raise_goal)
+
+    def cancel(self, id: str) -> None:
+        def cancel(case: Case, now: int) -> bool:
+            by = self._tools.name
+            reservations.give_up(case.reservation, "cancelled", "its caller cancelled it", now, by)
+            return case.reservation.state == "reverting"
+
+        self._runner.take(self._desk.open(id), cancel)
+
+    def extend(self, id: str, ttl: float) -> Case:
+        def extend(case: Case, now: int) -> bool:
+            reservation = case.reservation
+            if reservations.overdue(reservation, now):
+                return True  # too late: its flow reverts it
+            if reservations.undecided(reservation):
+                parked = reservation.owner is None and reservation.due_at == reservation.expires_at
+                reservation.expires_at = now + ms(ttl)
+                if parked:
+                    reservations.park(reservation)
+                reservations.note(reservation, now, self._tools.name, f"extended to {ttl:g} s")
+            return False
+
+        file = self._desk.open(id)
+        if job := self._runner.take(file, extend):
+            self._loop.wait(job.ended, waiting.GRACE_MS / 1000)
+        return self._desk.open(id).case
+
+    def retry(self, id: str, seconds: float) -> Case:
+        def hasten(case: Case, now: int) -> bool:
+            for claim in case.all_claims():
+                if claim.due_at is not None:
+                    claim.due_at = now
+            return case.reservation.due_at is not None
+
+        file = self._desk.open(id)
+        job = self._runner.take(file, hasten)
+        resend = self._tools.courier.resend
+        owed = {c.instance_id: None for c in file.case.all_claims() if c.due_at is not None}
+        ends = [self._loop.spawn(functools.partial(resend, each)) for each in owed]
+        until = self._loop.monotonic() + seconds
+        for ended in [*ends, job.ended] if job else ends:
+            self._loop.wait(ended, until - self._loop.monotonic())
+        return self._desk.open(id).case
+
+    def release(self, instance_id: str, seconds: float) -> Case:
+        def release(case: Case, now: int) -> set[str] | None:
+            instance = case.instances[instance_id]
+            if instance.state == "held":
+                return None
+            claims.release(case, instance, now)
+            return self._tools.courier.book(case, now)
+
+        file = self._desk.open_instance(instance_id)
+        booked = file.edit(release)
+        if booked is None:
+            self._release_hold(file.case.instances[instance_id].reservation_id, seconds)
+            return self.release(instance_id, seconds)
+        ended = self._loop.spawn(lambda: self._tools.courier.deliver(file, booked))
+        self._loop.wait(ended, seconds)
+        return self._desk.open_instance(instance_id).case
+
+    def wait(self, ids: Sequence[str], seconds: float) -> list[tuple[Case, bool]]:
+        """Each reservation, and whether it has its outcome; once all have, or the time is up."""
+        loop, timing = self._loop, self._tools.timing
+        until, pause = loop.monotonic() + seconds, _POLL_SECONDS[0]
+        results: dict[str, tuple[Case, bool]] = {}
+        todo = list(dict.fromkeys(ids))
+        while True:
+            local = [job for id in todo if (job := self._runner.jobs.get(id))]
+            look_again = min(until, loop.monotonic() + 1)
+            for job in local:
+                loop.wait(job.ended, look_again - loop.monotonic())
+            cases = self._cases(todo, local)
+            now = self._desk.now()
+            for id, case in cases.items():
+                results[id] = (case, waiting.has_outcome(case, now, timing))
+            todo = [id for id in todo if not results[id][1]]
+            if not todo or loop.monotonic() >= until or self._runner.stopping.is_set:
+                return [results[id] for id in ids]
+            loop.sleep(min(pause, until - loop.monotonic()))
+            pause = min(pause * 1.5, _POLL_SECONDS[1])
+
+    def _cases(self, ids: list[str], local: list[Job]) -> dict[str, Case]:
+        """A flow that has just ended here saves reading its reservation back."""
+        cases = {j.reservation.id: j.file.case for j in local if j.ended.is_set and j.intact}
+        unknown = [id for id in ids if id not in cases]
+        for id, case in zip(unknown, self._desk.reservations.many(unknown), strict=True):
+            if case is None:
+                raise NotFound(f"no reservation has the id {id!r}")
+            cases[id] = case
+        return cases
+
+    def _new_case(self, id: str, request: Request, goal: str) -> Case:
+        now, tools = self._desk.now(), self._tools
+        reservation = ReservationRecord(
+            id=id,
+            project=request.project,
+            key=request.key,
+            kind="boot",
+            request=request,
+            goal=goal,
+            created_at=now,
+            since=now,
+            expires_at=now + (ms(request.ttl) if request.ttl else tools.timing.ttl_ms),
+        )
+        reservations.note(reservation, now, tools.name, "accepted")
+        reservations.take(reservation, now, tools.name, tools.timing.lease_ms)
+        return Case(reservation)
+
+    def _repeat(self, ids: list[str], goal: str) -> None:
+        """A boot under the key of a hold commits it, and any repeat revives a lapsed flow."""
+        for id, case in zip(ids, self._desk.reservations.many(ids), strict=True):
+            if case and case.reservation.due_at is not None:
+                with contextlib.suppress(NotFound):
+                    self.raise_goal(id, goal)
+
+    def _release_hold(self, reservation_id: str, seconds: float) -> None:
+        members = len(self._desk.open(reservation_id).case.instances)
+        if members > 1:
+            raise Refused(
+                f"it is one of {members} that are held together: "
+                f"`reserver cancel {reservation_id}` gives up all of them"
+            )
+        self.cancel(reservation_id)
+        self.wait([reservation_id], max(seconds, 0.05))
+
+
+def _refuse_clashing_keys(named: list[admission.Named]) -> None:
+    first: dict[tuple[str, str], Request] = {}
+    for where, request in named:
+        if request.key:
+            earlier = first.setdefault((request.project, request.key), request)
+            if error := admission.differs(where, request, earlier):
+                raise error

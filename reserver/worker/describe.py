@@ -1,0 +1,112 @@
+"""From the ledger's records to what callers see."""
+
+from collections.abc import Mapping
+
+from reserver.model import charges, condition, views
+from reserver.model.case import Case
+from reserver.model.host import totals
+from reserver.model.records import AgentRecord, Counter, HostRecord, InstanceRecord
+from reserver.model.states import GIVEN_UP
+from reserver.worker.timing import Timing
+from reserver.worker.waiting import timestamp, waits_for
+
+
+def reservation(case: Case, now: int, timing: Timing) -> views.Reservation:
+    record, tries = case.reservation, case.tries()
+    # An instance that was given up before the commit never came to be.
+    started = {each.instance_id for each in tries if each.started}
+    members = [each for each in case.instances.values() if each.live or each.id in started]
+    return views.Reservation(
+        id=record.id,
+        key=record.key,
+        project=record.project,
+        kind=record.kind,
+        state=record.state,
+        goal=record.goal,
+        cause=record.cause,
+        reason=record.reason,
+        created_at=timestamp(record.created_at),
+        expires_at=timestamp(record.expires_at) if record.expires_at else None,
+        instances=tuple(instance(case, each) for each in members),
+        claims=tuple(
+            views.Claim(c.id, c.instance_id, c.host, c.state, timestamp(c.since), c.error)
+            for c in tries
+        ),
+        history=tuple(
+            views.Event(timestamp(e.at), e.state, e.by, e.detail) for e in record.history
+        ),
+        waiting=waits_for(case, now, timing),
+    )
+
+
+def instance(case: Case, record: InstanceRecord) -> views.Instance:
+    claims = case.claims[record.id]
+    home = next((each for each in claims if each.state not in GIVEN_UP), None)
+    # One that has ended still says where it was.
+    host = home.host if home else None if record.live or not claims else claims[-1].host
+    route = case.routes.get(host or "")
+    return views.Instance(
+        id=record.id,
+        name=record.name,
+        project=record.project,
+        reservation=record.reservation_id,
+        state=record.state,
+        reason=record.reason,
+        host=host,
+        cell=route.cell if route else None,
+        allocations=home.allocations if home else {},
+        mappings=home.mappings if home else {},
+    )
+
+
+def host(
+    record: HostRecord,
+    counters: Mapping[str, Counter],
+    agent: AgentRecord | None,
+    now: int,
+    timing: Timing,
+) -> views.Host:
+    capacity = totals(record.spec().capacity())
+    silent = condition.silent(agent, now, timing.down_ms)
+    avoided = condition.avoided_until(record) > now
+    reasons = []
+    if record.disabled:
+        reasons.append(record.disabled_reason or "an operator disabled it")
+    if silent:
+        reasons.append(
+            f"its agent last reported at {timestamp(agent.seen_at)}"
+            if agent
+            else "no reserver-compute has registered it"
+        )
+    if avoided:
+        reasons.append(
+            f"avoided until {timestamp(condition.avoided_until(record))} after {record.refusals} "
+            f"failed tries; the last: {record.refusal}"
+        )
+    return views.Host(
+        name=record.id,
+        cell=record.cell,
+        zone=record.zone,
+        rack=record.rack,
+        aggregates=record.aggregates,
+        status=condition.barred(record) or ("silent" if silent else "up"),
+        reason="; ".join(reasons) or None,
+        avoided=avoided,
+        reported_at=timestamp(agent.seen_at) if agent else None,
+        used=dict.fromkeys(capacity, 0) | totals(charges.host_use(record.id, counters)),
+        capacity=capacity,
+    )
+
+
+def providers(record: HostRecord, counters: Mapping[str, Counter]) -> tuple[views.Provider, ...]:
+    spec, use = record.spec(), charges.host_use(record.id, counters)
+    capacity = spec.capacity()
+    return tuple(
+        views.Provider(
+            path,
+            provider.traits,
+            dict.fromkeys(provider.inventory, 0) | use.get(path, {}),
+            capacity.get(path, {}),
+        )
+        for path, provider in spec.providers()
+    )

@@ -1,0 +1,101 @@
+"""Changes to the fleet. Each function is a decision for `Ledger.decide`."""
+
+from reserver.errors import Refused
+from reserver.ledger.reader import Reader
+from reserver.model import charges, ids, views
+from reserver.model.case import Case
+from reserver.model.change import Change
+from reserver.model.host import Host
+from reserver.model.records import HostRecord
+from reserver.worker.queries import host_record
+
+
+def add(change: Change, host: Host) -> HostRecord:
+    record = HostRecord(
+        id=host.name,
+        shape=ids.number(),
+        rev=ids.number(),
+        epoch=ids.new(),
+        tree=host.tree,
+        cell=host.cell,
+        zone=host.zone,
+        rack=host.rack,
+        aggregates=host.aggregates,
+    )
+    change.inserts.append(record)
+    _set_ceilings(change, host)
+    return record
+
+
+def import_fleet(reader: Reader, hosts: list[Host], dry_run: bool) -> tuple[Change, views.Imported]:
+    records = reader.records(HostRecord, (each.name for each in hosts))
+    added = [each for each in hosts if each.name not in records]
+    changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
+    # Only these depend on what the host holds, and so have to wait for a moment with no claim.
+    upheaved = {h.name: h for h in changed if _upheaves(records[h.name].spec(), h)}
+    case = reader.case_of({claim.instance_id for claim in reader.live_claims(upheaved)})
+    _carry_claims(case, upheaved)
+    change = case.change()
+    change.unguarded = ("",)  # an import records what is, even past a ceiling
+    for host in added:
+        add(change, host)
+    for host in changed:
+        _update(change, records[host.name], host, alone=host.name in upheaved)
+    names = [tuple(each.name for each in some) for some in (added, changed)]
+    result = views.Imported(names[0], names[1], len(hosts) - len(added) - len(changed), dry_run)
+    return Change() if dry_run else change, result
+
+
+def set_disabled(
+    reader: Reader, name: str, disabled: bool, reason: str | None
+) -> tuple[Change, None]:
+    record, change = host_record(reader, name), Change()
+    record.disabled, record.disabled_reason = disabled, reason
+    if not disabled:
+        record.refusals = 0  # the operator's word that it is well again
+    change.edit(record)
+    return change, None
+
+
+def _counters(host: Host) -> dict[str, int]:
+    return charges.host_counters(host.name, host.capacity())
+
+
+def _set_ceilings(change: Change, host: Host) -> None:
+    for name, ceiling in _counters(host).items():
+        change.ceilings[charges.HOST + host.name, name] = ceiling
+
+
+def _upheaves(old: Host, new: Host) -> bool:
+    moved = (old.cell, old.zone, old.rack) != (new.cell, new.zone, new.rack)
+    return moved or not _counters(old).keys() <= _counters(new).keys()
+
+
+def _update(change: Change, record: HostRecord, host: Host, alone: bool) -> None:
+    gone = _counters(record.spec()).keys() - _counters(host).keys()
+    change.spent += [(charges.HOST + host.name, name) for name in sorted(gone)]
+    _set_ceilings(change, host)
+    record.tree, record.aggregates = host.tree, host.aggregates
+    record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
+    record.refusals = 0  # they were about the old figures
+    change.edit(record, alone=alone)
+    # The edit raises the host's rev, and renews the shape that a passage would check.
+    change.passages.pop((HostRecord, host.name), None)
+
+
+def _carry_claims(case: Case, hosts: dict[str, Host]) -> None:
+    for claim in case.all_claims():
+        host = hosts.get(claim.host)
+        if host is None or claim.state == "dropped":
+            continue
+        instance, capacity = case.instances[claim.instance_id], host.capacity()
+        for path, resources in claim.allocations.items():
+            if missing := resources.keys() - capacity.get(path, {}).keys():
+                raise Refused(
+                    f"{min(missing)} on {path!r} cannot be removed: "
+                    f"instance {instance.name!r} ({instance.id}) uses it"
+                )
+        if rule := instance.spec.group:
+            claim.domain = host.domain(rule.domain)
+            scope = charges.GROUP + charges.group_id(instance.spec)
+            case.extra.ceilings[scope, claim.domain] = rule.ceiling or charges.UNLIMITED

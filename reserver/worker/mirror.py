@@ -1,0 +1,136 @@
+"""Keeps the scheduler's snapshot in step with the ledger."""
+
+import collections
+from collections.abc import Iterable
+
+from reserver.ledger.reader import Reader
+from reserver.model import charges, condition
+from reserver.model.records import AgentRecord, HostRecord, Route
+from reserver.scheduler.snapshot import Snapshot
+
+_CHUNK = 2000
+# A transaction is stamped before it commits. Most commit within this; the checksum finds the rest.
+_LATE_MS = 500
+_EXACT_EVERY_MS = 2000
+_UNKNOWN = 0
+
+
+class Mirror:
+    """Every write that bears on a host raises its `rev`. So if the sum of the revs here equals the
+    ledger's, no write has been missed, in whatever order they committed.
+    """
+
+    def __init__(self, down_ms: int | None) -> None:
+        self.snapshot = Snapshot()
+        self.routes: dict[str, Route] = {}
+        self._down_ms = down_ms
+        self._revs: dict[str, int] = {}
+        self._rev_sum = 0
+        self._doubted: set[str] = set()
+        self._read_at: int | None = None
+        self._exact_at = 0
+        self._barred: dict[str, str] = {}
+        self._avoided: dict[str, int] = {}
+        self._served: dict[str | None, set[str]] = collections.defaultdict(set)
+        self._agents: dict[str | None, tuple[bool, float | None]] = {}
+
+    @property
+    def in_doubt(self) -> bool:
+        return bool(self._doubted) or self._read_at is None
+
+    def doubt(self, hosts: Iterable[str]) -> None:
+        """These were charged in the snapshot, but perhaps not in the ledger."""
+        for host in hosts:
+            self._doubted.add(host)
+            self._set_rev(host, _UNKNOWN)
+
+    def wrote(self, hosts: Iterable[str]) -> None:
+        """The snapshot's charges on these are now stored too, so they need not be read back."""
+        for host in hosts:
+            if self._revs.get(host):
+                self._set_rev(host, self._revs[host] + 1)
+
+    def refresh(self, reader: Reader, exact: bool) -> bool:
+        """Catch up, and say whether the snapshot is now known to be exact."""
+        now = reader.now()
+        exact = exact or now - self._exact_at > _EXACT_EVERY_MS
+        if exact:
+            self._follow_agents(reader.agents(), now)
+        since = None if self._read_at is None else self._read_at - _LATE_MS
+        self._load(reader, self._doubted | self._differing(reader.host_revs(since)), now)
+        if exact and reader.host_rev_sum() != self._rev_sum:
+            revs = reader.host_revs()
+            self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
+        for host in [host for host, until in self._avoided.items() if until <= now]:
+            del self._avoided[host]
+            self._judge(host)
+        self._doubted.clear()
+        self._read_at = now
+        if exact:
+            self._exact_at = now
+        return exact
+
+    def _differing(self, revs: dict[str, int]) -> set[str]:
+        known = self._revs
+        return {host for host, rev in revs.items() if known.get(host) != rev}
+
+    def _set_rev(self, host: str, rev: int) -> None:
+        self._rev_sum += rev - self._revs.get(host, 0)
+        self._revs[host] = rev
+
+    def _load(self, reader: Reader, hosts: set[str], now: int) -> None:
+        names = sorted(hosts)
+        for start in range(0, len(names), _CHUNK):
+            chunk = names[start : start + _CHUNK]
+            records = reader.records(HostRecord, chunk)
+            counters = reader.counters(charges.HOST + name for name in records)
+            if any(each.agent not in self._agents for each in records.values() if each.agent):
+                self._follow_agents(reader.agents(), now)
+            for name in chunk:
+                if name not in records:
+                    self._remove(name)
+                    continue
+                record, used = records[name], charges.host_use(name, counters[charges.HOST + name])
+                if name in self.routes and self.routes[name].shape == record.shape:
+                    self.snapshot.set_used(name, used)
+                else:
+                    self.snapshot.put(record.spec(), used)
+                self._note(record, now)
+
+    def _note(self, record: HostRecord, now: int) -> None:
+        name = record.id
+        self._forget(name)
+        self.routes[name] = record.route()
+        self._served[record.agent].add(name)
+        if status := condition.barred(record):
+            self._barred[name] = status
+        if (until := condition.avoided_until(record)) > now:
+            self._avoided[name] = until
+        self._set_rev(name, record.rev)
+        self._judge(name)
+
+    def _forget(self, name: str) -> None:
+        if route := self.routes.pop(name, None):
+            self._served[route.agent].discard(name)
+        self._barred.pop(name, None)
+        self._avoided.pop(name, None)
+
+    def _remove(self, name: str) -> None:
+        if name in self.snapshot:
+            self.snapshot.remove(name)
+        self._forget(name)
+        self._rev_sum -= self._revs.pop(name, 0)
+
+    def _follow_agents(self, agents: dict[str, AgentRecord], now: int) -> None:
+        for name, agent in agents.items():
+            state = (condition.silent(agent, now, self._down_ms), agent.load)
+            if self._agents.get(name) != state:
+                self._agents[name] = state
+                for host in self._served[name]:
+                    self._judge(host)
+
+    def _judge(self, host: str) -> None:
+        unheard = (self._down_ms is not None, None)
+        silent, load = self._agents.get(self.routes[host].agent, unheard)
+        status = self._barred.get(host) or ("silent" if silent else "up")
+        self.snapshot.set_condition(host, status, host in self._avoided, load)

@@ -1,0 +1,119 @@
+"""Looking at the ledger. None of this needs a running worker."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from reserver.errors import BadInput, NotFound
+from reserver.ledger.reader import Reader
+from reserver.model import charges, views
+from reserver.model.host import host_entry
+from reserver.model.records import HostRecord, InstanceRecord, ReservationRecord
+from reserver.model.request import DEFAULT_PROJECT
+from reserver.model.reservations import some
+from reserver.worker import describe
+from reserver.worker.timing import Timing
+
+Found = ReservationRecord | InstanceRecord
+
+_UUID = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
+
+
+def reservation_id(reader: Reader, text: str, project: str | None) -> str:
+    found = _find(reader, text, project, (ReservationRecord, InstanceRecord), "reservation")
+    return found.id if isinstance(found, ReservationRecord) else found.reservation_id
+
+
+def instance_id(reader: Reader, text: str, project: str | None) -> str:
+    found = _find(reader, text, project, (InstanceRecord, ReservationRecord), "instance")
+    if isinstance(found, InstanceRecord):
+        return found.id
+    if not found.members:
+        raise NotFound(f"the reservation {text!r} has no instance")
+    if len(found.members) > 1:
+        raise BadInput(f"id: {text!r} has {len(found.members)} instances; name one of them")
+    return found.members[0]
+
+
+def _find(
+    reader: Reader, text: str, project: str | None, kinds: tuple[type[Found], ...], what: str
+) -> Found:
+    """A whole id first, then a key or name, then a prefix."""
+    like_id = re.sub("[0-9a-f]", "x", text) == _UUID[: len(text)] and "x" not in text
+    ways = [reader.named, reader.prefixed] if like_id else [reader.named]
+    if len(text) == len(_UUID):
+        ways.reverse()
+    for way in ways:
+        for kind in kinds:
+            found: list[Any] = way(kind, text, project)
+            if way == reader.named:
+                found = _likeliest(found)
+            if len(found) > 1:
+                ids = some([f"{each.id} (project {each.project!r})" for each in found], 2)
+                raise BadInput(f"id: {text!r} could mean {ids}")
+            if found:
+                return found[0]
+    raise NotFound(f"no {what} has the id, key or name {text!r}")
+
+
+def _likeliest(found: list[Found]) -> list[Found]:
+    found = [each for each in found if each.project == DEFAULT_PROJECT] or found
+    if found and isinstance(found[0], InstanceRecord):
+        return [each for each in found if each.state != "released"] or found[:1]
+    return found
+
+
+def reservations(reader: Reader, ids: list[str], timing: Timing) -> list[views.Reservation]:
+    cases, now = reader.cases(ids), reader.now()
+    if missing := [id for id in ids if id not in cases]:
+        raise NotFound(f"no reservation has the id {missing[0]!r}")
+    return [describe.reservation(cases[id], now, timing) for id in ids]
+
+
+def stuck(
+    reader: Reader, after: str | None, limit: int, timing: Timing, **filters: Any
+) -> list[views.Reservation]:
+    found: list[views.Reservation] = []
+    while len(found) < limit:
+        ids = reader.reservation_ids(after, limit, unsettled=True, **filters)
+        found += (r for r in reservations(reader, ids, timing) if r.waiting and r.waiting.stuck)
+        if len(ids) < limit:
+            break
+        after = ids[-1]
+    return found[:limit]
+
+
+def instances(reader: Reader, ids: list[str]) -> list[views.Instance]:
+    case = reader.case_of(ids)
+    return [describe.instance(case, each) for each in case.instances.values()]
+
+
+def host_record(reader: Reader, name: str) -> HostRecord:
+    if record := reader.records(HostRecord, [name]).get(name):
+        return record
+    raise NotFound(f"no host is named {name!r}")
+
+
+def hosts(reader: Reader, records: list[HostRecord], timing: Timing) -> list[views.Host]:
+    counters = reader.counters(charges.HOST + each.id for each in records)
+    agents, now = reader.agents(), reader.now()
+    return [
+        describe.host(
+            each, counters[charges.HOST + each.id], agents.get(each.agent or ""), now, timing
+        )
+        for each in records
+    ]
+
+
+def host(reader: Reader, name: str, timing: Timing) -> views.Host:
+    record, scope = host_record(reader, name), charges.HOST + name
+    return replace(
+        hosts(reader, [record], timing)[0],
+        providers=describe.providers(record, reader.counters([scope])[scope]),
+        instances=tuple(instances(reader, reader.live_instance_ids(None, 10**6, name, None))),
+    )
+
+
+def fleet(reader: Reader) -> dict[str, Any]:
+    return {"hosts": [host_entry(each.spec()) for page in reader.scan(HostRecord) for each in page]}

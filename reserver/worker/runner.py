@@ -1,0 +1,176 @@
+"""Runs one flow for each reservation that this process owns, and takes up what is due."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import flows.boot
+from flows.engine import Engines
+from reserver.conf import Settings
+from reserver.errors import NotFound, Unavailable
+from reserver.ledger.store import Ledger
+from reserver.model import reservations
+from reserver.model.case import Case
+from reserver.worker.courier import Courier, Link
+from reserver.worker.desk import Desk, File
+from reserver.worker.job import Job, Tools
+from reserver.worker.loop import Loop, Signal
+from reserver.worker.placer import Placer
+from reserver.worker.timing import Timing
+
+LOG = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SWEEP_BATCH = 500
+
+
+class Runner:
+    """Workers, the cleanup daemon and embedded commands each have one.
+
+    `start`, `call` and `stop` are for other threads; the rest runs on the loop.
+    """
+
+    def __init__(
+        self, name: str, settings: Settings, timing: Timing, ledger: Ledger, link: Link
+    ) -> None:
+        self.ledger = ledger
+        self.loop = loop = Loop(ledger.monotonic)
+        desk = Desk(ledger, loop)
+        placer = Placer(ledger, loop, settings, timing.down_ms)
+        self.tools = Tools(name, timing, loop, desk, placer, Courier(desk, loop, link, timing))
+        self.jobs: dict[str, Job] = {}
+        self.stopping = Signal()
+        self._engines = Engines(flows.boot.flow)
+        self._sweeping: set[str] = set()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._serve, name="flows", daemon=True)
+
+    def start(self, sweep_every: float | None) -> None:
+        self._thread.start()
+        if sweep_every:
+            self.loop.submit(functools.partial(self.keep_sweeping, sweep_every))
+
+    def call(self, work: Callable[[], T]) -> T:
+        future = self.loop.submit(work)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return future.result(timeout=1)
+            if not self._thread.is_alive() and not future.done():
+                raise Unavailable("the worker has stopped")
+
+    def stop(self, grace_seconds: float) -> None:
+        """Let the flows finish, and hand back the leases of those that do not."""
+        with contextlib.suppress(Unavailable):
+            self.call(functools.partial(self._drain, grace_seconds))
+        self.loop.post(lambda: setattr(self, "_stopped", True))
+        self._thread.join()
+
+    def run(self, file: File, exact: bool = False) -> Job:
+        """Run the flow of a reservation whose lease has just been stored."""
+        id = file.case.reservation.id
+        job = self.jobs[id] = Job(self.tools, file, exact)
+
+        def run() -> None:
+            try:
+                self._engines.run(job)
+            except Exception:
+                job.intact = False
+                raise
+            finally:
+                self.loop.set(job.placed)
+                if self.jobs.get(id) is job:
+                    del self.jobs[id]
+
+        job.ended = self.loop.spawn(run)
+        return job
+
+    def take(self, file: File, should: Callable[[Case, int], bool]) -> Job | None:
+        """Apply a rule, and if it says so take the lease in the same write and run the flow."""
+
+        def take(case: Case, now: int) -> bool:
+            if wanted := should(case, now):
+                tools = self.tools
+                reservations.take(case.reservation, now, tools.name, tools.timing.lease_ms)
+            return wanted
+
+        return self.run(file) if file.edit(take) else None
+
+    def sweep(self) -> list[Signal]:
+        """Start on what is due: lapsed leases, expired holds and unanswered orders."""
+        now = self.ledger.now()
+        limit = _SWEEP_BATCH + len(self._sweeping)
+        lapsed, unanswered = self.ledger.read(
+            lambda r: (r.due_reservations(now, limit), r.due_instances(now, limit))
+        )
+        work: list[tuple[str, Callable[[str], None]]]
+        work = [(id, self._resume) for id in lapsed if id not in self.jobs]
+        work += [(id, self.tools.courier.resend) for id in unanswered]
+        return [self._once(id, job) for id, job in work if id not in self._sweeping]
+
+    def settle(self) -> None:
+        """One pass of cleanup: start on all that is due, and wait for it."""
+        while True:
+            started = self.sweep()
+            for ended in started:
+                self.loop.join(ended)
+            if len(started) < _SWEEP_BATCH:
+                return
+
+    def keep_sweeping(self, seconds: float) -> None:
+        while not self.stopping.is_set:
+            try:
+                started = self.sweep()
+            except Exception as error:
+                LOG.warning("cannot sweep: %s", error, exc_info=not isinstance(error, Unavailable))
+                started = []
+            backlog = len(started) >= _SWEEP_BATCH
+            self.loop.wait(started[0] if backlog else self.stopping, seconds)
+
+    def _once(self, id: str, job: Callable[[str], object]) -> Signal:
+        def run() -> None:
+            try:
+                with contextlib.suppress(NotFound):
+                    job(id)
+            finally:
+                self._sweeping.discard(id)
+
+        self._sweeping.add(id)
+        return self.loop.spawn(run)
+
+    def _resume(self, id: str) -> None:
+        def lapsed(case: Case, now: int) -> bool:
+            reservation = case.reservation
+            if reservation.due_at is None or reservation.due_at > now:
+                return False
+            if reservation.owner:
+                detail = f"taken over from {reservation.owner}, whose lease lapsed"
+                reservations.note(reservation, now, self.tools.name, detail)
+            return True
+
+        if job := self.take(self.tools.desk.open(id), lapsed):
+            self.loop.join(job.ended)
+
+    def _serve(self) -> None:
+        self.loop.run_until(lambda: self._stopped)
+
+    def _drain(self, seconds: float) -> None:
+        self.loop.set(self.stopping)
+        until = self.loop.monotonic() + seconds
+        while self.loop.jobs > 1 and self.loop.monotonic() < until:
+            self.loop.sleep(0.002)
+        handing = [functools.partial(self._hand_back, job) for job in self.jobs.values()]
+        for ended in [self.loop.spawn(each) for each in handing]:
+            self.loop.wait(ended, 5)
+
+    def _hand_back(self, job: Job) -> None:
+        def hand_back(case: Case, now: int) -> None:
+            reservation = case.reservation
+            if reservation.owner and reservation.token == job.token:
+                reservation.owner, reservation.due_at = None, now
+                reservation.token += 1
+
+        self.tools.desk.open(job.reservation.id).edit(hand_back)

@@ -1,0 +1,88 @@
+"""Puts a worker together."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from reserver.conf import Settings
+from reserver.errors import Unavailable
+from reserver.ledger.database import Database
+from reserver.ledger.store import Ledger
+from reserver.worker.api import Api
+from reserver.worker.timing import Timing
+
+if TYPE_CHECKING:
+    from reserver.worker.bookings import Bookings
+    from reserver.worker.courier import Link
+    from reserver.worker.runner import Runner
+
+T = TypeVar("T")
+
+
+def open_ledger(settings: Settings) -> Ledger:
+    # A worker that stalls inside a transaction must lose its locks no later than its leases.
+    return Ledger(Database(settings.ledger_url, min(5, max(2, math.ceil(settings.lease)))))
+
+
+class Service:
+    """The API, and behind it the flow runner, which starts when first needed.
+
+    Until then neither taskflow nor NumPy is imported, so a command that only looks is quick.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        settings: Settings,
+        timing: Timing,
+        ledger: Ledger,
+        link: Callable[[], "Link"],
+        sweep_every: float | None,
+    ) -> None:
+        self.name = f"{role}-{settings.host[:200]}-{os.getpid()}"
+        self.ledger = ledger
+        self.api = Api(ledger, timing, self._on_loop)
+        self._settings, self._timing = settings, timing
+        self._link, self._sweep_every = link, sweep_every
+        self._lock = threading.Lock()
+        self._started: tuple[Runner, Bookings] | None = None
+        self._closed = False
+
+    def start(self) -> "tuple[Runner, Bookings]":
+        with self._lock:
+            if self._closed:
+                raise Unavailable("the worker has stopped")
+            if self._started is None:
+                from reserver.worker.bookings import Bookings
+                from reserver.worker.runner import Runner
+
+                runner = Runner(self.name, self._settings, self._timing, self.ledger, self._link())
+                self._started = runner, Bookings(runner)
+                runner.start(self._sweep_every)
+            return self._started
+
+    def settle(self) -> None:
+        """One pass of cleanup, if anything is due."""
+        now = self.ledger.now()
+        if self.ledger.read(lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1)):
+            runner, _ = self.start()
+            runner.call(runner.settle)
+
+    def stop_waiting(self) -> None:
+        """Answer the calls that are waiting for an outcome with what there is."""
+        if self._started:
+            runner = self._started[0]
+            runner.loop.post(lambda: runner.loop.set(runner.stopping))
+
+    def close(self, grace_seconds: float) -> None:
+        with self._lock:
+            started, self._started, self._closed = self._started, None, True
+        if started:
+            started[0].stop(grace_seconds)
+        self.ledger.close()
+
+    def _on_loop(self, work: Callable[["Bookings"], T]) -> T:
+        runner, bookings = self.start()
+        return runner.call(lambda: work(bookings))

@@ -1,0 +1,103 @@
+"""What a reservation waits for, in words for an operator."""
+
+import shlex
+import time
+
+from reserver.model import reservations, views
+from reserver.model.case import Case
+from reserver.model.records import ClaimRecord
+from reserver.model.reservations import some
+from reserver.worker.timing import Timing
+
+# A caller waits this long for a drop's answer, so that the room is free when the call returns.
+GRACE_MS = 2000
+
+_ORDERS = {
+    "starting": "start the guest",
+    "dropping": "drop the claim; its share stays counted until then",
+    "running": "restore a guest that its report lacked",
+    "prepared": "restore a guest that its report lacked",
+}
+
+
+def timestamp(ms: int) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(ms // 1000))}.{ms % 1000:03}Z"
+
+
+def has_outcome(case: Case, now: int, timing: Timing) -> bool:
+    """Whether a caller who waits has what it waited for, or all that it will get for now."""
+    reservation = case.reservation
+    if reservation.state == "reverted":
+        dropping = any(each.state == "dropping" for each in case.tries())
+        return not dropping or now - reservation.since >= GRACE_MS
+    if reservation.state == "committed":
+        if any(each.state == "starting" for each in case.tries()):
+            return now - reservation.since >= timing.confirm_ms
+        failed = {id for id, each in case.instances.items() if each.state == "failed"}
+        return not any(
+            each.state == "dropping" and each.instance_id in failed and now - each.since < GRACE_MS
+            for each in case.tries()
+        )
+    return reservation.state == reservation.goal and reservation.owner is None
+
+
+def waits_for(case: Case, now: int, timing: Timing) -> views.Waiting | None:
+    owed = [each for each in case.tries() if each.due_at is not None]
+    for_hosts = _for_hosts(case, owed, now, timing) if owed else None
+    if case.reservation.due_at is None:
+        return for_hosts
+    own = _undecided(case, now, timing)
+    return for_hosts if for_hosts and for_hosts.stuck and not own.stuck else own
+
+
+def _undecided(case: Case, now: int, timing: Timing) -> views.Waiting:
+    reservation = case.reservation
+    id, owner, since = reservation.id, reservation.owner, reservation.since
+    deadline = timestamp(reservation.expires_at or now)
+    offered = [each for each in case.standing() if each.state == "offered"]
+    stuck, command = False, None
+    if (reservation.due_at or 0) <= now:
+        since, stuck, command = reservation.due_at or since, True, f"reserver retry {id}"
+        ends = reservations.overdue(reservation, now) or reservation.state == "reverting"
+        what = f"a worker to take it over from {owner}, whose lease lapsed" if owner else "cleanup"
+        then = f"any worker or reserver-cleanup will {'revert' if ends else 'resume'} it"
+    elif offered:
+        since = min(each.since for each in offered)
+        what = f"{_hosts(offered)} to prepare the guest"
+        gives_up = min(since + timing.confirm_ms, reservation.expires_at or now)
+        instead = "it expires" if gives_up == reservation.expires_at else "another host is tried"
+        then = f"the order is sent again until {timestamp(gives_up)}; then {instead}"
+        stuck = now - since >= timing.order_seconds * 1000
+        command = f"reserver host show {shlex.quote(offered[0].host)}"
+    elif owner is None:
+        what, command = "its caller to commit or cancel it", f"reserver commit {id}"
+        then = f"it expires at {deadline}, and what it holds is freed"
+    else:
+        what = f"{owner} to take the next step"
+        then = (
+            f"if that worker has died, another takes over at {timestamp(reservation.due_at or 0)}"
+        )
+    return views.Waiting(
+        what, timestamp(since), owner, reservation.last_error, then, command, stuck
+    )
+
+
+def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) -> views.Waiting:
+    oldest = min(owed, key=lambda claim: claim.since)
+    alike = [each for each in owed if each.state == oldest.state]
+    due = min(each.due_at or now for each in owed)
+    late = now - oldest.since >= timing.order_seconds * 1000 and oldest.state != "running"
+    return views.Waiting(
+        waits_for=f"{_hosts(alike)} to {_ORDERS[oldest.state]}",
+        since=timestamp(oldest.since),
+        owner=None,
+        last_error=oldest.error and f"{oldest.host}: {oldest.error}",
+        next=f"any worker or reserver-cleanup sends the order again at {timestamp(due)}",
+        help=f"start reserver-compute on {oldest.host}, then: reserver retry {case.reservation.id}",
+        stuck=late or any(each.resends for each in owed),
+    )
+
+
+def _hosts(claims: list[ClaimRecord]) -> str:
+    names = sorted({each.host for each in claims})
+    return f"{'host' if len(names) == 1 else 'hosts'} {some(names)}"
