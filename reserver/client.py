@@ -1,0 +1,218 @@
+"""The public Python API. Methods mirror the commands, and threads may share a client."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from reserver import conf
+from reserver.errors import BadInput
+from reserver.model import limits
+from reserver.model.request import Request, parse_request
+from reserver.model.views import Audit, Host, Imported, Instance, Replayed, Reservation
+from reserver.rpc import channels
+
+__all__ = ["Audit", "Client", "Host", "Imported", "Instance", "Replayed", "Reservation"]
+
+T = TypeVar("T")
+
+# A worker holds a call for this long at most, so that its death is soon noticed.
+_HOLD_SECONDS = 3.0
+_REPLAY_CHUNK = 200
+
+
+class Client:
+    """A connection to Reserver: over a message bus, or embedded in this process.
+
+    `transport` is an oslo.messaging RPC transport, which stays the caller's to clean up.
+    `context` is an oslo.context RequestContext, or its dict, to send with every call.
+
+    Wherever a method takes an `id`, a unique prefix, a reservation's key or an instance's name
+    will do. `project` narrows that look-up.
+    """
+
+    def __init__(self, transport: Any, context: Any = None) -> None:
+        self._channel = channels.over(transport)
+        self._context = context.to_dict() if hasattr(context, "to_dict") else dict(context or {})
+
+    @classmethod
+    def from_config(cls, *files: str | os.PathLike[str], context: Any = None) -> Self:
+        """Read these files, or with none the usual places, and the OS_GROUP__OPTION variables."""
+        return cls(channels.from_settings(conf.load(*files)), context)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def boot(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
+        """Reserve, confirm and commit. A refusal is a reverted reservation, not an error."""
+        return self._drive("boot", wait, request=_plain(request), token=_token())
+
+    def reserve(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
+        """Hold room until `commit`, `cancel` or the deadline."""
+        return self._drive("reserve", wait, request=_plain(request), token=_token())
+
+    def confirm(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+        """Have the hosts prepare the guests, without running them."""
+        return self._drive("confirm", wait, id=id, project=project)
+
+    def commit(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+        """Confirm if that is still to do, then start the guests. Too late gives it reverted."""
+        return self._drive("commit", wait, id=id, project=project)
+
+    def cancel(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+        """Give the hold up. If the commit came first, the result is still committed."""
+        return self._drive("cancel", wait, id=id, project=project)
+
+    def retry(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+        """Take the next automatic step now."""
+        return self._call(Reservation, "retry", id=id, wait=wait, project=project)
+
+    def extend(self, id: str, ttl: float, *, project: str | None = None) -> Reservation:
+        """Move the deadline to `ttl` seconds from now. One that has ended is given unchanged."""
+        return self._call(Reservation, "extend", id=id, ttl=ttl, project=project)
+
+    def show(self, id: str, *, project: str | None = None) -> Reservation:
+        return self._call(Reservation, "show", id=id, project=project)
+
+    def list(
+        self,
+        *,
+        stuck: bool = False,
+        state: str | None = None,
+        host: str | None = None,
+        cell: str | None = None,
+        project: str | None = None,
+    ) -> builtins.list[Reservation]:
+        """Reservations, oldest first, ended ones included."""
+        return self._pages(
+            Reservation, "list", stuck=stuck, state=state, host=host, cell=cell, project=project
+        )
+
+    def boot_many(self, requests: Iterable[Mapping[str, Any]]) -> builtins.list[Reservation]:
+        """Boot up to 1,000 separate requests in one call, placing them in order."""
+        plain = [_plain(each) for each in requests]
+        ids = self._submit(plain)
+        self._outcomes(ids)
+        return self._call(list[Reservation], "show_many", ids=ids)
+
+    def replay(
+        self,
+        requests: Iterable[Mapping[str, Any]],
+        *,
+        progress: Callable[[int], None] | None = None,
+    ) -> Replayed:
+        """Boot any number of requests, placing them in order and going on past refusals.
+
+        All are checked before the first is sent. `progress` is told how many have ended.
+        """
+        plain = [_plain(each) for each in requests]
+        self._check_all(plain)
+        states: builtins.list[str] = []
+        in_flight: builtins.list[str] = []
+        for start in range(0, len(plain) + _REPLAY_CHUNK, _REPLAY_CHUNK):
+            # The next chunk is placed while the last one is being confirmed.
+            placed = self._submit(plain[start : start + _REPLAY_CHUNK])
+            states += self._outcomes(in_flight)
+            in_flight = placed
+            if progress:
+                progress(len(states))
+        return Replayed(len(plain), states.count("committed"), states.count("reverted"))
+
+    def instance_list(
+        self, *, host: str | None = None, project: str | None = None
+    ) -> builtins.list[Instance]:
+        """The live instances, held ones included."""
+        return self._pages(Instance, "instance_list", host=host, project=project)
+
+    def instance_show(self, id: str, *, project: str | None = None) -> Instance:
+        return self._call(Instance, "instance_show", id=id, project=project)
+
+    def instance_release(
+        self, id: str, *, wait: bool = True, project: str | None = None
+    ) -> Instance:
+        """Remove the guest and its disk. Its share of the host is freed when the host answers."""
+        return self._call(Instance, "instance_release", id=id, wait=wait, project=project)
+
+    def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
+        """Add or update the hosts of `fleet`, the content of a fleet file: all or none."""
+        return self._call(Imported, "fleet_import", fleet=_plain(fleet), dry_run=dry_run)
+
+    def fleet_export(self) -> dict[str, Any]:
+        return self._call(dict[str, Any], "fleet_export")
+
+    def host_list(self) -> builtins.list[Host]:
+        return self._pages(Host, "host_list")
+
+    def host_show(self, name: str) -> Host:
+        return self._call(Host, "host_show", name=name)
+
+    def host_enable(self, name: str) -> Host:
+        return self._call(Host, "host_enable", name=name)
+
+    def host_disable(self, name: str, *, reason: str | None = None) -> Host:
+        """Place nothing new there. What it holds stays."""
+        return self._call(Host, "host_disable", name=name, reason=reason)
+
+    def audit(self) -> Audit:
+        return self._call(Audit, "audit")
+
+    def _call(self, kind: type[T], method: str, **arguments: Any) -> T:
+        return msgspec.convert(self._channel.call(self._context, method, arguments), kind)
+
+    def _drive(self, method: str, wait: bool, **arguments: Any) -> Reservation:
+        hold = _HOLD_SECONDS if wait else 0
+        reply = self._call(dict[str, Any], method, wait=hold, **arguments)
+        while wait and not reply["done"]:
+            reply = self._call(dict[str, Any], "wait", id=reply["id"], wait=hold)
+        return msgspec.convert(reply, Reservation)
+
+    def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
+        found: builtins.list[T] = []
+        after = None
+        while True:
+            page = self._call(list[Any], method, after=after, limit=limits.BATCH, **arguments)
+            found += (msgspec.convert(each, kind) for each in page)
+            if len(page) < limits.BATCH:
+                return found
+            after = page[-1].get("id") or page[-1]["name"]
+
+    def _submit(self, requests: builtins.list[Any]) -> builtins.list[str]:
+        if not requests:
+            return []
+        return self._call(list[str], "submit", requests=requests, token=_token())
+
+    def _outcomes(self, ids: builtins.list[str]) -> builtins.list[str]:
+        states: dict[str, str] = {}
+        while waiting := [each for each in ids if each not in states]:
+            states |= self._call(dict[str, str], "wait_many", ids=waiting, wait=_HOLD_SECONDS)
+        return [states[each] for each in ids]
+
+    def _check_all(self, requests: builtins.list[Any]) -> None:
+        seen: dict[tuple[str, str], Request] = {}
+        for number, raw in enumerate(requests, 1):
+            request = parse_request(raw, f"request {number}")
+            if request.key and seen.setdefault((request.project, request.key), request) != request:
+                raise BadInput(f"request {number}.key: {request.key!r} names an earlier request")
+        for start in range(0, len(requests), limits.BATCH):
+            chunk = requests[start : start + limits.BATCH]
+            self._call(type(None), "check", requests=chunk, first=start + 1)
+
+
+def _token() -> str:
+    """Names one call, so that sending it again after a timeout doubles nothing."""
+    return uuid.uuid4().hex
+
+
+def _plain(value: object) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value

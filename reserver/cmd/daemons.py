@@ -1,0 +1,141 @@
+"""reserver-worker, reserver-compute and reserver-cleanup."""
+
+import argparse
+import collections
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from reserver import conf
+from reserver.cmd.command import Parser, complain
+from reserver.conf import Settings
+from reserver.errors import BadInput, ReserverError
+from reserver.model.host import Host, parse_fleet
+from reserver.rpc import serving
+from reserver.rpc.bus import Bus
+from reserver.rpc.callers import Buses
+
+LOG = logging.getLogger(__name__)
+
+Life = Callable[[threading.Event], None]
+
+
+def worker() -> None:
+    with _program("worker", "Serve the RPC API, choose hosts and run the flows.") as parser:
+        _live([functools.partial(serving.run_worker, _settings(parser.parse_args()))])
+
+
+def cleanup() -> None:
+    about = "Expire holds, resume the flows of dead workers and repeat unanswered orders."
+    with _program("cleanup", about) as parser:
+        parser.add_argument("--once", action="store_true", help="make one pass, then exit")
+        arguments = parser.parse_args()
+        settings = _settings(arguments)
+        if arguments.once:
+            serving.clean_once(settings)
+        else:
+            _live([functools.partial(serving.run_cleanup, settings)])
+
+
+def compute() -> None:
+    with _program("compute", "Admit claims on this host, and drive its hypervisor.") as parser:
+        parser.add_argument(
+            "--simulate", metavar="FLEET_FILE", help="serve every host of this file, simulated"
+        )
+        arguments = parser.parse_args()
+        settings = _settings(arguments)
+        if arguments.simulate:
+            _live(_simulators(arguments.simulate, settings))
+        else:
+            _live([_libvirt_agent(settings)])
+
+
+def _libvirt_agent(settings: Settings) -> Life:
+    if settings.compute_driver != "libvirt":
+        raise BadInput("[compute] driver: set it to libvirt, or give --simulate FLEET_FILE")
+    from reserver.compute.libvirt import LibvirtDriver
+
+    bus, driver, name = Buses(settings).of(settings.cell), LibvirtDriver(settings), settings.host
+    books = {name: driver.discover(name)}
+    return functools.partial(serving.run_agent, name, books, driver, bus, settings)
+
+
+def _simulators(file: str, settings: Settings) -> list[Life]:
+    """One agent for each bus that the file's cells use."""
+    from reserver.compute.simulated import SimulatedDriver
+    from reserver.fleet.files import read_fleet
+
+    buses = Buses(settings)
+    by_bus: dict[Bus, dict[str, Host]] = collections.defaultdict(dict)
+    for host in parse_fleet(read_fleet(file)):
+        by_bus[buses.of(host.cell)][host.name] = host
+    if not by_bus:
+        raise BadInput(f"{file}: names no host")
+    lives: list[Life] = []
+    for bus, books in by_bus.items():
+        name = f"simulated-{next(iter(books))}"
+        driver = SimulatedDriver(settings.agent_path(name))
+        lives.append(functools.partial(serving.run_agent, name, books, driver, bus, settings))
+    return lives
+
+
+@contextlib.contextmanager
+def _program(name: str, about: str) -> Iterator[argparse.ArgumentParser]:
+    parser = Parser(prog=f"reserver-{name}", description=about)
+    parser.add_argument("--config-file", action="append", default=[], metavar="FILE")
+    parser.add_argument("--debug", action="store_true", help="log in more detail")
+    code = 0
+    try:
+        yield parser
+    except ReserverError as error:
+        complain(str(error))
+        code = error.exit_code
+    logging.shutdown()
+    sys.stderr.flush()
+    # oslo.messaging's threads would keep the process alive while they retry a dead bus.
+    os._exit(code)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    from oslo_log import log
+
+    settings = conf.load(*arguments.config_file)
+    options = conf.read(settings.files, log.register_options)
+    options.set_default("use_stderr", True)
+    if arguments.debug:
+        options.set_override("debug", True)
+    log.setup(options, "reserver")
+    logging.getLogger("amqp").setLevel(logging.ERROR)  # it warns at every clean stop
+    return settings
+
+
+def _live(lives: list[Life]) -> None:
+    """Run each on a thread until SIGTERM or SIGINT, or until one of them fails."""
+    stop, failures = threading.Event(), []
+
+    def live(life: Life) -> None:
+        try:
+            life(stop)
+        except Exception as error:
+            failures.append(error)
+            stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    threads = [threading.Thread(target=live, args=(each,), daemon=True) for each in lives]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(0.2)  # in slices: a signal may land on another thread
+    if failures:
+        if not isinstance(failures[0], ReserverError):
+            LOG.error("stopped by a fault", exc_info=failures[0])
+            raise ReserverError(f"stopped by a fault: {failures[0]!r}")
+        raise failures[0]
+    LOG.info("stopped")

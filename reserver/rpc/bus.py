@@ -1,0 +1,177 @@
+"""One message bus, through oslo.messaging. No call to it blocks for longer than its timeout."""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+import oslo_messaging as messaging
+from oslo_config import cfg
+
+from reserver import conf, errors
+from reserver.errors import BadInput, ReserverError, Unavailable
+
+T = TypeVar("T")
+
+# oslo.messaging's default, named here because a service's own transport may have another.
+EXCHANGE = "openstack"
+VERSION = "1.0"
+
+_CONNECT_SECONDS = 5
+_RABBIT = "oslo_messaging_rabbit"
+# From this version RabbitMQ refuses the transient queues that oslo.messaging makes by default.
+_QUORUM_ONLY = (4, 3)
+
+
+# The choice of queues is made in `_connect`, so oslo.messaging's advice about it is only noise.
+logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(
+    lambda record: not str(record.msg).startswith("Quorum queues are disabled")
+)
+
+
+class Unanswered(Unavailable):
+    """The call was sent. It may have been lost, or may still run."""
+
+
+class Bus:
+    """Connects when first used, and again after a failure to."""
+
+    def __init__(self, url: str, files: Sequence[str], transport: Any = None) -> None:
+        self._url, self._files = url, files
+        self._transport, self._own = transport, transport is None
+        self._lock = threading.Lock()
+        self._connecting: Future[Any] | None = None
+        if self._own:
+            self._parsed = _parse(url)
+            places = (f"{h.hostname}:{h.port or 5672}" for h in self._parsed.hosts)
+            self.name = f"the bus at {','.join(places) or 'localhost'}"
+        else:
+            self.name = "the bus"
+
+    @classmethod
+    def over(cls, transport: Any) -> Self:
+        return cls("", (), transport)
+
+    def call(
+        self,
+        topic: str,
+        server: str | None,
+        context: dict[str, Any],
+        method: str,
+        arguments: dict[str, Any],
+        seconds: float,
+    ) -> Any:
+        target = messaging.Target(EXCHANGE, topic, version=VERSION, server=server)
+        # Without at_least_once, a call to a queue that does not exist waits out its timeout.
+        options = messaging.TransportOptions(at_least_once=True)
+        client = messaging.get_rpc_client(
+            self.transport(), target, timeout=seconds, retry=1, transport_options=options
+        )
+        callee = f"agent {server}" if server else "reserver-worker"
+        try:
+            # Its timeout does not cover connecting, which it may try for ever.
+            call = _in_background(lambda: client.call(context, method, **arguments))
+            return call.result(seconds + 1)
+        except ReserverError as error:
+            raise _local(type(error).__name__.removesuffix("_Remote"), error.args[0]) from None
+        except messaging.RemoteError as error:
+            raise _local(error.exc_type, error.value) from None
+        except messaging.MessageUndeliverable:
+            raise Unavailable(f"no {callee} is listening on {self.name}") from None
+        except (TimeoutError, messaging.MessagingTimeout):
+            raise Unanswered(f"no {callee} answered on {self.name} within {seconds:g} s") from None
+        except Exception as error:
+            raise Unavailable(f"cannot use {self.name}: {self._problem(error)}") from None
+
+    def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Any:
+        """Start an RPC server, and give it."""
+        target = messaging.Target(EXCHANGE, topic, server=server)
+        rpc_server = messaging.get_rpc_server(self.transport(), target, [endpoint])
+        rpc_server.start(override_pool_size=threads)
+        return rpc_server
+
+    def transport(self) -> Any:
+        with self._lock:
+            if self._transport is not None:
+                return self._transport
+            last = self._connecting
+            if last is None or (last.done() and last.exception()):
+                last = self._connecting = _in_background(self._connect)
+        try:
+            self._transport = last.result(_CONNECT_SECONDS)
+        except TimeoutError:
+            raise Unavailable(f"{self.name} does not answer") from None
+        except ReserverError:
+            raise
+        except Exception as error:
+            raise Unavailable(f"cannot reach {self.name}: {self._problem(error)}") from None
+        return self._transport
+
+    def close(self) -> None:
+        if self._own and self._transport is not None:
+            transport, self._transport, self._connecting = self._transport, None, None
+            # Its listener notices only at its next poll, and nothing is lost by not waiting.
+            with contextlib.suppress(Exception):
+                _in_background(transport.cleanup).result(0.05)
+
+    def _connect(self) -> Any:
+        options = conf.read(self._files)
+
+        def transport() -> Any:
+            return messaging.get_rpc_transport(options, self._url, [errors.__name__])
+
+        try:
+            first = transport()
+        except messaging.DriverLoadFailure:
+            raise BadInput("transport_url: must begin with rabbit://") from None
+        if not self._parsed.transport.startswith(("rabbit", "kombu", "amqp")):
+            return first
+        # A caller that died must not keep one of the server's threads for a minute.
+        options.set_default("kombu_missing_consumer_retry_timeout", 5, _RABBIT)
+        # The only way to one attempt at connecting, with the configured TLS and log-in.
+        with first._driver._get_connection(retry=0) as probe:
+            version = probe.connection.connection.connection.server_properties["version"]
+        # Only where it must be: a caller with the default settings cannot use a durable exchange.
+        quorum = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _QUORUM_ONLY
+        options.set_default("rabbit_quorum_queue", quorum, _RABBIT)
+        options.set_default("rabbit_transient_quorum_queue", quorum, _RABBIT)
+        first.cleanup()
+        return transport()
+
+    def _problem(self, error: Exception) -> str:
+        text = " ".join(str(error).split()) or type(error).__name__
+        return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def _parse(url: str) -> Any:
+    try:
+        parsed = messaging.TransportURL.parse(cfg.ConfigOpts(), url)
+    except (messaging.InvalidTransportURL, ValueError):
+        # Its own message quotes the URL, password and all.
+        raise BadInput("transport_url: expected rabbit://user:password@host:port/vhost") from None
+    return parsed
+
+
+def _local(kind: str, message: str) -> ReserverError:
+    """The worker's error, without the traceback that came with it."""
+    own = getattr(errors, kind, None)
+    if isinstance(own, type) and issubclass(own, ReserverError):
+        return own(message)
+    return Unavailable(f"the call failed at the far end: {kind}: {message}".splitlines()[0])
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread: an executor's would keep the process alive on a dead bus."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="bus", daemon=True).start()
+    return future

@@ -1,0 +1,140 @@
+"""The calling side of each RPC: clients to workers, workers to agents, and agents to workers."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from reserver.conf import Settings
+from reserver.errors import BadInput, ReserverError
+from reserver.model.orders import Answer, Order, Report, Standing
+from reserver.model.records import Route
+from reserver.rpc.bus import Bus, Unanswered
+
+WORKERS = "reserver"
+AGENTS = "reserver-compute"
+REPORTS = "reserver-reports"
+
+_ANSWER_SECONDS = 7
+# These take as long as the fleet or the ledger is large.
+_SLOW = {"fleet_import": 300, "fleet_export": 120, "audit": 600, "submit": 60}
+_CALLS_TO_AN_AGENT = 4
+_CALLS_TO_A_BUS = 256
+
+
+class WorkerCaller:
+    """A client's channel. Every call is safe twice, so one that is lost is repeated."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._answered = False
+
+    def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+        try:
+            msgspec.json.encode(arguments)
+        except (TypeError, ValueError, RecursionError, OverflowError) as error:
+            raise BadInput(f"{method}: an argument cannot be sent: {error}") from None
+        seconds = _SLOW.get(method, _ANSWER_SECONDS)
+        # More patience once a worker has been seen alive.
+        for tries_left in reversed(range(4 if self._answered else 2)):
+            try:
+                result = self._bus.call(WORKERS, None, context, method, arguments, seconds)
+            except Unanswered:
+                if not tries_left:
+                    raise
+            else:
+                self._answered = True
+                return result
+        raise AssertionError
+
+    def close(self) -> None:
+        self._bus.close()
+
+
+class ReportCaller:
+    """An agent's `Upstream`."""
+
+    def __init__(self, bus: Bus, seconds: float) -> None:
+        self._bus, self._seconds = bus, seconds
+
+    def register(self, agent: str, reports: list[Report]) -> list[Standing]:
+        return self._call("register", agent, reports)
+
+    def report(self, agent: str, reports: list[Report]) -> list[Standing]:
+        return self._call("report", agent, reports)
+
+    def _call(self, method: str, agent: str, reports: list[Report]) -> list[Standing]:
+        arguments = {"agent": agent, "reports": msgspec.to_builtins(reports)}
+        reply = self._bus.call(REPORTS, None, {}, method, arguments, self._seconds)
+        return msgspec.convert(reply, list[Standing])
+
+
+class Buses:
+    """One Bus for each distinct URL in the settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        urls = [settings.transport_url, *settings.cell_urls.values()]
+        self._settings = settings
+        self.all = {url: Bus(url, settings.files) for url in urls if url}
+
+    def of(self, cell: str | None) -> Bus:
+        url = self._settings.bus_of(cell)
+        if url is None:
+            raise BadInput("[DEFAULT] transport_url: this program needs a message bus")
+        return self.all[url]
+
+    def close(self) -> None:
+        for bus in self.all.values():
+            bus.close()
+
+
+Reply = Callable[[list[Answer] | str], None]
+
+
+class BusLink:
+    """A worker's `Link`. Each bus has threads of its own, so a dead cell holds up no other."""
+
+    def __init__(self, buses: Buses, seconds: float) -> None:
+        self._buses, self._seconds = buses, seconds
+        self._lock = threading.Lock()
+        self._calls: collections.Counter[object] = collections.Counter()  # by bus, and by agent
+        self._waiting: dict[Bus, collections.deque[tuple[float, str, list[Order], Reply]]] = {
+            bus: collections.deque() for bus in buses.all.values()
+        }
+
+    def send(self, route: Route, orders: list[Order], reply: Reply) -> None:
+        if route.agent is None:
+            reply("no reserver-compute has registered it")
+            return
+        bus = self._buses.of(route.cell)
+        with self._lock:
+            self._waiting[bus].append((time.monotonic(), route.agent, orders, reply))
+            self._dispatch(bus)
+
+    def _dispatch(self, bus: Bus) -> None:
+        waiting = self._waiting[bus]
+        for _ in range(len(waiting)):
+            queued_at, agent, orders, reply = item = waiting.popleft()
+            if time.monotonic() - queued_at > self._seconds:
+                reply("earlier orders are still unanswered")
+            elif self._calls[agent] >= _CALLS_TO_AN_AGENT or self._calls[bus] >= _CALLS_TO_A_BUS:
+                waiting.append(item)
+            else:
+                self._calls.update((agent, bus))
+                call = (bus, agent, orders, reply)
+                threading.Thread(target=self._call, args=call, name="order", daemon=True).start()
+
+    def _call(self, bus: Bus, agent: str, orders: list[Order], reply: Reply) -> None:
+        try:
+            arguments = {"orders": msgspec.to_builtins(orders)}
+            answers = bus.call(AGENTS, agent, {}, "obey", arguments, self._seconds)
+            reply(msgspec.convert(answers, list[Answer]))
+        except (ReserverError, msgspec.ValidationError) as error:
+            reply(str(error))
+        finally:
+            with self._lock:
+                self._calls.subtract((agent, bus))
+                self._dispatch(bus)

@@ -1,0 +1,68 @@
+"""How a client's calls reach the API: over the bus, or in this process."""
+
+import sys
+import threading
+from typing import Any, Protocol
+
+from reserver.conf import Settings
+
+
+class Channel(Protocol):
+    def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+def from_settings(settings: Settings) -> Channel:
+    # Each imports only what it needs: the bus alone, or the ledger alone.
+    if settings.transport_url is None:
+        from reserver.rpc.embedded import Embedded
+
+        return Embedded(settings)
+    return _Remote(settings)
+
+
+def over(transport: Any) -> Channel:
+    """A channel over a service's own oslo.messaging transport; or the channel that was given."""
+    messaging = sys.modules.get("oslo_messaging")
+    if messaging is None or not isinstance(transport, messaging.Transport):
+        return transport
+    from reserver.rpc.bus import Bus
+    from reserver.rpc.callers import WorkerCaller
+
+    return WorkerCaller(Bus.over(transport))
+
+
+class _Remote:
+    """An operator with the database's address can still look while the bus or workers are down."""
+
+    _LOOKS = frozenset({"list", "show", "audit", "instance_list", "instance_show"})
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._channels: dict[bool, Channel] = {}
+
+    def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+        direct = self._settings.connection is not None and method in self._LOOKS
+        with self._lock:
+            if direct not in self._channels:
+                self._channels[direct] = self._open(direct)
+            channel = self._channels[direct]
+        return channel.call(context, method, arguments)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._channels:
+                self._channels.popitem()[1].close()
+
+    def _open(self, direct: bool) -> Channel:
+        if direct:
+            from reserver.rpc.embedded import Onlooker
+
+            return Onlooker(self._settings)
+        from reserver.rpc.bus import Bus
+        from reserver.rpc.callers import WorkerCaller
+
+        assert self._settings.transport_url is not None
+        return WorkerCaller(Bus(self._settings.transport_url, self._settings.files))

@@ -1,0 +1,84 @@
+"""Embedded mode: the worker, cleanup and agent code in the caller's process, with no server."""
+
+import functools
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from reserver.conf import Settings
+from reserver.errors import BadInput
+from reserver.worker import api
+from reserver.worker.service import Service, open_ledger
+from reserver.worker.timing import Timing
+
+if TYPE_CHECKING:
+    from reserver.rpc.local import LocalLink
+
+_SIMULATED, _LIBVIRT = "embedded", "embedded-libvirt"
+_SWEEP_SECONDS = 0.25
+_GRACE_SECONDS = 60
+# These continue a command, which has already done what cleanup had due.
+_FOLLOW_UPS = frozenset({"wait", "wait_many", "show_many"})
+
+
+class Onlooker:
+    """Answers the calls that only read, from the ledger."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._ledger = open_ledger(settings)
+        self._api = api.Api(self._ledger, Timing.of(settings), _only_looks)
+
+    def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+        return api.call(self._api, context, method, arguments)
+
+    def close(self) -> None:
+        self._ledger.close()
+
+
+class Embedded:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._agent = _LIBVIRT if settings.compute_driver == "libvirt" else _SIMULATED
+        timing = Timing.of(settings, never_silent=self._agent == _SIMULATED)
+        self._ledger = ledger = open_ledger(settings)
+        self._service = Service(
+            "embedded", settings, timing, ledger, lambda: self._link, _SWEEP_SECONDS
+        )
+        self._onlooker = api.Api(ledger, Timing.of(settings), _only_looks)
+
+    def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+        if method not in _FOLLOW_UPS:
+            if self._served_elsewhere():
+                return api.call(self._onlooker, context, method, arguments)
+            self._catch_up()
+        return api.call(self._service.api, context, method, arguments)
+
+    def clean_up(self) -> None:
+        if self._served_elsewhere():
+            _only_looks()
+        self._catch_up()
+
+    def _served_elsewhere(self) -> bool:
+        """Answering in a real host's place would free a share that its guest still uses."""
+        return self._ledger.read(lambda reader: reader.has_agent_but([_SIMULATED, self._agent]))
+
+    def _catch_up(self) -> None:
+        if self._agent == _LIBVIRT:
+            self._link.report()
+        self._service.settle()
+
+    def close(self) -> None:
+        self._service.close(_GRACE_SECONDS)
+        if "_link" in vars(self):
+            self._link.close()
+
+    @functools.cached_property
+    def _link(self) -> "LocalLink":
+        from reserver.rpc.local import LocalLink
+
+        return LocalLink(self._agent, self._settings, self._ledger)
+
+
+def _only_looks(*_: object) -> NoReturn:
+    raise BadInput(
+        "[DEFAULT] transport_url: other agents serve this ledger's hosts, so embedded mode may "
+        "only look; set the message bus, or the [compute] driver that was used before"
+    )

@@ -1,0 +1,64 @@
+"""Embedded mode's way to its hosts: an agent in this process, called directly."""
+
+import math
+from collections.abc import Callable
+
+from reserver.compute.agent import Agent
+from reserver.compute.driver import Driver
+from reserver.compute.journal import Journal
+from reserver.conf import Settings
+from reserver.errors import Unavailable
+from reserver.ledger.store import Ledger
+from reserver.model.host import Host
+from reserver.model.orders import Answer, Order
+from reserver.model.records import HostRecord, Route
+from reserver.worker.reports import Reports
+
+
+class LocalLink:
+    """Simulates whichever hosts the ledger has, or with libvirt serves this machine alone."""
+
+    def __init__(self, name: str, settings: Settings, ledger: Ledger) -> None:
+        self._ledger, self._interval = ledger, settings.report_interval
+        self._simulated = settings.compute_driver != "libvirt"
+        self._books: dict[str, Host] = {}
+        self._reported_at = -math.inf
+        folder = settings.agent_path(name)
+        driver: Driver
+        if self._simulated:
+            from reserver.compute.simulated import SimulatedDriver
+
+            driver = SimulatedDriver(folder)
+        else:
+            from reserver.compute.libvirt import LibvirtDriver
+
+            driver = LibvirtDriver(settings)
+            self._books[settings.host] = driver.discover(settings.host)
+        self._agent = Agent(name, self._books, Journal(folder), driver, Reports(ledger))
+
+    def report(self) -> None:
+        if (now := self._ledger.monotonic()) - self._reported_at >= self._interval:
+            self._agent.report(list(self._books))
+            self._reported_at = now
+
+    def send(
+        self, route: Route, orders: list[Order], reply: Callable[[list[Answer] | str], None]
+    ) -> None:
+        try:
+            if self._simulated:
+                hosts = {each.host for each in orders}
+                found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
+                self._books.update({name: each.spec() for name, each in found.items()})
+            answers = self._agent.obey(orders)
+            # Commands share the journal's epoch, so this registers only a host that has none.
+            if stale := [
+                o.host for o, a in zip(orders, answers, strict=True) if a.outcome == "stale"
+            ]:
+                self._agent.report(stale)
+        except Unavailable as error:
+            reply(str(error))
+        else:
+            reply(answers)
+
+    def close(self) -> None:
+        self._agent.close()

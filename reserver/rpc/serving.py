@@ -1,0 +1,159 @@
+"""The life of each daemon: wait for what it needs, serve until told to stop, and stop cleanly."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from reserver.conf import Settings
+from reserver.errors import Unavailable
+from reserver.model.host import Host
+from reserver.rpc import callers, endpoints
+from reserver.rpc.bus import Bus
+from reserver.rpc.callers import Buses
+
+if TYPE_CHECKING:
+    from reserver.compute.driver import Driver
+    from reserver.worker.service import Service
+
+LOG = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 3
+_API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
+
+
+def run_worker(settings: Settings, stop: threading.Event) -> None:
+    from reserver.worker import api
+    from reserver.worker.reports import Reports
+
+    buses = Buses(settings)
+    main = buses.of(None)
+    service = _service("worker", settings, buses, min(1, settings.interval))
+    public = endpoints.WorkerEndpoint(functools.partial(api.call, service.api), api.METHODS)
+    for_agents = endpoints.ReportEndpoint(Reports(service.ledger))
+    servers = _Servers(settings.host, stop)
+    if _patiently(service.ledger.now, stop):
+        service.start()
+        for bus in buses.all.values():
+            servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
+        servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
+        stop.wait()
+    service.stop_waiting()
+    servers.stop()
+    service.close(_GRACE_SECONDS)
+    buses.close()
+
+
+def run_cleanup(settings: Settings, stop: threading.Event) -> None:
+    buses = Buses(settings)
+    buses.of(None)
+    service = _service("cleanup", settings, buses, settings.interval)
+    if _patiently(service.ledger.now, stop):
+        service.start()
+        LOG.info("%s is ready", service.name)
+        stop.wait()
+    service.close(_GRACE_SECONDS)
+    buses.close()
+
+
+def clean_once(settings: Settings) -> None:
+    if settings.transport_url is None:
+        from reserver.rpc.embedded import Embedded
+
+        with contextlib.closing(Embedded(settings)) as embedded:
+            embedded.clean_up()
+        return
+    with contextlib.closing(Buses(settings)) as buses:
+        service = _service("cleanup", settings, buses, None)
+        try:
+            service.settle()
+        finally:
+            service.close(_GRACE_SECONDS)
+
+
+def run_agent(
+    name: str,
+    books: Mapping[str, Host],
+    driver: "Driver",
+    bus: Bus,
+    settings: Settings,
+    stop: threading.Event,
+) -> None:
+    from reserver.compute.agent import Agent
+    from reserver.compute.journal import Journal
+
+    # Short enough that a report lost with its worker does not make the host silent.
+    upstream = callers.ReportCaller(bus, min(20, max(3, settings.service_down_time / 3)))
+    agent = Agent(name, books, Journal(settings.agent_path(name)), driver, upstream)
+    registered, servers = threading.Event(), _Servers(name, stop)
+    servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
+    while not servers.serving.wait(0.1) and not stop.is_set():
+        pass
+    if _patiently(agent.register, stop):
+        registered.set()
+        LOG.info("agent %s is ready, with %d hosts", name, len(books))
+        reported_at = time.monotonic()
+        while not stop.wait(0.1):
+            due = time.monotonic() - reported_at >= settings.report_interval
+            if due or agent.wants_report.is_set():
+                reported_at = time.monotonic()
+                _patiently(agent.report, stop)
+    servers.stop()
+    agent.close()
+
+
+def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -> "Service":
+    from reserver.worker.service import Service, open_ledger
+    from reserver.worker.timing import Timing
+
+    timing = Timing.of(settings)
+    link = callers.BusLink(buses, timing.order_seconds)
+    return Service(role, settings, timing, open_ledger(settings), lambda: link, sweep)
+
+
+def _patiently(attempt: Callable[[], object], stop: threading.Event) -> bool:
+    """Try until it works, or until told to stop."""
+    pause, last = 0.1, ""
+    while not stop.is_set():
+        try:
+            attempt()
+        except Unavailable as error:
+            if str(error) != last:
+                LOG.warning("%s; waiting for it", last := str(error))
+            stop.wait(pause := min(pause * 1.5, 2))
+        else:
+            return True
+    return False
+
+
+class _Servers:
+    """RPC servers, each started on a thread of its own so that a dead bus holds up no other."""
+
+    def __init__(self, name: str, stop: threading.Event) -> None:
+        self.serving = threading.Event()
+        self._name, self._stop = name, stop
+        self._servers: list[Any] = []
+
+    def start(self, bus: Bus, topic: str, endpoint: object, threads: int, news: str = "") -> None:
+        def serve() -> None:
+            self._servers.append(bus.serve(topic, self._name, endpoint, threads))
+            self.serving.set()
+            if news:
+                LOG.info("%s", news)
+
+        threading.Thread(target=_patiently, args=(serve, self._stop), daemon=True).start()
+
+    def stop(self) -> None:
+        """Take no more calls and finish those in hand, but do not wait for a dead bus."""
+        threads = [
+            threading.Thread(target=lambda s=each: (s.stop(), s.wait()), daemon=True)
+            for each in self._servers
+        ]
+        for thread in threads:
+            thread.start()
+        until = time.monotonic() + _GRACE_SECONDS * 2
+        for thread in threads:
+            thread.join(max(0, until - time.monotonic()))

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+from reserver.ledger import migrate
+from tests import services
+
+
+@pytest.fixture(autouse=True)
+def own_settings(monkeypatch, tmp_path):
+    """No test reads the developer's settings or touches their ledger."""
+    for name in list(os.environ):
+        if name.startswith("OS_") and "__" in name:
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setattr("oslo_config.cfg.find_config_files", lambda *args, **kwargs: [])
+
+
+@pytest.fixture(params=services.DATABASES)
+def ledger_url(request, tmp_path):
+    """An empty ledger on each of the three databases."""
+    with services.database(request.param, tmp_path) as url:
+        migrate.upgrade(url)
+        yield url
