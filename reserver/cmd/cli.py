@@ -1,126 +1,22 @@
-"""The `reserver` program: finds the command, and imports only that one."""
+"""The `reserver` program: its entry point, and its quiet ways out."""
 
-import argparse
 import contextlib
-import importlib.metadata
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
-
-from cliff import app, commandmanager
-
-from reserver.cmd.command import Parser, add_common_options, complain
-from reserver.model import checks
-
-# In the order of --help. Each is a class in a module of this package.
-COMMANDS = {
-    "demo": "admin:Demo",
-    "boot": "reservations:Boot",
-    "reserve": "reservations:Reserve",
-    "confirm": "reservations:Confirm",
-    "commit": "reservations:Commit",
-    "cancel": "reservations:Cancel",
-    "extend": "reservations:Extend",
-    "list": "reservations:List",
-    "show": "reservations:Show",
-    "retry": "reservations:Retry",
-    "replay": "replay:Replay",
-    "instance list": "instances:List",
-    "instance show": "instances:Show",
-    "instance release": "instances:Release",
-    "host list": "hosts:List",
-    "host show": "hosts:Show",
-    "host enable": "hosts:Enable",
-    "host disable": "hosts:Disable",
-    "fleet import": "fleet:Import",
-    "fleet export": "fleet:Export",
-    "audit": "admin:Audit",
-    "db upgrade": "admin:Upgrade",
-}
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
-
-
-class Reserver(app.App):
-    """cliff's application, less its shell, its pager and its scans of installed packages."""
-
-    NAME = "reserver"
-
-    def __init__(self) -> None:
-        commands = commandmanager.CommandManager()
-        super().__init__("Reserve, confirm and commit virtual machines.", None, commands)
-        commands.commands = {
-            name: importlib.metadata.EntryPoint(name, f"reserver.cmd.{target}", self.NAME)
-            for name, target in COMMANDS.items()
-        }
-
-    def build_option_parser(
-        self, description: str | None, version: str | None, argparse_kwargs: Any = None
-    ) -> argparse.ArgumentParser:
-        usage = "%(prog)s [--config-file FILE] COMMAND [options]"
-        parser = Parser(prog=self.NAME, usage=usage, description=description, add_help=False)
-        parser.add_argument("-h", "--help", action="store_true", help="show this help")
-        parser.add_argument("--version", action="store_true", help="show the version")
-        add_common_options(parser)
-        return parser
-
-    def configure_logging(self) -> None:
-        # The libraries log each failed try, and an error must be one line.
-        logging.captureWarnings(True)
-        if self.options.debug:
-            logging.basicConfig(level=logging.INFO)
-        else:
-            logging.basicConfig(handlers=[logging.NullHandler()])
-
-    def initialize_app(self, argv: list[str]) -> None:
-        self.interactive_mode = False
-
-    def run_subcommand(self, argv: list[str]) -> int:
-        if self.options.version:
-            print(self.NAME, importlib.metadata.version("reserver"))
-            return 0
-        wants_help = self.options.help or argv[:1] in ([], ["help"])
-        argv = argv[1:] if argv[:1] == ["help"] else argv
-        # cliff would accept any unique prefix, which the next new command could break.
-        if any(name.split() == argv[: name.count(" ") + 1] for name in COMMANDS):
-            return super().run_subcommand([*argv, "--help"] if wants_help else argv)
-        family = [name for name in COMMANDS if not argv or name.startswith(f"{argv[0]} ")]
-        if wants_help and family:
-            self._print_help(family)
-            return 0
-        complain(_unknown(argv, family))
-        return 2
-
-    def _print_help(self, names: list[str]) -> None:
-        print(self.parser.format_help())
-        print("commands:")
-        width = max(map(len, names))
-        for name in names:
-            summary = self.command_manager.commands[name].load().__doc__ or ""
-            print(f"  {name:{width}}  {summary.partition(chr(10))[0].rstrip('.')}")
-        print("\nFor a command's options, run: reserver COMMAND --help")
-        print("Exit status: 0 done, 1 could not be done, 2 bad input, 3 the answer is no.")
-
-
-def _unknown(argv: list[str], family: list[str]) -> str:
-    if family:
-        choices = ", ".join(name.split()[1] for name in family)
-        given = f", not {checks.quoted(argv[1])}" if argv[1:] else ""
-        return f"{argv[0]} takes one of {choices}{given}"
-    if argv[0].startswith("-"):
-        return f"expected a command before {checks.quoted(argv[0])}; see reserver --help"
-    hint = checks.suggestion(argv[0], {name.split()[0] for name in COMMANDS})
-    return f"unknown command {checks.quoted(argv[0])}{hint or '; see reserver --help'}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        # Imported here, so that Ctrl-C is quiet during start-up too.
+        from reserver.cmd.app import Reserver
+
         try:
             status = Reserver().run(list(sys.argv[1:] if argv is None else argv))
         except SystemExit as stop:  # argparse's way out, after help or a mistake
@@ -134,6 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _PIPE_CLOSED
-        complain(f"cannot write the result: {error.strerror}")
+        print(f"reserver: cannot write the result: {error.strerror}", file=sys.stderr)
         return 1
     return status

@@ -64,7 +64,7 @@ class Command(command.Command):
     """A command. Its docstring is its help, and the first line is its summary.
 
     Write `take_action`, and `add_arguments` if it has any. One that prints a result names its
-    `view`, writes `describe`, and calls `emit`. Then add it to `cli.COMMANDS`.
+    `view`, writes `describe`, and calls `emit`. Then add it to `app.COMMANDS`.
     """
 
     view: type[View] | None = None

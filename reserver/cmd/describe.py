@@ -33,7 +33,7 @@ def story(screen: Screen, one: Reservation) -> None:
     names = {each.id: each.name for each in one.instances}
     screen.table(
         [
-            Column("instance"),
+            Column("instance", "name" if names else "id"),
             Column("host"),
             Column("state", "state"),
             Column("since", spare=True),
@@ -121,7 +121,7 @@ def instances(screen: Screen, found: Sequence[Instance], title: str = "") -> Non
                 wording.amounts(totals(one.allocations)),
                 one.reason,
             )
-            for one in found
+            for one in sorted(found, key=_by_name)
         ],
         title,
     )
@@ -153,6 +153,11 @@ def instance(screen: Screen, one: Instance) -> None:
         ],
         "Allocations",
     )
+
+
+def _by_name(one: Instance) -> tuple[str, str, int, str]:
+    """web-2 comes before web-10."""
+    return one.project, one.name.rstrip("0123456789"), len(one.name), one.name
 
 
 def _state(one: Reservation) -> str:
