@@ -1,9 +1,11 @@
+import contextlib
 import os
 
 import pytest
 
 from reserver.ledger import migrate
 from tests import services
+from tests.world import World
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +24,9 @@ def ledger_url(request, tmp_path):
     with services.database(request.param, tmp_path) as url:
         migrate.upgrade(url)
         yield url
+
+
+@pytest.fixture
+def make_world():
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(World(*args, **kwargs))

@@ -99,7 +99,7 @@ def parse_resources(raw: object, where: str) -> Resources:
 
 def parse_request(raw: object, where: str = "request") -> Request:
     """Check a request from outside. A field that is null counts as not given."""
-    fields = _fields(raw, where)
+    fields = _fields(raw, where, Request)
     if "parts" in fields:
         parts = checks.mapping(fields["parts"], f"{where}.parts", limits.PARTS)
         fields["parts"] = {
@@ -128,15 +128,16 @@ def parse_request(raw: object, where: str = "request") -> Request:
     return request
 
 
-def _fields(raw: object, where: str) -> dict[str, Any]:
-    fields = {k: v for k, v in checks.mapping(raw, where, 100).items() if v is not None}
+def _fields(raw: object, where: str, kind: type[Value]) -> dict[str, Any]:
+    given = checks.mapping(raw, where, 100).items()
+    fields = {k: v for k, v in given if v is not None or k not in kind.__struct_fields__}
     if "resources" in fields:
         fields["resources"] = parse_resources(fields["resources"], f"{where}.resources")
     return fields
 
 
 def _part(raw: object, where: str) -> Part:
-    part = checks.convert(_fields(raw, where), Part, where)
+    part = checks.convert(_fields(raw, where, Part), Part, where)
     checks.whole(part.count, f"{where}.count", most=limits.PARTS)
     _check_traits(part.traits, f"{where}.traits")
     if not part.resources and not part.traits:

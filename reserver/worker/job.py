@@ -121,7 +121,8 @@ class Job:
             # Not `_write`: a revert that raises would keep the earlier ones from running.
             while not self._try_undecided(self._drop_failed):
                 pass
-            dropped = (c for c in self.file.case.all_claims() if c.id in self._booked)
+            dropped = [c for c in self.file.case.all_claims() if c.id in self._booked]
+            self.tools.placer.reconsider(claim.host for claim in dropped)
             for instance_id in {claim.instance_id: None for claim in dropped}:
                 self.tools.courier.deliver_later(instance_id, self._booked)
         self._failed.clear()

@@ -72,6 +72,7 @@ class Loop:
         self.monotonic = monotonic
         self.ready: collections.deque[tuple[Any, Any]] = collections.deque()
         self.jobs = 0
+        self._live: set[Any] = set()
         self._batches: list[Batch[Any, Any]] = []
         self._timers: list[tuple[float, int, list[greenlet]]] = []
         self._order = itertools.count()
@@ -96,6 +97,7 @@ class Loop:
                 LOG.exception("a job failed")
             finally:
                 self.jobs -= 1
+                self._live.discard(getcurrent())
                 self.set(ended)
 
         self.jobs += 1
@@ -175,8 +177,15 @@ class Loop:
                     callback()
             self.turn()
 
+    def abandon(self) -> None:
+        """End every job where it stands, as the end of the process would. Nothing is written."""
+        while self._live:
+            self._live.pop().throw()
+
     def _resume(self) -> None:
         ready = self.ready
         while ready:
             flow, value = ready.popleft()
-            (flow if isinstance(flow, greenlet) else greenlet(flow)).switch(value)
+            if not isinstance(flow, greenlet):
+                self._live.add(flow := greenlet(flow))
+            flow.switch(value)

@@ -1,6 +1,6 @@
 """Chooses hosts for the flows, from a snapshot that only proposes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -57,6 +57,10 @@ class Placer:
 
     def stored(self, choice: Choice, stored: bool) -> None:
         (self._mirror.wrote if stored else self._mirror.doubt)(choice.routes)
+
+    def reconsider(self, hosts: Iterable[str]) -> None:
+        """Read these again before the next choice: they may be avoided now."""
+        self._mirror.doubt(hosts)
 
     def _choose_all(self, wishes: list[Wish]) -> list[Choice | Refusal | Exception | None]:
         """None asks the wish to come again with the next batch."""

@@ -156,6 +156,7 @@ class Runner:
 
     def _serve(self) -> None:
         self.loop.run_until(lambda: self._stopped)
+        self.loop.abandon()
 
     def _drain(self, seconds: float) -> None:
         self.loop.set(self.stopping)

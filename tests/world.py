@@ -1,0 +1,322 @@
+"""The real workers, ledger, agents and client in one thread, with time and mail under control."""
+
+import dataclasses
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from reserver import conf
+from reserver.client import Client
+from reserver.compute.agent import Agent
+from reserver.compute.driver import Refusal
+from reserver.compute.journal import Journal
+from reserver.compute.simulated import SimulatedDriver
+from reserver.errors import Unavailable
+from reserver.ledger import migrate
+from reserver.ledger.database import Database
+from reserver.ledger.store import Ledger
+from reserver.model import ids
+from reserver.model.host import parse_fleet
+from reserver.model.request import parse_request
+from reserver.worker import api
+from reserver.worker.bookings import Bookings
+from reserver.worker.reports import Reports
+from reserver.worker.runner import Runner
+from reserver.worker.timing import Timing
+
+_FAST_DISK = "/dev/shm" if Path("/dev/shm").is_dir() else None
+
+
+def flat(*sizes, **common):
+    """A fleet of hosts named a, b, c... with this many VCPU each."""
+    return [
+        {"name": chr(ord("a") + i), "inventory": {"VCPU": size}, **common}
+        for i, size in enumerate(sizes)
+    ]
+
+
+def vcpu(amount=1, **fields):
+    return {"resources": {"VCPU": amount}, **fields}
+
+
+@functools.cache
+def _template():
+    with tempfile.TemporaryDirectory() as folder:
+        migrate.upgrade(f"sqlite:///{folder}/ledger.sqlite")
+        return Path(folder, "ledger.sqlite").read_bytes(), conf.load("/dev/null")
+
+
+class Crash(BaseException):
+    """The worker's process dies here."""
+
+
+class Hypervisor(SimulatedDriver):
+    """`broken` holds the (host, verb) pairs that fail."""
+
+    def __init__(self):
+        super().__init__(None)
+        self.broken = set()
+
+    def _check(self, verb, order):
+        if (order.host, verb) in self.broken:
+            raise Refusal(f"{verb} is broken")
+
+    def prepare(self, order):
+        self._check("prepare", order)
+        super().prepare(order)
+
+    def start(self, order):
+        self._check("start", order)
+        super().start(order)
+
+    def stop(self, order):
+        self._check("stop", order)
+        super().stop(order)
+
+    def drop(self, order):
+        self._check("drop", order)
+        super().drop(order)
+
+    def disks(self):
+        return {disk for (disk,) in self._db.execute("SELECT disk FROM disks")}
+
+
+@dataclasses.dataclass(eq=False)
+class Letter:
+    """Orders for a host; once it has obeyed them, its answers on their way back."""
+
+    host: str
+    orders: list
+    reply: object
+    answers: list | None = None
+
+
+class _Ledger(Ledger):
+    """Each write takes a millisecond, and its worker's hooks may cut it short."""
+
+    def __init__(self, world, worker=None):
+        super().__init__(world.database, world.seconds)
+        self._world, self._worker = world, worker
+        self._checked, self._statements = True, world.statements
+
+    def read(self, query):
+        if self._worker and self._worker.cut_off:
+            raise Unavailable("the connection was cut")
+        return super().read(query)
+
+    def write(self, changes):
+        worker = self._worker
+        self._world.ms += 1
+        if worker and worker.before_write:
+            worker.before_write(changes)
+        if worker and worker.cut_off:
+            raise Unavailable("the connection was cut")
+        written = super().write(changes)
+        self._world.after_write(changes, written)
+        if worker and worker.after_write:
+            worker.after_write(changes)
+        return written
+
+
+class Worker:
+    def __init__(self, world, name, sweep_every):
+        self.world, self.name = world, name
+        self.paused = self.cut_off = False
+        self.before_write = self.after_write = None
+        self.ledger = _Ledger(world, self)
+        self.runner = Runner(name, world.settings, world.timing, self.ledger, world)
+        self.bookings = Bookings(self.runner)
+        self.api = api.Api(self.ledger, world.timing, self._on_loop)
+        self.client = Client(self)
+        if sweep_every:
+            self.runner.loop.spawn(lambda: self.runner.keep_sweeping(sweep_every))
+
+    def call(self, context, method, arguments):
+        return api.call(self.api, context, method, arguments)
+
+    def begin(self, work):
+        """Start `work(bookings)` without letting anything run. Gives a future."""
+        return self.runner.loop.submit(lambda: work(self.bookings))
+
+    def _on_loop(self, work):
+        future = self.begin(work)
+        self.world.until(lambda: future.done() or self not in self.world.workers)
+        if not future.done():
+            raise Unavailable("the worker died")
+        return future.result()
+
+    def die_after(self, state):
+        """Crash just after the write that puts a reservation in this state."""
+
+        def hook(changes):
+            records = [r for change in changes for r in (*change.inserts, *change.updates)]
+            if any(hasattr(r, "goal") and r.state == state for r in records):
+                raise Crash
+
+        self.after_write = hook
+
+    def turn(self):
+        try:
+            self.runner.loop.turn()
+        except Crash:
+            self.kill()
+
+    def kill(self):
+        self.world.workers.remove(self)
+        self.runner.loop.abandon()
+
+
+class World:
+    """`deaf` hosts' orders and `mute` hosts' answers wait in `mail`. `off` hosts hear nothing."""
+
+    def __init__(self, hosts=(), books=None, workers=1, **settings):
+        content, defaults = _template()
+        self.ms = 1_800_000_000_000
+        self.settings = dataclasses.replace(defaults, **settings)
+        self.timing = Timing.of(self.settings)
+        self.folder = Path(tempfile.mkdtemp(dir=_FAST_DISK))
+        self.file = self.folder / "ledger.sqlite"
+        self.file.write_bytes(content)
+        self.database = Database(f"sqlite:///{self.file}", clock=self.seconds)
+        self.statements = Ledger(self.database)._statements
+        self.ledger = _Ledger(self)
+        self.upstream = Reports(self.ledger)
+        self.hypervisor = Hypervisor()
+        self.agents, self.journals, self.books = {}, {}, {}
+        self.mail, self.sent = [], []
+        self.deaf, self.mute, self.off = set(), set(), set()
+        self.workers, self._named = [], 0
+        self.admin = Client(Worker(self, "admin", None))
+        for _ in range(workers):
+            self.add_worker()
+        self._report_at = self.ms
+        self.add_hosts(hosts, books)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in list(self.workers):
+            worker.kill()
+        self.database.close()
+        shutil.rmtree(self.folder)
+
+    @property
+    def client(self):
+        return self.workers[0].client
+
+    def seconds(self):
+        return (self.ms + 0.5) / 1000
+
+    def add_worker(self, sweep_every=1):
+        self._named += 1
+        self.workers.append(worker := Worker(self, f"worker-{self._named}", sweep_every))
+        return worker
+
+    def add_hosts(self, hosts, books=None):
+        """`books` gives some hosts an idea of themselves that differs from the ledger's."""
+        self.admin.fleet_import({"hosts": list(hosts)})
+        own = {each["name"]: each for each in (*hosts, *(books or ()))}
+        for host in parse_fleet({"hosts": list(own.values())}):
+            self.books[host.name] = host
+            self.restart_agent(host.name, lose_journal=host.name not in self.journals)
+
+    def restart_agent(self, host, lose_journal=False):
+        if lose_journal:
+            self.journals[host] = Journal(None)
+        books = {host: self.books[host]}
+        self.agents[host] = Agent(host, books, self.journals[host], self.hypervisor, self.upstream)
+        self.off.discard(host)
+        self.agents[host].register()
+
+    def power_off(self, host):
+        self.off.add(host)
+        self.hypervisor.reboot(host)
+
+    def at_once(self, requests, goal="committed"):
+        """Hand the requests to the workers in turn, before any of them can move."""
+        for number, raw in enumerate(requests):
+            named = [("request", parse_request(raw))]
+            worker = self.workers[number % len(self.workers)]
+            worker.begin(lambda bookings, n=named: bookings.accept(n, [ids.new()], goal))
+        self.run()
+
+    def guests(self, host):
+        return sorted(each.state for each in self.hypervisor.guests(host))
+
+    def used(self, resource="VCPU"):
+        return {host.name: host.used.get(resource, 0) for host in self.admin.host_list()}
+
+    def after_write(self, changes, written):
+        """For a subclass to look at every write."""
+
+    def send(self, route, orders, reply):
+        self.sent += orders
+        self.mail.append(Letter(route.agent, orders, reply))
+
+    def deliver(self, letter):
+        """Take a letter one leg further."""
+        self.mail.remove(letter)
+        if letter.answers is not None:
+            letter.reply(letter.answers)
+        elif letter.host not in self.off:
+            answers = self.agents[letter.host].obey(letter.orders)
+            self.mail.append(dataclasses.replace(letter, answers=answers))
+
+    def step(self, latest):
+        """Do one thing that can be done now; failing that, let time pass, up to `latest`."""
+        awake = [each for each in self.workers if not each.paused]
+        idle = [(each, each.runner.loop.idle_seconds()) for each in awake]
+        busy = [worker for worker, seconds in idle if seconds == 0]
+        for worker in busy:
+            worker.turn()
+        letters = [
+            each
+            for each in self.mail
+            if each.host not in (self.deaf if each.answers is None else self.mute)
+        ]
+        for letter in letters:
+            self.deliver(letter)
+        if self._report() or busy or letters:
+            return True
+        timers = [self.ms + int(seconds * 1000) + 1 for _, seconds in idle if seconds is not None]
+        self.ms = max(self.ms, min(latest, self._report_at, *timers))
+        return False
+
+    def _report(self):
+        due = self.ms >= self._report_at
+        if due:
+            self._report_at = self.ms + int(self.settings.report_interval * 1000)
+        quiet = self.off | self.mute
+        agents = [
+            agent
+            for host, agent in self.agents.items()
+            if host not in quiet and (due or agent.wants_report.is_set())
+        ]
+        for agent in agents:
+            agent.report()
+        return bool(agents)
+
+    def until(self, condition, seconds=2000):
+        latest = self.ms + int(seconds * 1000)
+        while not condition():
+            assert self.ms < latest, f"still waiting after {seconds} s"
+            self.step(latest)
+
+    def run(self, seconds=0):
+        """Let this much time pass, and finish all that can be done by then."""
+        latest = self.ms + int(seconds * 1000)
+        while self.step(latest) or self.ms < latest:
+            pass
+
+    def settled(self):
+        """Assert that nothing is left to do, and that the ledger and the hosts agree."""
+        assert [r for r in self.admin.list() if r.waiting] == []
+        assert self.admin.audit().findings == ()
+        running = {(i.host, i.id, "running") for i in self.admin.instance_list()}
+        there = [
+            (h, g) for h in self.agents if h not in self.off for g in self.hypervisor.guests(h)
+        ]
+        assert sorted((h, g.instance, g.state) for h, g in there) == sorted(running)
+        return True
