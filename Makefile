@@ -1,0 +1,42 @@
+# Every target sets up what it needs in $(VENV).
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+
+# libvirt-python is compiled against libvirt's headers. Without them its tests skip.
+LIBVIRT := $(shell pkg-config --exists libvirt 2>/dev/null && echo -libvirt)
+BASE := $(VENV)/.stamp-base
+TOOLS := $(VENV)/.stamp-tools$(LIBVIRT)
+EXTRAS := test,postgresql,mysql$(LIBVIRT:-%=,%)
+
+.PHONY: demo test lint docs sample
+
+demo: $(BASE)
+	@$(BIN)/reserver demo
+
+test: lint
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(TOOLS)
+	$(BIN)/sphinx-build -q -W -E -b html doc build/html
+	@echo "The manual is at build/html/index.html"
+
+sample: $(BASE)
+	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(BASE): setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --disable-pip-version-check -e .
+	@touch $@
+
+$(TOOLS): setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --disable-pip-version-check -e '.[$(EXTRAS)]'
+	@touch $@ $(BASE)

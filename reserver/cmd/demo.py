@@ -1,0 +1,215 @@
+"""`reserver demo`: a short story told from real runs, each outcome checked before it is told."""
+
+import contextlib
+import multiprocessing
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from reserver.client import Client, Reservation
+from reserver.compute.simulated import SimulatedDriver
+from reserver.conf import Settings
+from reserver.errors import ReserverError
+from reserver.model.states import ENDED
+from reserver.rpc.embedded import Embedded, Onlooker
+
+_HOSTS = ("node-1", "node-2", "node-3")
+_INVENTORY = {"VCPU": 16, "MEMORY_MB": 65536}
+_SIZE = {"VCPU": 2, "MEMORY_MB": 4096}
+_SHORT_SECONDS = 1  # the hold that expires, and the lease of the worker that dies
+_PATIENCE_SECONDS = 60
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory(prefix="reserver-demo-") as name:
+        folder = Path(name)
+        print(f"A throwaway ledger with {len(_HOSTS)} simulated hosts: no real guest is started.")
+        with Client(Embedded(_settings(folder, "main"))) as client:
+            client.fleet_import({"hosts": [{"name": h, "inventory": _INVENTORY} for h in _HOSTS]})
+            _boot(client)
+            _race(client)
+            _expire(client)
+        # No worker is alive here, so none can take over before the kill.
+        _kill_a_worker(folder)
+        with Client(Embedded(_settings(folder, "survivor"))) as client:
+            _take_over(client)
+            _audit(client)
+
+
+def _boot(client: Client) -> None:
+    _heading("1. A boot: reserve in the ledger, confirm on the host, commit")
+    boot = client.boot(_request("web"))
+    _history(boot)
+    _say(f"web is running on {_running_on(boot)}.")
+
+
+def _race(client: Client) -> None:
+    names = [f"db-{number}" for number in range(1, len(_HOSTS) + 2)]
+    _heading(f"2. {len(names)} boots at once that must not share a host, on {len(_HOSTS)} hosts")
+    together = threading.Barrier(len(names))
+
+    def boot(name: str) -> Reservation:
+        together.wait()
+        return client.boot(_request(name, group={"name": "db", "policy": "anti-affinity"}))
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        boots = list(pool.map(boot, names))
+    hosts = {each.key: _running_on(each) for each in boots if each.cause != "no-capacity"}
+    _expect(sorted(hosts.values()) == sorted(_HOSTS), "one member on each host", hosts)
+    for each in boots:
+        if each.key in hosts:
+            _say(f"{each.key} is running on {hosts[each.key]}.")
+        else:
+            _say(f"{each.key} is refused: {each.reason}")
+
+
+def _expire(client: Client) -> None:
+    _heading(f"3. A hold for {_SHORT_SECONDS} s that nobody commits")
+    before = _vcpus(client)
+    hold = client.reserve(_request("forgotten"))
+    _expect(hold.state == "reserved", "a hold", hold.reason)
+    during = _vcpus(client)
+    # Shortened only now, so that a slow machine still sees it held.
+    client.extend(hold.id, _SHORT_SECONDS)
+    ended = _await_end(client, hold.id)
+    _history(ended)
+    _expect(ended.cause == "expired", "the hold to expire", ended.state)
+    counts = (before, during, _vcpus(client))
+    _expect(counts == (before, before + _SIZE["VCPU"], before), "its room to come back", counts)
+    _say("VCPUs in use: {} before, {} while held, {} afterwards.".format(*counts))
+
+
+def _kill_a_worker(folder: Path) -> None:
+    _heading("4. A worker is killed in the middle of a boot")
+    settings = _settings(folder, "doomed", lease=_SHORT_SECONDS)
+    with _held_up_worker(settings) as worker, Client(Onlooker(settings)) as onlooker:
+        state = onlooker.show("phoenix").state
+        _expect(state == "confirming", "the boot to be confirming", state)
+        _say(f"Process {worker.pid} is booting phoenix, and its hypervisor call hangs.")
+        worker.kill()
+        worker.join()
+        _expect(worker.exitcode == -signal.SIGKILL, "death by SIGKILL", worker.exitcode)
+        _say(f"Killed it with SIGKILL while the boot was {state}. Another worker starts.")
+
+
+@contextlib.contextmanager
+def _held_up_worker(settings: Settings) -> Iterator[multiprocessing.process.BaseProcess]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=_boot_and_hang, args=(settings, theirs))
+    worker.start()
+    try:
+        theirs.close()
+        with contextlib.suppress(EOFError):
+            news = "nothing"
+            news = ours.recv() if ours.poll(_PATIENCE_SECONDS) else news
+        _expect(news == "hanging", "the worker to reach its hypervisor", news)
+        yield worker
+    finally:
+        worker.kill()
+        worker.join()
+        ours.close()
+
+
+def _boot_and_hang(settings: Settings, parent: Connection) -> None:
+    """The child process: an ordinary embedded worker, on a hypervisor that never answers."""
+
+    def hang(*_: object) -> None:
+        parent.send("hanging")
+        parent.poll(None)  # returns only if the parent has died
+        signal.raise_signal(signal.SIGKILL)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends it
+    with mock.patch.object(SimulatedDriver, "prepare", hang), Client(Embedded(settings)) as client:
+        client.boot(_request("phoenix"))
+
+
+def _take_over(client: Client) -> None:
+    boot = _await_end(client, "phoenix")
+    _history(boot)
+    details = [event.detail for event in boot.history]
+    _expect(any("taken over" in each for each in details), "a takeover", details)
+    _expect(len(boot.claims) == 1, "the dead worker's claim to be used", boot.claims)
+    _say(f"phoenix is running on {_running_on(boot)}, once. Nobody had to ask again.")
+
+
+def _audit(client: Client) -> None:
+    _heading("5. An audit of every counter against its claims")
+    findings = client.audit().findings
+    _expect(not findings, "a clean audit", findings)
+    _say(f"Nothing is wrong: {len(client.instance_list())} instances use {_vcpus(client)} VCPUs.")
+    print("\nThe hosts were simulated; the ledger, the flows and the kill were real.")
+
+
+def _settings(folder: Path, name: str, lease: float = 15) -> Settings:
+    """Spelt out, because `conf.load` would also read the user's files and variables."""
+    return Settings(
+        files=(),
+        transport_url=None,
+        cell_urls={},
+        connection=None,
+        state_path=folder,
+        host=name,
+        report_interval=10,
+        service_down_time=60,
+        ttl=300,
+        confirm_timeout=60,
+        lease=lease,
+        interval=5,
+        strategy="spread",
+        compute_driver="simulated",
+        cell=None,
+        libvirt_uri="",
+        image_path=folder,
+        disk_path=folder,
+        libvirt_network=None,
+        reserved_memory_mb=0,
+    )
+
+
+def _request(key: str, **fields: Any) -> dict[str, Any]:
+    return {"key": key, "resources": _SIZE, **fields}
+
+
+def _vcpus(client: Client) -> int:
+    return sum(host.used["VCPU"] for host in client.host_list())
+
+
+def _await_end(client: Client, id: str) -> Reservation:
+    until = time.monotonic() + _PATIENCE_SECONDS
+    while (found := client.show(id)).state not in ENDED or found.waiting:
+        _expect(time.monotonic() < until, f"{id} to end", found.state)
+        time.sleep(0.05)
+    return found
+
+
+def _running_on(boot: Reservation) -> str:
+    states = [boot.state, *(each.state for each in boot.instances)]
+    _expect(states == ["committed", "running"], f"{boot.key} to run", boot.reason or states)
+    return str(boot.instances[0].host)
+
+
+def _expect(holds: bool, wanted: str, found: object) -> None:
+    if not holds:
+        raise ReserverError(f"the demo failed: expected {wanted}, but found {found}")
+
+
+def _history(reservation: Reservation) -> None:
+    width = max(len(event.by) for event in reservation.history)
+    for event in reservation.history:
+        _say(f"  {event.at[11:-1]}  {event.state:10}  {event.by:{width}}  {event.detail}")
+
+
+def _heading(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def _say(text: str) -> None:
+    print(f"   {text}", flush=True)

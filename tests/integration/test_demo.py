@@ -1,0 +1,50 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from reserver.client import Client
+from reserver.cmd import demo
+from reserver.errors import ReserverError
+
+
+def test_the_demo_tells_its_story_whatever_the_users_settings(tmp_path):
+    home, temp = tmp_path / "home", tmp_path / "temp"
+    temp.mkdir()
+    (home / ".reserver/reserver.conf.d").mkdir(parents=True)
+    for name in ("reserver.conf", "reserver.conf.d/more.conf"):
+        (home / ".reserver" / name).write_text("not a setting\n")
+    environment = os.environ | {
+        "HOME": str(home),
+        "TMPDIR": str(temp),
+        "OS_DATABASE__CONNECTION": f"sqlite:///{tmp_path}/mine.sqlite",
+        "OS_DEFAULT__TRANSPORT_URL": "not a URL",
+        "OS_RESERVATION__TTL": "never",
+    }
+    command = [sys.executable, "-m", "reserver.cmd", "demo"]
+    done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (0, "")
+    story = done.stdout
+    assert len(set(re.findall(r"db-\d is running on (\S+)", story))) == 3
+    assert len(re.findall(r"db-\d is refused", story)) == 1
+    assert "the deadline passed" in story
+    pid = re.search(r"Process (\d+) is booting", story)[1]
+    assert f"taken over from embedded-doomed-{pid}" in story
+    assert "phoenix is running" in story
+    assert "simulated" in story
+    assert sorted(tmp_path.iterdir()) == [home, temp]
+    assert not list(temp.iterdir())
+
+
+def test_the_demo_fails_if_anti_affinity_is_ignored(monkeypatch):
+    boot = Client.boot
+
+    def without_group(self, request):
+        return boot(self, {name: value for name, value in request.items() if name != "group"})
+
+    monkeypatch.setattr(Client, "boot", without_group)
+    with pytest.raises(ReserverError, match="expected one member on each host"):
+        demo.run()
