@@ -170,11 +170,31 @@ class _Transaction:
             for key in keys
         ]
         if full := self._statements.count.run(connection, rows, self._careful) & guarded:
+            if culprits := self._without_room(connection, full, ceilings):
+                raise _Failed(culprits)
+            # Another writer has made room since, so let them all decide again.
             self._fail(lambda change: not full.isdisjoint(_guarded(change)))
         c = schema.counters.c
         for scope, name in (key for change in self._changes.values() for key in change.spent):
             unused = (c.scope == scope, c.name == name, c.used == 0)
             connection.execute(schema.counters.delete().where(*unused))
+
+    def _without_room(
+        self, connection: sa.Connection, full: set[CounterKey], ceilings: dict[CounterKey, int]
+    ) -> set[int]:
+        """First come, first served. It only picks whom to leave out: the rest are guarded again."""
+        room = dict.fromkeys(full, 0)
+        there = schema.counters.c.scope.in_({scope for scope, _ in full})
+        for scope, name, used, ceiling in connection.execute(schema.counters.select().where(there)):
+            room[scope, name] = ceilings.get((scope, name), ceiling) - used
+        culprits = set()
+        for index, change in self._changes.items():
+            if any(change.deltas[key] > room[key] for key in full.intersection(_guarded(change))):
+                culprits.add(index)
+            else:
+                for key in full.intersection(change.deltas):
+                    room[key] -= change.deltas[key]
+        return culprits
 
 
 def _guarded(change: Change) -> list[CounterKey]:
