@@ -1,0 +1,52 @@
+import html
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from reserver import conf
+from reserver.model import states
+from reserver.worker import api
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_manual_builds_without_warnings_and_follows_the_code(tmp_path):
+    python("-m", "sphinx", "-q", "-W", "-b", "html", "doc", tmp_path)
+
+    def text(*patterns):
+        pages = "".join(path.read_text() for each in patterns for path in tmp_path.glob(each))
+        return html.unescape(re.sub(r"<[^>]*>", "", pages))
+
+    moves = text("design.html", "_images/*.svg").replace(" → ", "->")
+    for start, _, end in (*states.RESERVATION.automaton, *states.CLAIM.automaton):
+        assert f"{start}->{end}" in moves
+    rpc, config = text("rpc.html"), text("config.html")
+    assert [name for name in api.METHODS if f"{name}(" not in rpc] == []
+    assert [
+        o.name for _, options in conf.list_opts() for o in options if o.name not in config
+    ] == []
+
+
+def test_the_sample_configuration_is_up_to_date(tmp_path):
+    fresh = tmp_path / "sample"
+    options = ("--config-file", "etc/config-generator.conf", "--output-file", fresh)
+    python("-m", "oslo_config.generator", *options)
+    assert (ROOT / "etc/reserver.conf.sample").read_text() == fresh.read_text(), "run `make sample`"
+
+
+@pytest.mark.parametrize("page", ["README.rst", "doc/quickstart.rst"])
+def test_the_first_commands_work(page, tmp_path):
+    (empty := tmp_path / "empty.conf").touch()
+    commands = re.findall(r"^    reserver (?!demo)(.*)", (ROOT / page).read_text(), re.MULTILINE)
+    assert commands
+    for command in commands:
+        python("-m", "reserver.cmd", "--config-file", empty, *shlex.split(command))
