@@ -27,7 +27,8 @@ _SHORT_SECONDS = 1  # the hold that expires, and the lease of the worker that di
 _PATIENCE_SECONDS = 60
 
 
-def run() -> None:
+def run() -> int:
+    """Give the exit status. A surprise raises ReserverError."""
     with tempfile.TemporaryDirectory(prefix="reserver-demo-") as name:
         folder = Path(name)
         print(f"A throwaway ledger with {len(_HOSTS)} simulated hosts: no real guest is started.")
@@ -41,6 +42,7 @@ def run() -> None:
         with Client(Embedded(_settings(folder, "survivor"))) as client:
             _take_over(client)
             _audit(client)
+    return 0
 
 
 def _boot(client: Client) -> None:
