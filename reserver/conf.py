@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import urllib.parse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options above, by name. `load` is the only place that knows their defaults."""
+    """The options above, by name."""
 
     files: tuple[str, ...]
     transport_url: str | None = dataclasses.field(repr=False)
@@ -162,11 +162,24 @@ def read(
 
 def load(*files: str | os.PathLike[str]) -> Settings:
     conf = read(files)
-    values: dict[str, Any] = {}
+    values = {field: _value(conf, group, option) for field, group, option in _fields()}
+    names = tuple(os.fspath(each) for each in files)
+    return _complete(values | {"files": names, "cell_urls": _cell_urls(conf)})
+
+
+def defaults(**overrides: Any) -> Settings:
+    """Settings that owe nothing to the user's files and variables."""
+    values = {field: option.default for field, _, option in _fields()}
+    return _complete(values | {"files": (), "cell_urls": {}} | overrides)
+
+
+def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
     for group, options in _OPTIONS.items():
         for option in options:
-            field = f"{group}_driver" if option.dest == "driver" else option.dest
-            values[field] = _value(conf, group, option)
+            yield f"{group}_driver" if option.dest == "driver" else option.dest, group, option
+
+
+def _complete(values: dict[str, Any]) -> Settings:
     data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     state_path = _path(values["state_path"] or f"{data_home}/reserver")
     values.update(
@@ -175,8 +188,7 @@ def load(*files: str | os.PathLike[str]) -> Settings:
         image_path=_path(values["image_path"] or state_path / "images"),
         disk_path=_path(values["disk_path"] or state_path / "disks"),
     )
-    names = tuple(os.fspath(each) for each in files)
-    return Settings(files=names, cell_urls=_cell_urls(conf), **values)
+    return Settings(**values)
 
 
 def _path(path: str | Path) -> Path:

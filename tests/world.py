@@ -44,7 +44,7 @@ def vcpu(amount=1, **fields):
 def _template():
     with tempfile.TemporaryDirectory() as folder:
         migrate.upgrade(f"sqlite:///{folder}/ledger.sqlite")
-        return Path(folder, "ledger.sqlite").read_bytes(), conf.load("/dev/null")
+        return Path(folder, "ledger.sqlite").read_bytes()
 
 
 class Crash(BaseException):
@@ -171,13 +171,12 @@ class World:
     """`deaf` hosts' orders and `mute` hosts' answers wait in `mail`. `off` hosts hear nothing."""
 
     def __init__(self, hosts=(), books=None, workers=1, **settings):
-        content, defaults = _template()
         self.ms = 1_800_000_000_000
-        self.settings = dataclasses.replace(defaults, **settings)
+        self.settings = conf.defaults(**settings)
         self.timing = Timing.of(self.settings)
         self.folder = Path(tempfile.mkdtemp(dir=_FAST_DISK))
         self.file = self.folder / "ledger.sqlite"
-        self.file.write_bytes(content)
+        self.file.write_bytes(_template())
         self.database = Database(f"sqlite:///{self.file}", clock=self.seconds)
         self.statements = Ledger(self.database)._statements
         self.ledger = _Ledger(self)

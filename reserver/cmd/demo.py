@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from reserver import conf
 from reserver.client import Client, Reservation
 from reserver.compute.simulated import SimulatedDriver
 from reserver.conf import Settings
@@ -151,29 +152,7 @@ def _audit(client: Client) -> None:
 
 
 def _settings(folder: Path, name: str, lease: float = 15) -> Settings:
-    """Spelt out, because `conf.load` would also read the user's files and variables."""
-    return Settings(
-        files=(),
-        transport_url=None,
-        cell_urls={},
-        connection=None,
-        state_path=folder,
-        host=name,
-        report_interval=10,
-        service_down_time=60,
-        ttl=300,
-        confirm_timeout=60,
-        lease=lease,
-        interval=5,
-        strategy="spread",
-        compute_driver="simulated",
-        cell=None,
-        libvirt_uri="",
-        image_path=folder,
-        disk_path=folder,
-        libvirt_network=None,
-        reserved_memory_mb=0,
-    )
+    return conf.defaults(state_path=folder, host=name, lease=lease)
 
 
 def _request(key: str, **fields: Any) -> dict[str, Any]:

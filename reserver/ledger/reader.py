@@ -163,7 +163,7 @@ class Reader:
         if project:
             query = query.where(c.project == project)
         ended = c.state.in_(("released", "reverted"))
-        query = query.order_by(ended, c.created_at.desc()).limit(20)
+        query = query.order_by(ended, c.serial.desc()).limit(20)
         return codec.decode(kind, self._connection.execute(query))
 
     def prefixed(self, kind: type[R], prefix: str, project: str | None) -> list[R]:
@@ -178,13 +178,13 @@ class Reader:
         self, table: sa.Table, after: str | None, limit: int, project: str | None
     ) -> sa.Select[Any]:
         c = table.c
-        query = sa.select(c.id).order_by(c.created_at, c.id).limit(limit)
+        query = sa.select(c.id).order_by(c.serial, c.id).limit(limit)
         if project:
             query = query.where(c.project == project)
         if after:
-            at = self._connection.execute(sa.select(c.created_at).where(c.id == after)).scalar()
+            at = self._connection.execute(sa.select(c.serial).where(c.id == after)).scalar()
             if at is not None:
-                query = query.where(c.created_at >= at, (c.created_at > at) | (c.id > after))
+                query = query.where(c.serial >= at, (c.serial > at) | (c.id > after))
         return query
 
     def _builder(self, instance_ids: Collection[str]) -> Any:

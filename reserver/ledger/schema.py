@@ -31,6 +31,7 @@ reservations = sa.Table(
     _needs("kind", _WORD),
     _needs("request", _JSON),
     _needs("goal", _WORD),
+    _needs("serial", sa.BigInteger),
     _needs("created_at", sa.BigInteger),
     _needs("since", sa.BigInteger),
     sa.Column("expires_at", sa.BigInteger),
@@ -50,7 +51,7 @@ reservations = sa.Table(
         "(due_at IS NULL) = (state IN ('committed', 'reverted'))", name="reservations_due"
     ),
     sa.Index("reservations_due_at", "due_at"),
-    sa.Index("reservations_created_at", "created_at", "id"),
+    sa.Index("reservations_serial", "serial", "id"),
 )
 
 instances = sa.Table(
@@ -64,10 +65,10 @@ instances = sa.Table(
     _needs("state", _WORD),
     sa.Column("reason", sa.Text),
     _needs("charges", _JSON),
-    _needs("created_at", sa.BigInteger),
+    _needs("serial", sa.BigInteger),
     _needs("rev", sa.BigInteger),
     sa.Index("instances_name", "name"),
-    sa.Index("instances_created_at", "created_at", "id"),
+    sa.Index("instances_serial", "serial", "id"),
 )
 
 claims = sa.Table(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from os import urandom
 
 
@@ -22,3 +23,18 @@ def derived(*parts: str | int) -> str:
 def number() -> int:
     """Random, and small enough that a million of them sum within 64 bits."""
     return int.from_bytes(urandom(5))
+
+
+class _Serials:
+    def __init__(self) -> None:
+        self._lock, self._last = threading.Lock(), 0
+
+    def __call__(self, now: int) -> int:
+        """Sorts by the time in milliseconds, and within one by the order of the calls."""
+        with self._lock:
+            same = 0 <= self._last - now * 1000 < 10**6
+            self._last = self._last + 1 if same else now * 1000
+            return self._last
+
+
+serial = _Serials()

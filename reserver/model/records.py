@@ -39,6 +39,7 @@ class ReservationRecord(Record, kw_only=True):
     kind: str
     request: Request
     goal: str
+    serial: int  # its place in the order of arrival
     created_at: int
     since: int  # when it entered its state
     expires_at: int | None
@@ -65,7 +66,7 @@ class InstanceRecord(Record, kw_only=True):
     state: str = "held"
     reason: str | None = None
     charges: Charges = {}
-    created_at: int
+    serial: int
     rev: int = 0
 
     @property

@@ -7,7 +7,6 @@ from reserver.compute.agent import Agent
 from reserver.compute.driver import Driver
 from reserver.compute.journal import Journal
 from reserver.conf import Settings
-from reserver.errors import Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model.host import Host
 from reserver.model.orders import Answer, Order
@@ -55,8 +54,8 @@ class LocalLink:
                 o.host for o, a in zip(orders, answers, strict=True) if a.outcome == "stale"
             ]:
                 self._agent.report(stale)
-        except Unavailable as error:
-            reply(str(error))
+        except Exception as error:  # as over the bus: the agent's fault is an unanswered order
+            reply(f"the agent failed: {error}")
         else:
             reply(answers)
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from reserver.errors import BadInput, NotFound, Refused
-from reserver.model import claims, reservations
+from reserver.model import claims, ids, reservations
 from reserver.model.case import Case
 from reserver.model.records import ReservationRecord
 from reserver.model.request import Request
@@ -169,6 +169,7 @@ class Bookings:
             kind="boot",
             request=request,
             goal=goal,
+            serial=ids.serial(now),
             created_at=now,
             since=now,
             expires_at=now + (ms(request.ttl) if request.ttl else tools.timing.ttl_ms),

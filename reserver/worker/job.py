@@ -201,7 +201,7 @@ class Job:
                 project=reservation.project,
                 reservation_id=reservation.id,
                 spec=request,
-                created_at=now,
+                serial=ids.serial(now),
             )
             case.instances[instance.id] = instance
         reservation.members = tuple(case.instances)

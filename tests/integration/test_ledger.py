@@ -41,7 +41,7 @@ def ledger(ledger_url):
 
 def reservation(**fields):
     usual = {"project": "p", "key": None, "kind": "boot", "goal": "committed", "expires_at": None}
-    times = {"created_at": 1, "since": 1, "due_at": 1, "rev": 1}
+    times = {"serial": 1, "created_at": 1, "since": 1, "due_at": 1, "rev": 1}
     request = parse_request(ONE, "request")
     return ReservationRecord(id=ids.new(), request=request, **usual | times | fields)
 

@@ -254,3 +254,4 @@ def test_replay_places_in_order_and_repeats_nothing(make_world):
         done = world.client.replay([*requests, requests[0]])
         assert (done.requests, done.committed, done.reverted) == (6, 4, 2)
     assert {r.key for r in world.admin.list(state="committed")} == {"k0", "k2", "k4"}
+    assert [r.key for r in world.admin.list()] == ["k0", "k1", "k2", "k3", "k4"]

@@ -31,6 +31,7 @@ def upgrade() -> None:
         sa.Column("kind", sa.String(20), nullable=False),
         sa.Column("request", JSON, nullable=False),
         sa.Column("goal", sa.String(20), nullable=False),
+        sa.Column("serial", sa.BigInteger, nullable=False),
         sa.Column("created_at", sa.BigInteger, nullable=False),
         sa.Column("since", sa.BigInteger, nullable=False),
         sa.Column("expires_at", sa.BigInteger),
@@ -48,8 +49,8 @@ def upgrade() -> None:
             "(due_at IS NULL) = (state IN ('committed', 'reverted'))", name="reservations_due"
         ),
         sa.UniqueConstraint("key", "project", name="reservations_key"),
-        sa.Index("reservations_created_at", "created_at", "id"),
         sa.Index("reservations_due_at", "due_at"),
+        sa.Index("reservations_serial", "serial", "id"),
     )
     _table(
         "instances",
@@ -61,10 +62,10 @@ def upgrade() -> None:
         sa.Column("state", sa.String(20), nullable=False),
         sa.Column("reason", sa.Text),
         sa.Column("charges", JSON, nullable=False),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("serial", sa.BigInteger, nullable=False),
         sa.Column("rev", sa.BigInteger, nullable=False),
-        sa.Index("instances_created_at", "created_at", "id"),
         sa.Index("instances_name", "name"),
+        sa.Index("instances_serial", "serial", "id"),
     )
     _table(
         "claims",
