@@ -93,7 +93,7 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
         owner=None,
         last_error=oldest.error and f"{oldest.host}: {oldest.error}",
         next=f"any worker or reserver-cleanup sends the order again at {timestamp(due)}",
-        help=f"reserver retry {case.reservation.id} (once {oldest.host} is well again)",
+        help=f"reserver retry {case.reservation.id}",
         stuck=late or any(each.resends for each in owed),
     )
 
