@@ -13,11 +13,34 @@ import msgspec
 from reserver import conf
 from reserver.errors import BadInput
 from reserver.model import limits
-from reserver.model.request import Request, parse_request
-from reserver.model.views import Audit, Host, Imported, Instance, Replayed, Reservation
+from reserver.model.request import DEFAULT_PROJECT, Request, parse_request
+from reserver.model.views import (
+    Audit,
+    Capacity,
+    Explanation,
+    Flavor,
+    Host,
+    Imported,
+    Instance,
+    Quota,
+    Replayed,
+    Reservation,
+)
 from reserver.rpc import channels
 
-__all__ = ["Audit", "Client", "Host", "Imported", "Instance", "Replayed", "Reservation"]
+__all__ = [
+    "Audit",
+    "Capacity",
+    "Client",
+    "Explanation",
+    "Flavor",
+    "Host",
+    "Imported",
+    "Instance",
+    "Quota",
+    "Replayed",
+    "Reservation",
+]
 
 T = TypeVar("T")
 
@@ -129,6 +152,14 @@ class Client:
                 progress(len(states))
         return Replayed(len(plain), states.count("committed"), states.count("reverted"))
 
+    def explain(self, request: Mapping[str, Any]) -> Explanation:
+        """Whether the request would fit now and, if not, why and what would. Changes nothing."""
+        return self._call(Explanation, "explain", request=_plain(request))
+
+    def capacity(self, request: Mapping[str, Any], *, by: str | None = None) -> Capacity:
+        """How many more instances of the request fit: in all, and by cell, zone or rack."""
+        return self._call(Capacity, "capacity", request=_plain(request), by=by)
+
     def instance_list(
         self, *, host: str | None = None, project: str | None = None
     ) -> builtins.list[Instance]:
@@ -163,6 +194,23 @@ class Client:
     def host_disable(self, name: str, *, reason: str | None = None) -> Host:
         """Place nothing new there. What it holds stays."""
         return self._call(Host, "host_disable", name=name, reason=reason)
+
+    def quota_set(self, project: str, limits: Mapping[str, int | None]) -> Quota:
+        """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one."""
+        return self._call(Quota, "quota_set", project=project, limits=_plain(limits))
+
+    def quota_show(self, project: str = DEFAULT_PROJECT) -> Quota:
+        return self._call(Quota, "quota_show", project=project)
+
+    def flavor_import(self, flavors: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
+        """Add or update flavors: {"flavors": [{"name": ..., "resources": ...}, ...]}."""
+        return self._call(Imported, "flavor_import", flavors=_plain(flavors), dry_run=dry_run)
+
+    def flavor_list(self) -> builtins.list[Flavor]:
+        return self._call(list[Flavor], "flavor_list")
+
+    def flavor_show(self, name: str) -> Flavor:
+        return self._call(Flavor, "flavor_show", name=name)
 
     def audit(self) -> Audit:
         return self._call(Audit, "audit")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oslo_config import cfg
+from oslo_config import cfg, types
 
 from reserver.errors import BadInput
 
@@ -61,10 +61,29 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
     ],
     "scheduler": [
         cfg.StrOpt(
+            "driver",
+            default="consistent",
+            choices=["consistent", "optimistic"],
+            help="optimistic does not guard the hosts' capacity in the ledger. A host that is "
+            "overbooked refuses, and the boot tries another.",
+        ),
+        cfg.StrOpt(
             "strategy",
             default="spread",
             choices=["spread", "pack"],
             help="spread prefers the emptiest host, and pack the fullest that fits.",
+        ),
+        cfg.ListOpt(
+            "filters",
+            default=[],
+            help="Filter plug-ins to apply after the built-in ones.",
+        ),
+        cfg.Opt(
+            "weighers",
+            type=types.Dict(types.Float()),
+            default={},
+            help="Weighers and their multipliers, as name:2,other:-1. They add to the strategy's "
+            "own or replace its multipliers, and 0 turns one off.",
         ),
     ],
     "compute": [
@@ -113,7 +132,10 @@ class Settings:
     confirm_timeout: float
     lease: float
     interval: float
+    scheduler_driver: str
     strategy: str
+    filters: Sequence[str]
+    weighers: Mapping[str, float]
     compute_driver: str | None
     cell: str | None
     libvirt_uri: str

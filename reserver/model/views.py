@@ -3,6 +3,8 @@
 Times are UTC, as in 2027-01-04T10:00:00.120Z.
 """
 
+from typing import Any
+
 import msgspec
 
 from reserver.model.host import Allocations, Mappings
@@ -108,6 +110,41 @@ class Replayed(View, frozen=True):
     requests: int
     committed: int
     reverted: int
+
+
+class Removed(View, frozen=True):
+    constraint: str
+    hosts: int
+
+
+class Explanation(View, frozen=True):
+    fits: bool
+    reason: str
+    cause: str | None = None
+    hosts: tuple[str, ...] = ()  # where it would go now, one for each instance
+    removed: tuple[Removed, ...] = ()  # each host is counted once, by the first that removes it
+    nearest: str | None = None
+    would_fit: dict[str, Any] | None = None  # the request, made small enough to fit
+
+
+class Capacity(View, frozen=True):
+    count: int
+    exact: bool  # if not, `count` is a lower bound
+    by: str | None = None
+    # How many would fit in each cell, zone or rack, if all went there. "" is for those with none.
+    domains: dict[str, int] = {}
+    reason: str | None = None  # what limits it, if that is not the hosts' room
+
+
+class Quota(View, frozen=True):
+    project: str
+    limits: Resources  # a class that is not here has no limit
+    used: Resources
+
+
+class Flavor(View, frozen=True):
+    name: str
+    request: dict[str, Any]  # the fields that it gives a request
 
 
 class Finding(View, frozen=True):
