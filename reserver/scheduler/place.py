@@ -1,7 +1,7 @@
 """The scheduler's entry point."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 
 from reserver.errors import BadInput
 from reserver.model.request import Request
@@ -20,34 +20,55 @@ _MOST_RANKING_BYTES = 64 * 2**20
 
 
 class Scheduler:
-    def __init__(self, snapshot: Snapshot, strategy: str = "spread") -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        strategy: str = "spread",
+        filters: Sequence[str] = (),
+        weighers: Mapping[str, float] = {},
+    ) -> None:
         if strategy not in STRATEGIES:
             raise BadInput(f"strategy: expected {' or '.join(STRATEGIES)}, got {strategy!r}")
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self._strategy = STRATEGIES[strategy]
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
 
     def place(self, ask: Ask) -> list[Placement] | Refusal:
         """Placements are already charged to the snapshot. A refusal leaves it unchanged."""
-        if not self._snapshot:
+        if not self.snapshot:
             return EMPTY_FLEET
-        attempt = Attempt(self._ranking(ask.request), ask, self._strategy.best_fit)
-        attempt.fill()
-        group = ask.request.group
-        if group and group.policy == "affinity" and 0 < len(attempt.placed) < ask.count:
-            try_other_domains(attempt, group.domain)
+        attempt = self.attempt(ask)
         if len(attempt.placed) >= ask.least:
             return attempt.placed
         refusal = refuse(attempt)
         attempt.take_back()
         return refusal
 
+    def fit(self, ask: Ask) -> list[Placement] | None:
+        """As `place`, without the cost of putting a refusal into words."""
+        if not self.snapshot:
+            return None
+        attempt = self.attempt(ask)
+        if len(attempt.placed) >= ask.least:
+            return attempt.placed
+        attempt.take_back()
+        return None
+
+    def attempt(self, ask: Ask) -> Attempt:
+        """Place as many as fit, even if that is too few, and leave them charged."""
+        attempt = Attempt(self._ranking(ask.request), ask, self._strategy.best_fit)
+        attempt.fill()
+        group = ask.request.group
+        if group and group.policy == "affinity" and 0 < len(attempt.placed) < ask.count:
+            try_other_domains(attempt, group.domain)
+        return attempt
+
     def _ranking(self, request: Request) -> Ranking:
         key, rankings = shape_key(request), self._rankings
         if (ranking := rankings.get(key)) is not None:
             rankings.move_to_end(key)
             return ranking
-        ranking = Ranking(self._snapshot, Shape(request), self._strategy)
+        ranking = Ranking(self.snapshot, Shape(request), self._strategy)
         ranking.refresh()
         size = ranking.nbytes + sum(each.nbytes for each in rankings.values())
         while rankings and (size > _MOST_RANKING_BYTES or len(rankings) >= _MOST_RANKINGS):
