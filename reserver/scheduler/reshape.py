@@ -5,7 +5,6 @@ What still has its provider and class stays, even over a lowered ceiling. The re
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from reserver.model.host import Allocations, Host, Mappings, Provider
@@ -123,6 +122,11 @@ def _namesakes(piece: _Piece, options: list[str]) -> list[str]:
     return [path for path in options if name and path.endswith(f"/{name}")]
 
 
+def _shared_depth(path: str, other: str) -> int:
+    names, others = path.split("/"), other.split("/")
+    return sum(names[:depth] == others[:depth] for depth in range(1, len(names) + 1))
+
+
 class _Search:
     """Backtracking over every lost piece, a tenant at a time. Use it once.
 
@@ -227,7 +231,7 @@ class _Search:
     def _rank(self, path: str, mover: _Mover, index: int) -> tuple[float, ...]:
         """The same device, then near the tenant's other pieces, then the emptiest."""
         piece, inventory = mover.lost[index][0], self._providers[path].inventory
-        held, names = self._held[mover.tenant.id], path.split("/")
+        held = self._held[mover.tenant.id]
         self._work += len(held)
         mates = [each for each, _ in mover.lost[index:] if piece.numa and each.numa] or [piece]
         classes = [c for each in mates for c in each.resources if c in inventory]
@@ -235,7 +239,7 @@ class _Search:
             not _namesakes(piece, [path]),
             not (piece.numa and any(each.numa and each.path == path for each in held)),
             not all(self._has_room(path, each) for each in mates),
-            -sum(len(commonprefix([names, each.path.split("/")])) for each in held),
+            -sum(_shared_depth(path, each.path) for each in held),
             -min((self._free[path, c] / (inventory[c].capacity or 1) for c in classes), default=0),
         )
 

@@ -1,0 +1,215 @@
+"""Live claims follow a host into its new tree."""
+
+import itertools
+import random
+from collections import Counter
+
+from reserver.model.request import parse_request
+from reserver.scheduler import reshape
+from reserver.scheduler.reshape import Misfit, Tenant, refit
+from tests.unit.scheduler import brute_force
+from tests.unit.scheduler.fleets import gpus, host, node, part
+
+
+def on_root(name, **resources):
+    return Tenant(name, parse_request({"resources": resources}), {"h": resources}, {})
+
+
+def numa(*sizes):
+    return host("h", *(node(f"n{i}", VCPU=n, MEMORY_MB=n) for i, n in enumerate(sizes)), DISK_GB=1)
+
+
+def on_gpu(name, path):
+    request = parse_request({"parts": {"gpu": part(VGPU=1)}})
+    return Tenant(name, request, {path: {"VGPU": 1}}, {"gpu": (path,)})
+
+
+def test_what_still_exists_stays_even_over_a_lowered_ceiling():
+    tenants = [on_root("a", DISK_GB=5), on_root("b", DISK_GB=5, VCPU=2)]
+    assert refit(numa(4), tenants) == {"b": ({"h": {"DISK_GB": 5}, "h/n0": {"VCPU": 2}}, {})}
+
+
+def test_numa_nodes_fold_back_into_the_root():
+    tenant = on_root("a", VCPU=2)._replace(allocations={"h/n1": {"VCPU": 2}})
+    assert refit(host("h", VCPU=2), [tenant]) == {"a": ({"h": {"VCPU": 2}}, {})}
+
+
+def test_a_packing_that_greed_misses_is_found():
+    moved = refit(numa(6, 6), [on_root(str(i), VCPU=n) for i, n in enumerate([3, 3, 2, 2, 2])])
+    assert moved["0"] == moved["1"] != moved["2"] == moved["3"] == moved["4"]
+
+
+def test_cpus_and_memory_share_a_node_unless_they_cannot():
+    sizes = [(3, 1), (3, 1), (1, 3), (1, 3)]
+    tenants = [on_root(str(i), VCPU=c, MEMORY_MB=m) for i, (c, m) in enumerate(sizes)]
+    assert [len(each) for each, _ in refit(numa(4, 4), tenants).values()] == [1] * 4
+    lopsided = host("h", node("n0", VCPU=4, MEMORY_MB=1), node("n1", VCPU=1, MEMORY_MB=4))
+    moved = refit(lopsided, [on_root("a", VCPU=4, MEMORY_MB=4)])
+    assert moved == {"a": ({"h/n0": {"VCPU": 4}, "h/n1": {"MEMORY_MB": 4}}, {})}
+
+
+def test_a_device_keeps_its_tenant_when_another_needs_a_new_one():
+    tenants = [on_gpu("a", "h/gpu7"), on_gpu("b", "h/gpu1"), on_gpu("c", "h/gpu0")]
+    moved = refit(host("h", node("n0", *gpus(1, 1, 1))), tenants)
+    paths = [moved[name][1]["gpu"] for name in "abc"]
+    assert paths == [("h/n0/gpu2",), ("h/n0/gpu1",), ("h/n0/gpu0",)]
+
+
+def test_cpus_follow_the_device_under_same_subtree():
+    parts = {"cpu": part(VCPU=2), "gpu": part(VGPU=1)}
+    request = parse_request({"parts": parts, "same_subtree": [["cpu", "gpu"]]})
+    held = {"h": {"VCPU": 2}, "h/gpu1": {"VGPU": 1}}
+    tenant = Tenant("a", request, held, {"cpu": ("h",), "gpu": ("h/gpu1",)})
+    first, second = gpus(1, 1)
+    moved = refit(host("h", node("n0", first, VCPU=8), node("n1", second, VCPU=2)), [tenant])
+    assert moved["a"][1] == {"cpu": ("h/n1",), "gpu": ("h/n1/gpu1",)}
+    assert "same_subtree" in refit(host("h", node("n0", VCPU=8), second), [tenant]).reason
+
+
+def test_a_misfit_names_the_tenant_and_what_it_lacks():
+    misfit = refit(numa(4, 4), [on_root("small", VCPU=1), on_root("wide", VCPU=6)])
+    assert misfit == Misfit("wide", "no provider in the new tree has room for VCPU=6")
+    assert "VGPU=1" in refit(numa(4), [on_gpu("a", "h/gpu0")]).reason
+
+
+def test_like_providers_are_not_permuted():
+    misfit = refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)])
+    assert "however the other instances are arranged" in misfit.reason
+
+
+def test_a_search_that_meets_its_bound_says_so(monkeypatch):
+    monkeypatch.setattr(reshape, "BOUND", 100)
+    assert "bound" in refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)]).reason
+
+
+def test_a_full_host_of_small_instances_moves():
+    tenants = [on_root(str(i), VCPU=1, MEMORY_MB=1) for i in range(1000)]
+    moved = refit(numa(500, 500), tenants)
+    assert Counter(path for each, _ in moved.values() for path in each) == {
+        "h/n0": 500,
+        "h/n1": 500,
+    }
+
+
+def random_tree(rng):
+    def provider(*classes):
+        units = rng.choice([{}] * 8 + [{"max_unit": 2}, {"step_size": 2}])
+        inventory = {each: {"total": rng.choice([3, 4]), **units} for each in classes}
+        return {"traits": ["CUSTOM_A"] * (rng.random() < 0.7), **inventory}
+
+    like, nodes = provider("VGPU"), rng.choice([0, 2, 2, 3])
+    below = [[] for _ in range(nodes + 1)]
+    for number in rng.sample(range(4), rng.randint(2, 3)):
+        rng.choice(below[1:] or below).append(node(f"g{number}", **like))
+    prefix = rng.choice("nm")
+    children = [node(f"{prefix}{i}", *below[i + 1], **provider("VCPU")) for i in range(nodes)]
+    return host("h", *children, *below[0], **provider(*["VCPU"] * (not nodes)))
+
+
+def random_tenant(rng, name, old):
+    def traits():
+        return rng.choice([[]] * 6 + [["CUSTOM_A"], ["in:CUSTOM_A,CUSTOM_B"]])
+
+    kinds = {
+        "cpu": part(1, traits(), VCPU=rng.randint(1, 2)),
+        "gpu": part(rng.randint(1, 2), traits(), VGPU=rng.randint(1, 3)),
+        "tag": part(1, [rng.choice(["CUSTOM_A", "!CUSTOM_A"])]),
+    }
+    parts = {name: kinds[name] for name in rng.sample(list(kinds), rng.randint(0, 2))}
+    top = set(parts) <= {"tag"} or rng.random() < 0.3
+    request = parse_request(
+        {
+            "resources": {"VCPU": rng.randint(1, 3)} if top else {},
+            "traits": traits() if top else [],
+            "parts": parts,
+            "same_subtree": [list(parts)] if parts and rng.random() < 0.4 else [],
+            "isolate": rng.random() < 0.3,
+        }
+    )
+    if not (ways := list(brute_force.ways(old, request))):
+        return random_tenant(rng, name, old)
+    taken, mappings = rng.choice(ways)
+    return Tenant(name, request, {p: {c: n} for (p, c), n in taken.items()}, mappings)
+
+
+def pieces(request, taken, mappings):
+    """Each (part, path, class, amount), where a provider has one class at most."""
+    found, left = set(), Counter(taken)
+    for name, paths in mappings.items():
+        for path, (c, n) in itertools.product(
+            paths, request.parts[name].resources.items() or [(None, 0)]
+        ):
+            found.add((name, path, c, n))
+            left[path, c] -= n
+    return found | {(None, path, c, n) for (path, c), n in (+left).items()}
+
+
+def keeps_rules(new, request, kept, moved):
+    """Only a rule that binds something moved is checked: the rest was settled before."""
+    providers, whole, parts = dict(new.providers()), kept | moved, request.parts
+    for name, path, c, n in moved:
+        provider = providers[path]
+        others = [e for e in whole - {(name, path, c, n)} if e[1] == path]
+        if c and not (
+            provider.inventory[c].allows(n)
+            and n + sum(e[3] for e in others) <= provider.inventory[c].max_unit
+        ):
+            return False
+        if name is None:
+            if not brute_force._matches(request.traits, provider.traits + new.tree.traits):
+                return False
+        elif (
+            not brute_force._matches(parts[name].traits, provider.traits)
+            or sum(e[0] == name for e in whole) < parts[name].count
+            or (request.isolate and any(e[0] for e in others))
+            or (request.same_subtree and not brute_force._rooted([e[1] for e in whole if e[0]]))
+        ):
+            return False
+    return True
+
+
+def choices(new, tenant):
+    """What the tenant keeps, and every lawful way to place the rest."""
+    slots = {(p, c) for p, each in new.providers() for c in (None, *each.inventory)}
+    old = pieces(tenant.request, brute_force.flat(tenant.allocations), tenant.mappings)
+    kept = {each for each in old if each[1:3] in slots}
+    options = [[(name, p, c, n) for p, has in slots if has == c] for name, _, c, n in old - kept]
+    ways = {frozenset(each) for each in itertools.product(*options)}
+    return kept, [
+        way
+        for way in ways
+        if len(way | kept) == len(old) and keeps_rules(new, tenant.request, kept, way)
+    ]
+
+
+def within_capacity(new, kept, moved):
+    room = brute_force.flat(new.capacity())
+    for _, path, c, n in itertools.chain(*kept, *moved):
+        room[path, c] -= n
+    return all(room[path, c] >= 0 for _, path, c, _ in itertools.chain(*moved))
+
+
+def test_it_refuses_only_when_brute_force_finds_nothing_and_each_answer_is_valid():
+    outcomes = Counter()
+    for seed in range(1000):
+        rng = random.Random(seed)
+        old, new = random_tree(rng), random_tree(rng)
+        tenants = [random_tenant(rng, name, old) for name in "abcd"[: rng.randint(1, 4)]]
+        kept, ways = zip(*(choices(new, each) for each in tenants), strict=True)
+        fits = any(within_capacity(new, kept, each) for each in itertools.product(*ways))
+        answer = refit(new, tenants)
+        assert isinstance(answer, Misfit) != fits, seed
+        outcomes[fits] += bool(answer)
+        if not fits:
+            assert "bound" not in answer.reason, seed
+            continue
+        moved = []
+        for tenant, stays, lawful in zip(tenants, kept, ways, strict=True):
+            assert (tenant.id in answer) == (lawful != [frozenset()]), seed
+            allocations, mappings = answer.get(tenant.id, tenant[2:])
+            now = pieces(tenant.request, brute_force.flat(allocations), mappings)
+            assert stays <= now, seed
+            assert now - stays in lawful, seed
+            moved.append(now - stays)
+        assert within_capacity(new, kept, moved), seed
+    assert min(outcomes[True], outcomes[False]) > 200
