@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from reserver.compute import domain as xml
 from reserver.compute.disks import Disks
 from reserver.compute.driver import Found, Refusal
 from reserver.conf import Settings
 from reserver.errors import BadInput
+from reserver.fleet import capabilities
 from reserver.model.host import Host, Inventory, Provider, totals
 from reserver.model.orders import GuestState, Order
 
@@ -67,18 +69,21 @@ class LibvirtDriver:
     @_connected
     def discover(self, name: str) -> Host:
         """This machine, as a host of that name."""
-        _, memory_mb, cpus, *_ = self._connection.getInfo()
-        inventory = {
-            "VCPU": Inventory(cpus),
-            "MEMORY_MB": Inventory(memory_mb, min(self._settings.reserved_memory_mb, memory_mb)),
-            "DISK_GB": Inventory(self._disks.total_gb()),
-        }
-        cpu = [xml.host_cpu(self._connection.getCapabilities())]
+        text, reserved = self._connection.getCapabilities(), self._settings.reserved_memory_mb
+        cpu = [capabilities.host_cpu(text)]
         # Capabilities leave out what the CPU's model implies. Not every model can be expanded.
         with contextlib.suppress(self._libvirt.libvirtError):
             expand = self._libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES
             cpu.append(self._connection.baselineCPU(cpu, expand))
-        return Host(name, Provider("", inventory, xml.cpu_traits(*cpu)), cell=self._settings.cell)
+        if capabilities.nodes(text):
+            tree = capabilities.host(name, text, reserved, cpu).tree
+        else:
+            _, memory_mb, cpus, *_ = self._connection.getInfo()
+            memory = Inventory(memory_mb, min(reserved, memory_mb))
+            flat = {"VCPU": Inventory(cpus), "MEMORY_MB": memory}
+            tree = Provider("", flat, capabilities.cpu_traits(*cpu))
+        inventory = tree.inventory | {"DISK_GB": Inventory(self._disks.total_gb())}
+        return Host(name, replace(tree, inventory=inventory), cell=self._settings.cell)
 
     def batch(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -144,8 +149,8 @@ class LibvirtDriver:
             if not fresh and not disk.exists():
                 raise Refusal(f"the instance's disk {disk} is missing")
             if domain is None:
-                kvm = xml.has_kvm(self._connection.getCapabilities())
-                text = xml.definition(order, disk, kvm=kvm, network=self._settings.libvirt_network)
+                host_xml = self._connection.getCapabilities()
+                text = xml.definition(order, disk, host_xml, self._settings.libvirt_network)
                 if fresh:
                     size_gb = totals(order.allocations).get("DISK_GB")
                     self._disks.create(order.disk, order.image, size_gb)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from xml.etree import ElementTree
 
 import pytest
 
@@ -14,6 +15,7 @@ from reserver.compute.agent import Agent
 from reserver.compute.journal import Journal
 from reserver.compute.libvirt import LibvirtDriver
 from reserver.errors import BadInput, Unavailable
+from reserver.fleet import capabilities
 from reserver.model.orders import Guest
 from tests.integration.libvirt_host import libvirt_host_fixture  # noqa: F401
 from tests.unit.compute import rig
@@ -29,11 +31,14 @@ class Machine:
         self.ledger = rig.Ledger()
         driver = LibvirtDriver(settings)
         self.spec = driver.discover(name)
+        self.node = self.spec.tree.children[0]
         self.agent = Agent(name, {name: self.spec}, Journal(None), driver, self.ledger)
         self.agent.register()
 
     def obey(self, claim, state, version=1, resources=SMALL, **fields):
-        fields["allocations"] = {self.name: resources}
+        on_node = {k: v for k, v in resources.items() if k != "DISK_GB"}
+        rest = {k: v for k, v in resources.items() if k == "DISK_GB"}
+        fields["allocations"] = {self.name: rest, f"{self.name}/{self.node.name}": on_node}
         order = self.ledger.order(claim, state, version, host=self.name, **fields)
         return self.agent.obey([order])[0]
 
@@ -65,10 +70,12 @@ def disk_info(path):
 
 
 def test_it_finds_the_inventory(machine):
-    inventory = machine.spec.tree.inventory
-    assert inventory["VCPU"].capacity >= 1
-    assert inventory["MEMORY_MB"].capacity == inventory["MEMORY_MB"].total - 512
-    assert inventory["DISK_GB"].capacity >= 1
+    tree = machine.spec.tree
+    assert machine.node.name == "numa0"
+    assert machine.node.inventory["VCPU"].capacity >= 1
+    assert sum(each.inventory["MEMORY_MB"].reserved for each in tree.children) == 512
+    assert list(tree.inventory) == ["DISK_GB"]
+    assert tree.inventory["DISK_GB"].capacity >= 1
     assert machine.spec.cell == "east"
     if os.uname().machine == "x86_64":
         assert {"HW_ARCH_X86_64", "HW_CPU_X86_SSE2"} <= set(machine.spec.tree.traits)
@@ -93,6 +100,34 @@ def test_a_guest_is_paused_then_runs_then_is_gone(machine, libvirt_host, kind):
     assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
 
 
+def test_a_real_guest_is_bound_to_its_node(machine, libvirt_host):
+    machine.do("a", "running")
+    with libvirt_host.connect() as connection:
+        node = capabilities.nodes(connection.getCapabilities())[0]
+        live = ElementTree.fromstring(connection.lookupByName("reserver-a").XMLDesc())
+    assert live.find("numatune/memory").attrib == {"mode": "strict", "nodeset": "0"}
+    assert live.find("vcpu").get("cpuset")
+    pid = int(next(libvirt_host.folder.rglob("reserver-a.pid")).read_text())
+    assert os.sched_getaffinity(pid) <= set(node.cpus)
+
+
+def test_a_real_guest_starts_with_cells_of_its_own(settings, libvirt_host):
+    allocations = {"h": {"VCPU": 1, "MEMORY_MB": 32}, "h/numa0": {"VCPU": 1, "MEMORY_MB": 64}}
+    LibvirtDriver(settings).start(rig.Ledger().order("a", "running", 1, allocations=allocations))
+    assert libvirt_host.states() == {"a": "running"}
+    with libvirt_host.connect() as connection:
+        live = ElementTree.fromstring(connection.lookupByName("reserver-a").XMLDesc())
+    assert [each.get("memory") for each in live.iter("cell")] == ["32768", "65536"]
+
+
+def test_it_finds_each_node_of_libvirts_test_host(settings):
+    host = LibvirtDriver(dataclasses.replace(settings, libvirt_uri="test:///default")).discover("h")
+    assert {path: each for path, each in host.capacity().items() if path != "h"} == {
+        "h/numa0": {"VCPU": 8, "MEMORY_MB": 2048 - 170},
+        "h/numa1": {"VCPU": 8, "MEMORY_MB": 4096 - 342},
+    }
+
+
 def test_a_lost_journal_is_rebuilt_whatever_the_names(machine, settings, libvirt_host):
     name = "</title><x a='&\"> \x00\x1b[31m\n\ufffe é"
     machine.do("a", "running", name=name, instance=name)
@@ -102,9 +137,9 @@ def test_a_lost_journal_is_rebuilt_whatever_the_names(machine, settings, libvirt
 
     reborn = Machine(settings)
     assert reborn.ledger.registered[0][0].guests == (Guest("a", name, "running"),)
-    cpus = reborn.spec.tree.inventory["VCPU"].capacity
+    cpus = reborn.node.inventory["VCPU"].capacity
     answer = reborn.obey("b", "prepared", resources=SMALL | {"VCPU": cpus})
-    assert answer.reason == f"its own books have {cpus - 1} of {cpus} VCPU free"
+    assert f"its own books have {cpus - 1} of {cpus} VCPU free" in answer.reason
     assert Machine(settings, "neighbour").guests() == ()
 
 
