@@ -32,6 +32,11 @@ COMMANDS = {
     "host disable": "hosts:Disable",
     "fleet import": "fleet:Import",
     "fleet export": "fleet:Export",
+    "quota set": "quota:Set",
+    "quota show": "quota:Show",
+    "flavor import": "flavors:Import",
+    "flavor list": "flavors:List",
+    "flavor show": "flavors:Show",
     "audit": "admin:Audit",
     "db upgrade": "admin:Upgrade",
 }

@@ -1,11 +1,12 @@
-"""Reservations and instances, laid out for an operator."""
+"""Reservations, instances and imports, laid out for an operator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from reserver.cmd import wording
 from reserver.cmd.screen import Column, Screen
 from reserver.model.host import totals
-from reserver.model.views import Instance, Reservation, Waiting
+from reserver.model.views import Imported, Instance, Reservation, Waiting
 
 
 def reservation(screen: Screen, one: Reservation) -> None:
@@ -127,7 +128,8 @@ def instances(screen: Screen, found: Sequence[Instance], title: str = "") -> Non
     )
 
 
-def instance(screen: Screen, one: Instance) -> None:
+def instance(screen: Screen, one: Instance, tree: Sequence[str] = ()) -> None:
+    """`tree` is the paths of its host's providers, if they are known."""
     screen.heading(f"Instance {one.id}")
     screen.fields(
         [
@@ -141,18 +143,49 @@ def instance(screen: Screen, one: Instance) -> None:
         ]
     )
     serving = (path for paths in one.mappings.values() for path in paths)
+    own = sorted({*one.allocations, *serving})
     screen.table(
         [Column("provider"), Column("parts", spare=True), Column("resources", "prose")],
         [
             (
-                path,
+                branch,
                 ", ".join(part for part, paths in one.mappings.items() if path in paths),
                 wording.amounts(one.allocations.get(path, {})),
             )
-            for path in sorted({*one.allocations, *serving})
+            for path, branch in _branches([*tree, *own] if own else [])
         ],
         "Allocations",
     )
+
+
+def imported(screen: Screen, result: Imported, noun: str) -> None:
+    add, change = ("Would add", "change") if result.dry_run else ("Added", "changed")
+    screen.say(
+        f"{add} {wording.counted(len(result.added), noun)} and {change} "
+        f"{len(result.changed):,}; {result.unchanged:,} unchanged."
+    )
+    screen.fields(
+        [("new", wording.some(result.added, 10)), ("changed", wording.some(result.changed, 10))]
+    )
+
+
+def _branches(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each path and its ancestors, with its line of a drawing. ASCII suits every locale."""
+    roots: dict[str, Any] = {}
+    for path in paths:
+        level = roots
+        for name in path.split("/"):
+            level = level.setdefault(name, {})
+
+    def below(path: str, children: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:
+        for number, (name, more) in enumerate(children.items(), 1):
+            fork, stem = ("`- ", "   ") if number == len(children) else ("|- ", "|  ")
+            yield f"{path}/{name}", indent + fork + name
+            yield from below(f"{path}/{name}", more, indent + stem)
+
+    for root, children in roots.items():
+        yield root, root
+        yield from below(root, children, "")
 
 
 def _by_name(one: Instance) -> tuple[str, str, int, str]:

@@ -1,10 +1,12 @@
 """The `instance` commands."""
 
+import contextlib
 from argparse import ArgumentParser
 
 from reserver.cmd import arguments, describe
 from reserver.cmd.command import Args, Command, note
 from reserver.cmd.screen import Screen
+from reserver.errors import ReserverError
 from reserver.model.views import Instance
 
 
@@ -32,7 +34,7 @@ class List(Command):
 
 
 class Show(Command):
-    """Show an instance and what it takes from each provider."""
+    """Show an instance, and draw where it sits in its host."""
 
     view = Instance
 
@@ -43,7 +45,12 @@ class Show(Command):
         self.emit(self.client.instance_show(args.id, project=args.project))
 
     def describe(self, screen: Screen, result: Instance) -> None:
-        describe.instance(screen, result)
+        tree: list[str] = []
+        if result.host and result.allocations:
+            # The instance can be shown from the ledger alone, while the workers are down.
+            with contextlib.suppress(ReserverError):
+                tree = [each.path for each in self.client.host_show(result.host).providers]
+        describe.instance(screen, result, tree)
 
 
 class Release(Command):

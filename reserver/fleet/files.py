@@ -1,4 +1,4 @@
-"""Fleet files and request files. Every error begins with the file's name; `-` is standard input."""
+"""Fleet, flavor and request files. Each error begins with the file's name; `-` is stdin."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ from reserver.errors import BadInput
 from reserver.fleet import strict_json
 from reserver.fleet.text import Source, label, read_text
 from reserver.model import checks, limits
+from reserver.model.flavor import parse_flavors
 from reserver.model.host import parse_fleet
 from reserver.model.request import parse_request
 
@@ -23,6 +24,14 @@ def read_fleet(path: Source) -> dict[str, Any]:
         fleet = _read_mapping(path, limits.FILE_BYTES, "hosts")
         parse_fleet(fleet)
     return fleet
+
+
+def read_flavors(path: Source) -> dict[str, Any]:
+    """The content of a flavor file, checked."""
+    with named(label(path)):
+        flavors = _read_mapping(path, limits.FILE_BYTES, "flavors")
+        parse_flavors(flavors)
+    return flavors
 
 
 def read_request(path: Source) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+"""The `flavor` commands."""
+
+from argparse import ArgumentParser
+
+import msgspec
+
+from reserver.cmd import describe, wording
+from reserver.cmd.command import Args, Command, note
+from reserver.cmd.screen import Column, Screen
+from reserver.fleet import files
+from reserver.model.flavor import FIELDS
+from reserver.model.request import Request
+from reserver.model.views import Flavor, Imported
+
+
+class Import(Command):
+    """Add or update the flavors of a file, all or none.
+
+    Flavors that the file does not name are left alone. The smallest file is:
+
+      flavors:
+        - name: small
+          resources: {VCPU: 2, MEMORY_MB: 4096}
+    """
+
+    view = Imported
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("file", metavar="FILE", help="YAML or JSON, or - for standard input")
+        parser.add_argument("--dry-run", action="store_true", help="only say what would change")
+
+    def take_action(self, args: Args) -> None:
+        flavors = files.read_flavors(args.file)
+        self.emit(self.client.flavor_import(flavors, dry_run=args.dry_run))
+
+    def describe(self, screen: Screen, result: Imported) -> None:
+        describe.imported(screen, result, "flavor")
+
+
+class List(Command):
+    """List the flavors, with what one instance of each takes in all."""
+
+    view = Flavor
+
+    def take_action(self, args: Args) -> None:
+        found = self.client.flavor_list()
+        self.emit(found)
+        if not found:
+            note("No flavors yet. Add some with: reserver flavor import FILE")
+
+    def describe(self, screen: Screen, result: list[Flavor]) -> None:
+        screen.table(
+            [
+                Column("name"),
+                Column("resources", "prose"),
+                Column("parts", spare=True),
+                Column("traits", "prose"),
+            ],
+            [
+                (flavor.name, wording.amounts(r.size()), ", ".join(r.parts), " ".join(r.traits))
+                for flavor, r in zip(result, map(_request, result), strict=True)
+            ],
+        )
+
+
+class Show(Command):
+    """Show what a flavor asks for."""
+
+    view = Flavor
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("name", metavar="NAME", help="the flavor's name")
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.flavor_show(args.name))
+
+    def describe(self, screen: Screen, result: Flavor) -> None:
+        request = _request(result)
+        screen.heading(f"Flavor {result.name}")
+        screen.fields(
+            [
+                ("resources", wording.amounts(request.resources)),
+                ("traits", " ".join(request.traits)),
+                ("same subtree", "; ".join(map(", ".join, request.same_subtree))),
+                ("isolate", "yes" if request.isolate else None),
+            ]
+        )
+        screen.table(
+            [
+                Column("part"),
+                Column("count"),
+                Column("resources", "prose"),
+                Column("traits", "prose"),
+            ],
+            [
+                (name, str(part.count), wording.amounts(part.resources), " ".join(part.traits))
+                for name, part in request.parts.items()
+            ],
+            "Parts",
+        )
+
+
+def _request(flavor: Flavor) -> Request:
+    # A newer worker may give fields that this version lacks.
+    return msgspec.convert({k: v for k, v in flavor.request.items() if k in FIELDS}, Request)
