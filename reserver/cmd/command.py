@@ -7,6 +7,7 @@ import contextlib
 import functools
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -139,6 +140,14 @@ class Command(command.Command):
     def emit_each(self, results: Sequence[View]) -> None:
         """One object for one ID, and an array for several."""
         self.emit(results[0] if len(results) == 1 else list(results))
+
+    def note_if_slow(self, what: str, seconds: float = 5) -> None:
+        """Say what the command waits for, if it is still waiting by then."""
+        text = f"Still waiting for {what}. Ctrl-C stops only the waiting; see reserver list."
+        timer = threading.Timer(seconds, note, [text])
+        timer.daemon = True
+        self._open.callback(timer.cancel)
+        timer.start()
 
     def note_if_simulated(self) -> None:
         """Call it last, so that an error stays the only line."""

@@ -42,6 +42,7 @@ class Boot(_Asking):
 
     def take_action(self, args: Args) -> int:
         request = arguments.request_from(args)
+        self.note_if_slow("room or a host")
         result = self.client.boot(request, wait=args.wait)
         self.emit(result)
         self.note_if_simulated()
@@ -59,6 +60,7 @@ class Reserve(_Asking):
 
     def take_action(self, args: Args) -> int:
         request = arguments.request_from(args)
+        self.note_if_slow("room or a host")
         result = self.client.reserve(request, wait=args.wait)
         self.emit(result)
         return _status([result])
@@ -75,13 +77,17 @@ class _Driving(_Reserving):
     def drive(self, args: Args) -> list[Reservation]:
         # Look all of them up first, so that a mistyped one changes nothing.
         ids = [self.client.show(each, project=args.project).id for each in args.ids]
+        self.note_if_slow("a host")
         results = [self.step(each, args.wait) for each in ids]
         self.emit_each(results)
         return results
 
     def take_action(self, args: Args) -> int:
         results = self.drive(args)
-        self.note_if_simulated()
+        if late := [one.key or one.id for one in results if one.state in _GIVEN_UP]:
+            note(f"Reverted: {', '.join(late)}.")
+        else:
+            self.note_if_simulated()
         return _status(results)
 
 

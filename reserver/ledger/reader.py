@@ -116,6 +116,13 @@ class Reader:
     def due_reservations(self, now: int, limit: int) -> list[str]:
         return self._ids(sa.select(_r.id).where(_r.due_at <= now).order_by(_r.due_at).limit(limit))
 
+    def queued(self, limit: int) -> list[ReservationRecord]:
+        """Those that wait for room, oldest first."""
+        waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
+        rows = self._connection.execute(_ALL[ReservationRecord].where(*waiting).limit(limit))
+        # Sorted here: the database would walk the whole table in that order to find these few.
+        return sorted(codec.decode(ReservationRecord, rows), key=lambda each: each.serial)
+
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""
         due = sa.select(_c.instance_id).where(_c.due_at <= now).order_by(_c.due_at)

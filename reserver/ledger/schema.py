@@ -30,6 +30,7 @@ reservations = sa.Table(
     sa.Column("key", _NAME),
     _needs("kind", _WORD),
     _needs("request", _JSON),
+    sa.Column("flavored", _JSON),
     _needs("goal", _WORD),
     _needs("serial", sa.BigInteger),
     _needs("created_at", sa.BigInteger),
@@ -125,6 +126,14 @@ groups = sa.Table(
     _needs("rule", _JSON),
 )
 
+flavors = sa.Table(
+    "flavors",
+    metadata,
+    sa.Column("id", _NAME, primary_key=True),
+    _needs("size", _JSON),
+    _needs("rev", sa.BigInteger),
+)
+
 agents = sa.Table(
     "agents",
     metadata,
@@ -149,6 +158,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.ClaimRecord: claims,
     records.HostRecord: hosts,
     records.GroupRecord: groups,
+    records.FlavorRecord: flavors,
     records.AgentRecord: agents,
 }
 

@@ -14,7 +14,17 @@ from reserver.model.records import AgentRecord, Gate, HostRecord, Record, Reserv
 Row = dict[str, Any] | msgspec.Struct
 Given = dict[str, sa.ColumnElement[Any]]
 
-_NEVER_UPDATED = {"id", "project", "key", "kind", "request", "serial", "created_at", "number"}
+_NEVER_UPDATED = {
+    "id",
+    "project",
+    "key",
+    "kind",
+    "request",
+    "flavored",
+    "serial",
+    "created_at",
+    "number",
+}
 _BIG = sa.BigInteger()
 
 

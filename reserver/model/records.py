@@ -37,7 +37,8 @@ class ReservationRecord(Record, kw_only=True):
     project: str
     key: str | None
     kind: str
-    request: Request
+    request: Request  # as it was sent
+    flavored: Request | None = None  # with its flavor applied, if it names one
     goal: str
     serial: int  # its place in the order of arrival
     created_at: int
@@ -54,6 +55,10 @@ class ReservationRecord(Record, kw_only=True):
     # When anyone may take it: the end of the lease, or of its parking. None once it has ended.
     due_at: int | None = None
     rev: int = 0
+
+    @property
+    def spec(self) -> Request:
+        return self.flavored or self.request
 
 
 class InstanceRecord(Record, kw_only=True):
@@ -134,6 +139,13 @@ class HostRecord(Gate, kw_only=True):
 class GroupRecord(Gate, kw_only=True):
     project: str
     rule: Group
+
+
+class FlavorRecord(Record, kw_only=True):
+    """Its id is the flavor's name."""
+
+    size: Request
+    rev: int
 
 
 class AgentRecord(Record, kw_only=True):

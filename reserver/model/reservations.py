@@ -29,6 +29,14 @@ def undecided(reservation: ReservationRecord) -> bool:
     return reservation.state not in ("reverting", *ENDED)
 
 
+def queued(reservation: ReservationRecord) -> bool:
+    return reservation.state == "pending" and reservation.owner is None
+
+
+def queue_end(reservation: ReservationRecord) -> int:
+    return reservation.created_at + round((reservation.request.queue_for or 0) * 1000)
+
+
 def overdue(reservation: ReservationRecord, now: int) -> bool:
     return reservation.expires_at is not None and reservation.expires_at <= now
 
@@ -55,7 +63,10 @@ def take(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> No
 
 
 def park(reservation: ReservationRecord) -> None:
+    assert reservation.expires_at is not None
     reservation.owner, reservation.due_at = None, reservation.expires_at
+    if reservation.state == "pending":
+        reservation.due_at = min(reservation.expires_at, queue_end(reservation))
 
 
 def raise_goal(reservation: ReservationRecord, goal: str, now: int, by: str) -> None:

@@ -11,10 +11,11 @@ import msgspec
 from reserver.errors import BadInput
 from reserver.ledger.store import Ledger
 from reserver.model import checks, ids, limits, views
+from reserver.model.flavor import parse_flavors
 from reserver.model.host import parse_fleet
-from reserver.model.request import parse_request
+from reserver.model.request import DEFAULT_PROJECT, Request, parse_request
 from reserver.model.states import RESERVATION
-from reserver.worker import admission, audit, describe, hosts, queries
+from reserver.worker import admission, audit, catalogue, describe, hosts, queries
 from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked
 from reserver.worker.timing import Timing
 
@@ -69,8 +70,7 @@ class Api:
         """Raise what `submit` would, and change nothing."""
         named = _parse_all(requests, checks.whole(first, "first"))
         for each in self._ledger.read(lambda reader: admission.look_up(reader, named)):
-            if isinstance(each, BadInput):
-                raise each
+            admission.passed(each)
 
     def submit(self, requests: builtins.list[Any], token: Name | None = None) -> builtins.list[str]:
         """Boot them all, and give their ids once they are placed or refused."""
@@ -115,6 +115,16 @@ class Api:
         return self._ledger.read(
             lambda r: queries.reservations(r, r.reservation_ids(after, limit, **filters), timing)
         )
+
+    def explain(self, request: Any) -> views.Explanation:
+        spec = self._spec(request)
+        return self._on_loop(lambda bookings: bookings.explain(spec))
+
+    def capacity(self, request: Any, by: Name | None = None) -> views.Capacity:
+        if by not in (None, "cell", "zone", "rack"):
+            raise BadInput(f"by: expected cell, zone or rack, got {by!r}")
+        spec = self._spec(request)
+        return self._on_loop(lambda bookings: bookings.capacity(spec, by))
 
     def instance_list(
         self,
@@ -165,8 +175,33 @@ class Api:
         self._ledger.decide(lambda reader: hosts.set_disabled(reader, name, True, reason))
         return self.host_show(name)
 
+    def quota_set(self, project: Name, limits: Any) -> views.Quota:
+        change = catalogue.quota_change(checks.name(project, "project"), limits)
+        self._ledger.write([change])
+        return self.quota_show(project)
+
+    def quota_show(self, project: Name = DEFAULT_PROJECT) -> views.Quota:
+        return self._ledger.read(lambda reader: catalogue.quota(reader, project))
+
+    def flavor_import(self, flavors: Any, dry_run: bool = False) -> views.Imported:
+        parsed = parse_flavors(flavors)
+        return self._ledger.decide(lambda r: catalogue.import_flavors(r, parsed, dry_run))
+
+    def flavor_list(self) -> builtins.list[views.Flavor]:
+        return self._ledger.read(catalogue.flavors)
+
+    def flavor_show(self, name: Name) -> views.Flavor:
+        return self._ledger.read(lambda reader: catalogue.flavor(reader, name))
+
     def audit(self) -> views.Audit:
         return views.Audit(tuple(self._ledger.read(audit.findings)))
+
+    def _spec(self, raw: Any) -> Request:
+        """The request with its flavor applied, whether or not its key has been used."""
+        named = [("request", msgspec.structs.replace(parse_request(raw), key=None))]
+        spec = admission.passed(self._ledger.read(lambda r: admission.look_up(r, named))[0])
+        assert isinstance(spec, Request)
+        return spec
 
     def _reservation_id(self, text: str, project: str | None) -> str:
         return self._ledger.read(lambda reader: queries.reservation_id(reader, text, project))

@@ -4,18 +4,20 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
-from reserver.errors import BadInput, NotFound, Refused
-from reserver.model import claims, ids, reservations
+from reserver.errors import BadInput, NotFound, Refused, Unavailable
+from reserver.model import claims, ids, limits, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ReservationRecord
 from reserver.model.request import Request
-from reserver.worker import admission, waiting
+from reserver.worker import admission, advice, waiting
 from reserver.worker.desk import File
 from reserver.worker.job import Job
 from reserver.worker.loop import Batch
+from reserver.worker.round import first_wish
 from reserver.worker.runner import Runner
 from reserver.worker.timing import ms
 
+_SHORT_QUEUE = 200  # a longer one is not looked through for each newcomer
 _POLL_SECONDS = (0.01, 0.25)  # at first, and at most
 
 
@@ -23,7 +25,7 @@ class Bookings:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._tools = runner, runner.tools
         self._desk, self._loop = runner.tools.desk, runner.loop
-        self._look_up: Batch[admission.Named, str | BadInput | None] = runner.loop.batch(
+        self._look_up: Batch[admission.Named, admission.Verdict] = runner.loop.batch(
             lambda named: runner.ledger.read(lambda reader: admission.look_up(reader, named))
         )
 
@@ -32,12 +34,13 @@ class Bookings:
         ids, todo = list(ids), list(range(len(named)))
         _refuse_clashing_keys(named)
         while todo:
-            found = self._look_up.many([named[i] for i in todo])
-            for each in found:
-                if isinstance(each, BadInput):
-                    raise each
-            new = [i for i, id in zip(todo, found, strict=True) if id is None]
-            cases = [self._new_case(ids[i], named[i][1], goal) for i in new]
+            found = [admission.passed(v) for v in self._look_up.many([named[i] for i in todo])]
+            new = {
+                i: spec for i, spec in zip(todo, found, strict=True) if isinstance(spec, Request)
+            }
+            if queuing := sum(bool(spec.queue_for) for spec in new.values()):
+                self._let_the_queue_go_first(queuing)
+            cases = [self._new_case(ids[i], named[i][1], spec, goal) for i, spec in new.items()]
             stored = self._desk.write.many([case.change() for case in cases])
             for case, written in zip(cases, stored, strict=True):
                 if written:
@@ -64,7 +67,10 @@ class Bookings:
             reservation = case.reservation
             reservations.raise_goal(reservation, goal, now, self._tools.name)
             # A live owner finds the new goal when its next write fails its guard.
-            parked = reservation.owner is None and reservation.state != reservation.goal
+            parked = reservation.owner is None and reservation.state not in (
+                reservation.goal,
+                "pending",
+            )
             return reservation.due_at is not None and (parked or reservation.due_at <= now)
 
         self._runner.take(self._desk.open(id), raise_goal)
@@ -83,7 +89,7 @@ class Bookings:
             if reservations.overdue(reservation, now):
                 return True  # too late: its flow reverts it
             if reservations.undecided(reservation):
-                parked = reservation.owner is None and reservation.due_at == reservation.expires_at
+                parked = reservation.owner is None and (reservation.due_at or 0) > now
                 reservation.expires_at = now + ms(ttl)
                 if parked:
                     reservations.park(reservation)
@@ -125,9 +131,21 @@ class Bookings:
         if booked is None:
             self._release_hold(file.case.instances[instance_id].reservation_id, seconds)
             return self.release(instance_id, seconds)
-        ended = self._loop.spawn(lambda: self._tools.courier.deliver(file, booked))
-        self._loop.wait(ended, seconds)
+
+        def drop() -> None:
+            self._tools.courier.deliver(file, booked)
+            self._runner.queue.look()
+
+        self._loop.wait(self._loop.spawn(drop), seconds)
         return self._desk.open_instance(instance_id).case
+
+    def explain(self, spec: Request) -> views.Explanation:
+        wish = first_wish(spec)
+        return self._tools.placer.rehearse([wish], functools.partial(advice.explain, wish))
+
+    def capacity(self, spec: Request, by: str | None) -> views.Capacity:
+        wish = first_wish(spec)
+        return self._tools.placer.rehearse([wish], functools.partial(advice.capacity, wish, by))
 
     def wait(self, ids: Sequence[str], seconds: float) -> list[tuple[Case, bool]]:
         """Each reservation, and whether it has its outcome; once all have, or the time is up."""
@@ -160,19 +178,27 @@ class Bookings:
             cases[id] = case
         return cases
 
-    def _new_case(self, id: str, request: Request, goal: str) -> Case:
+    def _let_the_queue_go_first(self, newcomers: int) -> None:
+        queue = self._runner.queue
+        queue.look(now=queue.length < _SHORT_QUEUE)
+        if queue.length + newcomers > limits.QUEUED:
+            raise Unavailable(f"{limits.QUEUED} requests already wait for room; try again later")
+
+    def _new_case(self, id: str, request: Request, spec: Request, goal: str) -> Case:
         now, tools = self._desk.now(), self._tools
+        ttl = ms(request.ttl) if request.ttl else tools.timing.ttl_ms
         reservation = ReservationRecord(
             id=id,
             project=request.project,
             key=request.key,
             kind="boot",
             request=request,
+            flavored=spec if request.flavor else None,
             goal=goal,
             serial=ids.serial(now),
             created_at=now,
             since=now,
-            expires_at=now + (ms(request.ttl) if request.ttl else tools.timing.ttl_ms),
+            expires_at=now + round((request.queue_for or 0) * 1000) + ttl,
         )
         reservations.note(reservation, now, tools.name, "accepted")
         reservations.take(reservation, now, tools.name, tools.timing.lease_ms)

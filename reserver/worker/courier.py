@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -12,6 +13,8 @@ from reserver.model.records import ClaimRecord, Route
 from reserver.worker.desk import Desk, File
 from reserver.worker.loop import Loop, Signal
 from reserver.worker.timing import Timing
+
+LOG = logging.getLogger(__name__)
 
 _ORDERS_IN_A_MESSAGE = 500
 _QUICK_RESENDS = 2  # an order of an old epoch is sent again at once, this many times
@@ -36,6 +39,9 @@ class Parcel:
         reply = self.replies.get(claim.id)
         return reply if isinstance(reply, Answer) and reply.outcome != "stale" else None
 
+    def reached(self, claim: ClaimRecord) -> bool:
+        return isinstance(self.replies.get(claim.id), Answer)
+
     def problem(self, claim: ClaimRecord) -> str:
         """Why there is no answer."""
         reply = self.replies.get(claim.id, "no answer")
@@ -49,6 +55,7 @@ class Parcel:
 class Courier:
     def __init__(self, desk: Desk, loop: Loop, link: Link, timing: Timing) -> None:
         self._desk, self._loop, self._link, self._timing = desk, loop, link, timing
+        self._unheard: set[str | None] = set()  # agents, so that an outage is logged once
         self._post = loop.batch(self._send_all)
 
     def send(self, case: Case, to_order: Iterable[ClaimRecord]) -> Parcel:
@@ -90,7 +97,7 @@ class Courier:
             if answer := parcel.answer(claim):
                 claims.answered(case, claim, answer, now)
             if claim.due_at is not None and order.version == claim.version:
-                stale = answer is None and isinstance(parcel.replies.get(claim.id), Answer)
+                stale = answer is None and parcel.reached(claim)
                 quick = stale and claim.resends < _QUICK_RESENDS
                 claim.due_at = now if quick else now + self._timing.back_off_ms(claim.resends)
                 claim.resends += 1
@@ -112,6 +119,14 @@ class Courier:
 
     def _replied(self, sent: list[tuple[Route, Order, Parcel]], reply: list[Answer] | str) -> None:
         def hand_out() -> None:
+            agent = sent[0][0].agent
+            if not isinstance(reply, str):
+                if agent in self._unheard:
+                    self._unheard.remove(agent)
+                    LOG.info("agent %s answers again", agent)
+            elif agent not in self._unheard:
+                self._unheard.add(agent)
+                LOG.warning("orders for host %s go unanswered: %s", sent[0][1].host, reply)
             for index, (_, order, parcel) in enumerate(sent):
                 parcel.replies[order.claim] = reply if isinstance(reply, str) else reply[index]
                 if len(parcel.replies) == len(parcel.orders):

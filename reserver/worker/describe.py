@@ -44,14 +44,16 @@ def instance(case: Case, record: InstanceRecord) -> views.Instance:
     home = next((each for each in claims if each.state not in GIVEN_UP), None)
     # One that has ended still says where it was.
     host = home.host if home else None if record.live or not claims else claims[-1].host
-    route = case.routes.get(host or "")
+    route, reason = case.routes.get(host or ""), record.reason
+    if record.state == "released" and (owed := [c.host for c in claims if c.state == "dropping"]):
+        reason = f"{owed[0]} has not answered yet, and its share stays counted until it does"
     return views.Instance(
         id=record.id,
         name=record.name,
         project=record.project,
         reservation=record.reservation_id,
         state=record.state,
-        reason=record.reason,
+        reason=reason,
         host=host,
         cell=route.cell if route else None,
         allocations=home.allocations if home else {},

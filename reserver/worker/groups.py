@@ -26,6 +26,15 @@ class Membership:
         most = f", at most {has.max_per_domain} in each" if has.max_per_domain else ""
         return f"group {rule.name!r} already has the policy {has.policy} by {has.domain}{most}"
 
+    def closed(self, rule: Group) -> str | None:
+        """Why it takes no new member, wherever that would go."""
+        if rule.policy == "affinity" and len(self.members) > 1:
+            return (
+                f"The affinity group {rule.name!r} is in more than one {rule.domain}: it is being "
+                "moved, or must be moved together, before it can grow."
+            )
+        return self.conflict(rule)
+
     def join(self, request: Request, domains: list[str], change: Change) -> None:
         rule, record = request.group, self._record
         assert rule is not None

@@ -1,12 +1,14 @@
 """Changes to the fleet. Each function is a decision for `Ledger.decide`."""
 
+import collections
+
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
 from reserver.model import charges, ids, views
 from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.host import Host
-from reserver.model.records import HostRecord
+from reserver.model.records import ClaimRecord, HostRecord
 from reserver.worker.queries import host_record
 
 
@@ -34,7 +36,7 @@ def import_fleet(reader: Reader, hosts: list[Host], dry_run: bool) -> tuple[Chan
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
     upheaved = {h.name: h for h in changed if _upheaves(records[h.name].spec(), h)}
     case = reader.case_of({claim.instance_id for claim in reader.live_claims(upheaved)})
-    _carry_claims(case, upheaved)
+    _carry_claims(case, upheaved, reader.now())
     change = case.change()
     change.unguarded = ("",)  # an import records what is, even past a ceiling
     for host in added:
@@ -83,19 +85,40 @@ def _update(change: Change, record: HostRecord, host: Host, alone: bool) -> None
     change.passages.pop((HostRecord, host.name), None)
 
 
-def _carry_claims(case: Case, hosts: dict[str, Host]) -> None:
+def _carry_claims(case: Case, hosts: dict[str, Host], now: int) -> None:
+    by_host = collections.defaultdict(list)
     for claim in case.all_claims():
-        host = hosts.get(claim.host)
-        if host is None or claim.state == "dropped":
-            continue
-        instance, capacity = case.instances[claim.instance_id], host.capacity()
-        for path, resources in claim.allocations.items():
-            if missing := resources.keys() - capacity.get(path, {}).keys():
-                raise Refused(
-                    f"{min(missing)} on {path!r} cannot be removed: "
-                    f"instance {instance.name!r} ({instance.id}) uses it"
-                )
-        if rule := instance.spec.group:
-            claim.domain = host.domain(rule.domain)
-            scope = charges.GROUP + charges.group_id(instance.spec)
-            case.extra.ceilings[scope, claim.domain] = rule.ceiling or charges.UNLIMITED
+        if claim.host in hosts and claim.state != "dropped":
+            by_host[claim.host].append(claim)
+    for name, claims in by_host.items():
+        _reshape(case, hosts[name], claims, now)
+        for claim in claims:
+            spec = case.instances[claim.instance_id].spec
+            if spec.group and claim.domain is not None:
+                claim.domain = hosts[name].domain(spec.group.domain)
+                counter = (charges.GROUP + charges.group_id(spec), claim.domain)
+                case.extra.ceilings[counter] = spec.group.ceiling or charges.UNLIMITED
+
+
+def _reshape(case: Case, host: Host, claims: list[ClaimRecord], now: int) -> None:
+    from reserver.scheduler.reshape import Misfit, Tenant, refit
+
+    by_id = {each.id: each for each in claims if each.allocations}
+    tenants = [
+        Tenant(id, case.instances[each.instance_id].spec, each.allocations, each.mappings)
+        for id, each in by_id.items()
+    ]
+    moved = refit(host, tenants)
+    if isinstance(moved, Misfit):
+        instance = case.instances[by_id[moved.id].instance_id]
+        raise Refused(
+            f"instance {instance.name!r} ({instance.id}) would not fit in the new tree of "
+            f"{host.name!r}: {moved.reason}"
+        )
+    for id, (allocations, mappings) in moved.items():
+        claim = by_id[id]
+        claim.allocations, claim.mappings = allocations, mappings
+        # A newer order, so that the agent's books follow too.
+        claim.version += 1
+        if claim.state in ("prepared", "running"):
+            claim.due_at = now

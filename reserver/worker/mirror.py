@@ -7,6 +7,7 @@ from reserver.ledger.reader import Reader
 from reserver.model import charges, condition
 from reserver.model.records import AgentRecord, HostRecord, Route
 from reserver.scheduler.snapshot import Snapshot
+from reserver.worker.timing import Timing
 
 _CHUNK = 2000
 # A transaction is stamped before it commits. Most commit within this; the checksum finds the rest.
@@ -20,10 +21,10 @@ class Mirror:
     ledger's, no write has been missed, in whatever order they committed.
     """
 
-    def __init__(self, down_ms: int | None) -> None:
+    def __init__(self, timing: Timing) -> None:
         self.snapshot = Snapshot()
         self.routes: dict[str, Route] = {}
-        self._down_ms = down_ms
+        self._down_ms, self._late_ms = timing.down_ms, timing.late_ms
         self._revs: dict[str, int] = {}
         self._rev_sum = 0
         self._doubted: set[str] = set()
@@ -32,7 +33,8 @@ class Mirror:
         self._barred: dict[str, str] = {}
         self._avoided: dict[str, int] = {}
         self._served: dict[str | None, set[str]] = collections.defaultdict(set)
-        self._agents: dict[str | None, tuple[bool, float | None]] = {}
+        self._agents: dict[str | None, tuple[bool, bool, float | None]] = {}  # silent, late, load
+        self._suspected: dict[str | None, int] = {}  # cells, and since when
 
     @property
     def in_doubt(self) -> bool:
@@ -49,6 +51,12 @@ class Mirror:
         for host in hosts:
             if self._revs.get(host):
                 self._set_rev(host, self._revs[host] + 1)
+
+    def suspect(self, cell: str, now: int) -> None:
+        """Rank the cell's hosts last, until one of its agents reports."""
+        if cell not in self._suspected:
+            self._suspected[cell] = now
+            self._judge_cell(cell)
 
     def refresh(self, reader: Reader, exact: bool) -> bool:
         """Catch up, and say whether the snapshot is now known to be exact."""
@@ -123,14 +131,26 @@ class Mirror:
 
     def _follow_agents(self, agents: dict[str, AgentRecord], now: int) -> None:
         for name, agent in agents.items():
-            state = (condition.silent(agent, now, self._down_ms), agent.load)
+            late = self._down_ms is not None and now - agent.seen_at > self._late_ms
+            state = (condition.silent(agent, now, self._down_ms), late, agent.load)
             if self._agents.get(name) != state:
                 self._agents[name] = state
                 for host in self._served[name]:
                     self._judge(host)
+            if self._suspected and agent.seen_at > min(self._suspected.values()):
+                for cell in {self.routes[host].cell for host in self._served[name]}:
+                    if cell in self._suspected and agent.seen_at > self._suspected[cell]:
+                        del self._suspected[cell]
+                        self._judge_cell(cell)
+
+    def _judge_cell(self, cell: str | None) -> None:
+        for host, route in self.routes.items():
+            if route.cell == cell:
+                self._judge(host)
 
     def _judge(self, host: str) -> None:
-        unheard = (self._down_ms is not None, None)
-        silent, load = self._agents.get(self.routes[host].agent, unheard)
+        route, unheard = self.routes[host], (self._down_ms is not None, False, None)
+        silent, late, load = self._agents.get(route.agent, unheard)
         status = self._barred.get(host) or ("silent" if silent else "up")
-        self.snapshot.set_condition(host, status, host in self._avoided, load)
+        avoided = late or host in self._avoided or route.cell in self._suspected
+        self.snapshot.set_condition(host, status, avoided, load)

@@ -14,11 +14,14 @@ from reserver.errors import NotFound, Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model import reservations
 from reserver.model.case import Case
+from reserver.worker.boot import BootJob
 from reserver.worker.courier import Courier, Link
 from reserver.worker.desk import Desk, File
-from reserver.worker.job import Job, Tools
+from reserver.worker.job import Job
+from reserver.worker.lease import Tools
 from reserver.worker.loop import Loop, Signal
 from reserver.worker.placer import Placer
+from reserver.worker.queue import Queue
 from reserver.worker.timing import Timing
 
 LOG = logging.getLogger(__name__)
@@ -40,9 +43,10 @@ class Runner:
         self.ledger = ledger
         self.loop = loop = Loop(ledger.monotonic)
         desk = Desk(ledger, loop)
-        placer = Placer(ledger, loop, settings, timing.down_ms)
+        placer = Placer(ledger, loop, settings, timing)
         self.tools = Tools(name, timing, loop, desk, placer, Courier(desk, loop, link, timing))
         self.jobs: dict[str, Job] = {}
+        self.queue = Queue(ledger, self.tools, self.take)
         self.stopping = Signal()
         self._engines = Engines(flows.boot.flow)
         self._sweeping: set[str] = set()
@@ -72,7 +76,7 @@ class Runner:
     def run(self, file: File, exact: bool = False) -> Job:
         """Run the flow of a reservation whose lease has just been stored."""
         id = file.case.reservation.id
-        job = self.jobs[id] = Job(self.tools, file, exact)
+        job = self.jobs[id] = BootJob(self.tools, file, exact)
 
         def run() -> None:
             try:
@@ -118,12 +122,15 @@ class Runner:
             for ended in started:
                 self.loop.join(ended)
             if len(started) < _SWEEP_BATCH:
-                return
+                break
+        for job in self.queue.look(now=True):
+            self.loop.join(job.ended)
 
     def keep_sweeping(self, seconds: float) -> None:
         while not self.stopping.is_set:
             try:
                 started = self.sweep()
+                self.queue.look()
             except Exception as error:
                 LOG.warning("cannot sweep: %s", error, exc_info=not isinstance(error, Unavailable))
                 started = []

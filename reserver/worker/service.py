@@ -66,7 +66,9 @@ class Service:
     def settle(self) -> None:
         """One pass of cleanup, if anything is due."""
         now = self.ledger.now()
-        if self.ledger.read(lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1)):
+        if self.ledger.read(
+            lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1) or r.queued(1)
+        ):
             runner, _ = self.start()
             runner.call(runner.settle)
 

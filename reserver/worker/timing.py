@@ -17,6 +17,8 @@ class Timing:
     order_seconds: float
     # Until a host without a report is silent. None where hosts are simulated in this process.
     down_ms: int | None
+    # Until a report is overdue, and its hosts are the last to be chosen.
+    late_ms: int
 
     @classmethod
     def of(cls, settings: Settings, never_silent: bool = False) -> Self:
@@ -28,6 +30,7 @@ class Timing:
                 15, max(settings.confirm_timeout / 4, min(1, settings.confirm_timeout))
             ),
             down_ms=None if never_silent else ms(settings.service_down_time),
+            late_ms=ms(max(2.5 * settings.report_interval, settings.report_interval + 3)),
         )
 
     def back_off_ms(self, resends: int) -> int:

@@ -1,6 +1,5 @@
 """What a reservation waits for, in words for an operator."""
 
-import shlex
 import time
 
 from reserver.model import reservations, views
@@ -61,14 +60,21 @@ def _undecided(case: Case, now: int, timing: Timing) -> views.Waiting:
         ends = reservations.overdue(reservation, now) or reservation.state == "reverting"
         what = f"a worker to take it over from {owner}, whose lease lapsed" if owner else "cleanup"
         then = f"any worker or reserver-cleanup will {'revert' if ends else 'resume'} it"
-    elif offered:
+    elif reservations.queued(reservation):
+        what, command = "room, in the queue", f"reserver cancel {id}"
+        then = (
+            f"it starts when room appears, and is refused at {timestamp(reservation.due_at or 0)}"
+        )
+    elif offered and reservation.state == "confirming":
         since = min(each.since for each in offered)
         what = f"{_hosts(offered)} to prepare the guest"
         gives_up = min(since + timing.confirm_ms, reservation.expires_at or now)
-        instead = "it expires" if gives_up == reservation.expires_at else "another host is tried"
+        instead = "another host is tried" if reservation.request.host is None else "it is reverted"
+        if gives_up == reservation.expires_at:
+            instead = "it expires"
         then = f"the order is sent again until {timestamp(gives_up)}; then {instead}"
         stuck = now - since >= timing.order_seconds * 1000
-        command = f"reserver host show {shlex.quote(offered[0].host)}"
+        command = f"reserver cancel {id}" if stuck else None
     elif owner is None:
         what, command = "its caller to commit or cancel it", f"reserver commit {id}"
         then = f"it expires at {deadline}, and what it holds is freed"

@@ -30,6 +30,7 @@ def upgrade() -> None:
         sa.Column("key", sa.String(200)),
         sa.Column("kind", sa.String(20), nullable=False),
         sa.Column("request", JSON, nullable=False),
+        sa.Column("flavored", JSON),
         sa.Column("goal", sa.String(20), nullable=False),
         sa.Column("serial", sa.BigInteger, nullable=False),
         sa.Column("created_at", sa.BigInteger, nullable=False),
@@ -118,6 +119,12 @@ def upgrade() -> None:
         sa.Column("touched_at", sa.BigInteger, nullable=False),
         sa.Column("project", sa.String(200), nullable=False),
         sa.Column("rule", JSON, nullable=False),
+    )
+    _table(
+        "flavors",
+        sa.Column("id", sa.String(200), primary_key=True),
+        sa.Column("size", JSON, nullable=False),
+        sa.Column("rev", sa.BigInteger, nullable=False),
     )
     _table(
         "agents",

@@ -1,0 +1,36 @@
+"""Questions about a request that change nothing: would it fit, and how many would."""
+
+from msgspec.structs import replace
+
+from reserver.model import views
+from reserver.scheduler.ask import Ask
+from reserver.worker.round import No, Round, Wish
+
+
+def explain(wish: Wish, round: Round) -> views.Explanation:
+    from reserver.scheduler.explain import explain as explain_ask
+
+    ask = round.ask(wish)
+    if isinstance(ask, No):
+        return views.Explanation(False, ask.reason, ask.cause)
+    return explain_ask(round.scheduler, ask)
+
+
+def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
+    from reserver.scheduler.capacity import capacity as count_room
+
+    single = replace(wish, count=1, least=1, quota={})
+    ask = round.ask(single)
+    if not isinstance(ask, Ask):
+        return views.Capacity(0, True, by, reason=ask.reason)
+    room = count_room(round.scheduler, ask, by)  # type: ignore[arg-type]
+    allowed, _ = round.quota_room(wish)
+    if allowed > room.count:
+        return room
+    return views.Capacity(
+        count=allowed,
+        exact=True,
+        by=by,
+        domains={name: min(count, allowed) for name, count in room.domains.items()},
+        reason=f"the quota of project {wish.request.project!r} allows no more",
+    )

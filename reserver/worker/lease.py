@@ -1,0 +1,122 @@
+"""A reservation in a worker's hands: every write checks the fencing token and the deadline."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from flows.signals import GivenUp, Suspended
+from reserver.errors import NotFound, Unavailable
+from reserver.model import reservations
+from reserver.model.case import Case
+from reserver.model.records import ReservationRecord
+from reserver.worker.courier import Courier
+from reserver.worker.desk import Desk, File
+from reserver.worker.loop import Loop, Signal
+from reserver.worker.placer import Placer
+from reserver.worker.timing import Timing
+
+LOG = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+Rule = Callable[[Case, int], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tools:
+    name: str  # the worker's
+    timing: Timing
+    loop: Loop
+    desk: Desk
+    placer: Placer
+    courier: Courier
+
+
+def step(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Any, P], None]:
+    """An outage is no reason to revert: leave, and let the lease lapse."""
+
+    @functools.wraps(method)
+    def run(self: "Lease", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            method(self, *args, **kwargs)
+        except (Unavailable, NotFound) as error:
+            LOG.warning("reservation %s is left for later: %s", self.reservation.id, error)
+            self.intact = False
+            raise Suspended from None
+
+    return run
+
+
+class Lease:
+    def __init__(self, tools: Tools, file: File) -> None:
+        self.tools, self.file = tools, file
+        self.token = file.case.reservation.token
+        self.intact = True  # the case shows nothing that the ledger does not
+
+    @property
+    def reservation(self) -> ReservationRecord:
+        return self.file.case.reservation
+
+    @step
+    def open(self) -> None:
+        self._write(lambda case, now: None)
+
+    @step
+    def park_if_goal(self, state: str) -> None:
+        def park(case: Case, now: int) -> None:
+            # Guarded like any write, so a goal that was raised meanwhile is not missed.
+            if case.reservation.goal == state:
+                reservations.park(case.reservation)
+
+        if self.reservation.goal == state:
+            self._write(park)
+            if self.reservation.owner is None:
+                raise Suspended
+
+    def _wait(self, signal: Signal, seconds: float) -> None:
+        loop, timing = self.tools.loop, self.tools.timing
+        until = loop.monotonic() + seconds
+        while (left := until - loop.monotonic()) > 0:
+            expires = ((self.reservation.expires_at or 0) - self.tools.desk.now() + 1) / 1000
+            if loop.wait(signal, max(0.001, min(left, expires, timing.lease_ms / 3000))):
+                return
+            self.open()
+
+    def _write(self, rule: Rule) -> None:
+        while not self._try_undecided(rule):
+            pass
+        self._leave_if_given_up()
+
+    def _leave_if_given_up(self) -> None:
+        if self.reservation.state in ("reverting", "reverted"):
+            raise GivenUp
+
+    def _try_undecided(self, rule: Rule) -> bool:
+        def in_time(case: Case, now: int) -> None:
+            reservation = case.reservation
+            if reservations.overdue(reservation, now):
+                reason = f"the deadline passed while it was {reservation.state}"
+                if reservation.last_error:
+                    reason += f"; {reservation.last_error}"
+                reservations.give_up(reservation, "expired", reason, now, self.tools.name)
+            if reservations.undecided(reservation):
+                rule(case, now)
+
+        return self._try(in_time)
+
+    def _try(self, rule: Rule) -> bool:
+        """Apply a rule and store the result, if the reservation is still this job's."""
+        reservation, now = self.reservation, self.tools.desk.now()
+        if reservation.token != self.token:
+            raise Suspended
+        try:
+            rule(self.file.case, now)
+        except Exception:
+            self.file.reload()  # the undo must not store half a step
+            raise
+        lease = self.tools.timing.lease_ms
+        # Renewing at every write would also rewrite the index on due_at at every write.
+        if reservation.owner and (reservation.due_at or 0) - now <= lease * 3 // 4:
+            reservation.due_at = now + lease
+        return self.file.save(fenced=True)

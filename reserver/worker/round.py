@@ -1,0 +1,119 @@
+"""One round of choices: capacity, quota and group policy are decided together."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from reserver.model import charges
+from reserver.model.change import Change
+from reserver.model.records import Counters, HostRecord, Route
+from reserver.model.request import Request, Resources
+from reserver.scheduler.ask import Ask, Placement
+from reserver.scheduler.place import Scheduler
+from reserver.worker.groups import Membership
+
+
+class Wish(msgspec.Struct):
+    request: Request
+    count: int
+    least: int
+    exclude: Mapping[str, str] = {}
+    quota: Resources = {}  # what each instance adds to its project's use
+    exact: bool = False  # choose from a snapshot that is known to be up to date
+    again: bool = False  # its last choice lost a race
+
+
+class Choice(msgspec.Struct):
+    """Already charged to the snapshot. Write it with `guards` at once, and tell the placer."""
+
+    placements: list[Placement]
+    domains: list[str | None]
+    routes: dict[str, Route]
+    guards: Change
+
+
+class No(msgspec.Struct, frozen=True):
+    cause: str
+    reason: str
+
+
+def first_wish(request: Request, exact: bool = False) -> Wish:
+    return Wish(request, request.count, request.least, {}, charges.quota_share(request), exact)
+
+
+class Round:
+    """Each choice sees those made before it in the round, although none is stored yet."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        routes: Mapping[str, Route],
+        groups: dict[str, Membership],
+        quotas: Counters,
+    ) -> None:
+        self.scheduler = scheduler
+        self._routes, self._groups, self._quotas = routes, groups, quotas
+        self._charged: list[Placement] = []
+
+    def group(self, request: Request) -> Membership | None:
+        return self._groups[charges.group_id(request)] if request.group else None
+
+    def ask(self, wish: Wish) -> Ask | No:
+        """The question for the scheduler, unless the quota or the group already says no."""
+        request, group = wish.request, self.group(wish.request)
+        allowed, why = self.quota_room(wish)
+        if allowed < wish.least:
+            return No("quota", why)
+        if group and request.group and (closed := group.closed(request.group)):
+            return No("no-capacity", closed)
+        members = group.members if group else {}
+        return Ask(request, min(wish.count, allowed), wish.least, members, wish.exclude)
+
+    def choose(self, wish: Wish) -> Choice | No:
+        ask = self.ask(wish)
+        if isinstance(ask, No):
+            return ask
+        placed = self.scheduler.place(ask)
+        if not isinstance(placed, list):
+            return No(placed.cause, placed.reason)
+        self._charged += placed
+        return self._take(wish, placed)
+
+    def quota_room(self, wish: Wish) -> tuple[int, str]:
+        """How many instances the project's quota still allows, and the words for its limit."""
+        project, allowed, why = wish.request.project, charges.UNLIMITED, ""
+        counters = self._quotas.get(charges.PROJECT + project, {})
+        for name, amount in wish.quota.items():
+            counter = counters.get(name)
+            if counter is None or counter.ceiling >= charges.UNLIMITED:
+                continue
+            left = max(0, counter.ceiling - counter.used)
+            if left // amount < allowed:
+                allowed = left // amount
+                why = (
+                    f"Project {project!r} uses {counter.used} of its quota of {counter.ceiling} "
+                    f"{name}, holds included: {amount * wish.least} more are needed, and {left} "
+                    "would fit."
+                )
+        return allowed, why
+
+    def undo(self) -> None:
+        while self._charged:
+            placement = self._charged.pop()
+            self.scheduler.snapshot.charge(placement.host, placement.allocations, -1)
+
+    def _take(self, wish: Wish, placed: list[Placement]) -> Choice:
+        request, guards = wish.request, Change()
+        counters = self._quotas.get(charges.PROJECT + request.project, {})
+        for name in wish.quota.keys() & counters.keys():
+            counters[name].used += wish.quota[name] * len(placed)
+        routes = {each.host: self._routes[each.host] for each in placed}
+        for host, route in routes.items():
+            guards.passage(HostRecord, host).shape = route.shape
+        group = self.group(request)
+        if group is None or request.group is None:
+            return Choice(placed, [None] * len(placed), routes, guards)
+        snapshot, kind = self.scheduler.snapshot, request.group.domain
+        domains = [snapshot.host(each.host).domain(kind) for each in placed]
+        group.join(request, domains, guards)
+        return Choice(placed, list(domains), routes, guards)
