@@ -7,12 +7,18 @@ import numpy as np
 
 from reserver.model.request import Domain
 from reserver.scheduler.ask import Ask
-from reserver.scheduler.snapshot import Column, Snapshot
+from reserver.scheduler.snapshot import STATUSES, Column, Snapshot
 
 
 class Constraint(NamedTuple):
     reason: str  # the words that follow "3 hosts" where it removes three
     passes: Column
+
+
+def present(snapshot: Snapshot) -> Column:
+    """The rows that hold a host."""
+    held: Column = snapshot.status[: len(snapshot.hosts)] != STATUSES.index("vacant")
+    return held
 
 
 def scope(snapshot: Snapshot, ask: Ask) -> list[Constraint]:

@@ -1,18 +1,28 @@
-"""Says in one sentence why an ask was refused."""
+"""Says on one line why an ask was refused, and what would fit."""
 
 import numpy as np
 
+from reserver.model.views import Removed
+from reserver.scheduler.advice import Advice, advise
 from reserver.scheduler.ask import Refusal
 from reserver.scheduler.attempt import Attempt
-from reserver.scheduler.constraints import Constraint
+from reserver.scheduler.constraints import Constraint, present
 from reserver.scheduler.ranking import OUT
-from reserver.scheduler.snapshot import STATUSES, Column
+from reserver.scheduler.shrink import Smaller
+from reserver.scheduler.snapshot import Column
 
 EMPTY_FLEET = Refusal("no-capacity", "The fleet has no hosts: run `reserver fleet import`.")
+
+# How many hosts a refusal may look at closely. `explain` can afford more.
+_HOSTS_STUDIED = 3
 
 
 def refuse(attempt: Attempt) -> Refusal:
     """Call it while the members that did fit are still charged."""
+    return in_words(attempt, removed(attempt), advise(attempt, _HOSTS_STUDIED))
+
+
+def in_words(attempt: Attempt, counts: list[Removed], advice: Advice) -> Refusal:
     ask, group, placed = attempt.ask, attempt.ask.request.group, len(attempt.placed)
     if attempt.undecided:
         return Refusal(
@@ -22,37 +32,76 @@ def refuse(attempt: Attempt) -> Refusal:
         )
     if ask.request.host is not None and ask.request.host not in attempt.snapshot:
         return Refusal("no-capacity", f"No host is named {ask.request.host!r}.")
+    lead = "No host fits:"
     if placed and group and group.policy == "affinity":
-        return Refusal(
-            "no-capacity",
+        lead = (
             f"No {group.domain} that the affinity group {group.name!r} may use has room for "
-            f"{ask.least} instances together.",
+            f"{ask.least} instances together. Placing {placed} leaves"
         )
-    lead = "No host fits"
-    if placed:
+    elif placed:
         lead = f"There is room for only {placed} of the {ask.least} instances needed, which leaves"
-    causes = ", ".join(f"{_hosts(count)} {reason}" for count, reason in _removed(attempt) if count)
-    return Refusal("no-capacity", f"{lead}{'' if placed else ':'} {causes}.")
+    causes = ", ".join(f"{_hosts(each.hosts)} {each.constraint}" for each in counts)
+    return Refusal("no-capacity", " ".join([f"{lead} {causes}.", *_hints(attempt, advice)]))
 
 
-def _removed(attempt: Attempt) -> list[tuple[int, str]]:
+def removed(attempt: Attempt) -> list[Removed]:
     """Count each host once. The group comes last: it is blamed only for hosts with room."""
-    ranking, snapshot, constraints = attempt.ranking, attempt.snapshot, attempt.constraints()
+    ranking, constraints = attempt.ranking, attempt.constraints()
     ranking.refresh()
-    if not attempt.scope and not constraints:
-        return ranking.removed(None)
-    left = snapshot.status[: len(snapshot.hosts)] != STATUSES.index("vacant")
-    removed = _narrow(left, attempt.scope) + ranking.removed(left)
-    return removed + _narrow(left & (ranking.scores.values > OUT), constraints)
+    if attempt.scope or constraints:
+        left = present(attempt.snapshot)
+        counts = _narrow(left, attempt.scope) + ranking.removed(left)
+        counts += _narrow(left & (ranking.scores.values > OUT), constraints)
+    else:
+        counts = ranking.removed(None)
+    return [Removed(reason, count) for count, reason in counts if count]
 
 
 def _narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]]:
     """Clear in `left` the hosts that each constraint removes, and count them."""
-    removed = []
+    counts = []
     for reason, passes in constraints:
-        removed.append((int(np.count_nonzero(left & ~passes)), reason))
+        counts.append((int(np.count_nonzero(left & ~passes)), reason))
         left &= passes
-    return removed
+    return counts
+
+
+def _hints(attempt: Attempt, advice: Advice) -> list[str]:
+    if advice.unknown:
+        return [f"No host has {advice.unknown}."]
+    hints, placed = [], len(attempt.placed)
+    if placed:
+        if advice.nearest:
+            hints.append(f"Nearest to taking one more is {advice.nearest}: {advice.obstacle}.")
+        hints.append(f"A count of {placed} would fit.")
+    elif advice.smaller:
+        less = _less(advice.smaller, advice.obstacle or "")
+        one = "one instance with " if attempt.ask.count > 1 else ""
+        hints.append(
+            f"On the nearest host, {advice.obstacle}; {one}{less} would fit on {advice.nearest}."
+        )
+    elif advice.nearest:
+        hints.append(f"On the nearest host, {advice.nearest}, {advice.obstacle}.")
+    if advice.barred:
+        hints.append("Host {} has room, but is {}.".format(*advice.barred))
+    return hints
+
+
+def _less(smaller: Smaller, obstacle: str) -> str:
+    """The numbers that were lowered."""
+    words = []
+    for need, what, number in smaller.changes:
+        if what == "parts":
+            words.append(f"{number} of the parts like {need.part!r}")
+        elif what == "count":
+            words.append(f"a count of {number} for part {need.part!r}")
+        elif len(smaller.changes) == 1 and obstacle.endswith(
+            f" has {dict(need.resources)[what]} {what} free"
+        ):
+            words.append(str(number))
+        else:
+            words.append(f"{number} {what}" + (f" in part {need.part!r}" if need.part else ""))
+    return " and ".join(words)
 
 
 def _hosts(count: int) -> str:

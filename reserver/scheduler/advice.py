@@ -1,0 +1,149 @@
+"""Finds the host that came nearest to holding an instance, and what would fit there."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from reserver.model.request import Request
+from reserver.scheduler.attempt import Attempt
+from reserver.scheduler.constraints import Constraint, present
+from reserver.scheduler.nearness import NOTHING, Nearness
+from reserver.scheduler.obstacle import obstacle, unknown_names
+from reserver.scheduler.plan import Plan
+from reserver.scheduler.preference import Preference
+from reserver.scheduler.ranking import Ranking
+from reserver.scheduler.shape import Shape
+from reserver.scheduler.shrink import Shrinker, Smaller
+from reserver.scheduler.snapshot import STATUSES, Column, Snapshot
+from reserver.scheduler.solver import Search, SearchLimit
+from reserver.scheduler.strategy import Strategy
+
+# Bounds on the study of one host: solves, and the solver's units of work in each.
+SOLVES_PER_HOST = 150
+WORK_PER_SOLVE = 2000
+# For each host that may be studied, this many in a state already seen may be passed over.
+_TWINS = 8
+_STUDIES_KEPT = 128
+_ROUNDING = 1e-4
+
+
+class Study(NamedTuple):
+    """What is true of every host with one layout and the same amounts free."""
+
+    obstacle: str | None  # None if the request fits
+    smaller: Smaller | None
+
+
+class Advice(NamedTuple):
+    nearest: str | None = None
+    obstacle: str | None = None
+    smaller: Smaller | None = None  # only its shape is this request's
+    unknown: str | None = None  # what no host has at all
+    barred: tuple[str, str] | None = None  # a host that has room, and what rules it out
+
+
+class Adviser:
+    """For one shape. It keeps what it learns, since refusals come by the thousand."""
+
+    def __init__(self, snapshot: Snapshot, request: Request, strategy: Strategy) -> None:
+        self._snapshot, self._request, self._strategy = snapshot, request, strategy
+        self._nearness = Nearness(snapshot, request)
+        self._studies: dict[Hashable, Study] = {}
+        self._unknown: tuple[int, str | None] = (0, None)
+
+    def advise(self, constraints: list[Constraint], hosts: int) -> Advice:
+        """Look closely at no more than so many hosts."""
+        snapshot, near = self._snapshot, self._nearness.values()
+        if self._unknown[0] != len(snapshot.layouts):
+            self._unknown = len(snapshot.layouts), unknown_names(self._request, snapshot.layouts)
+        if self._unknown[1]:
+            return Advice(unknown=self._unknown[1])
+        allowed = snapshot.status[: len(near)] == STATUSES.index("up")
+        for each in constraints:
+            allowed &= each.passes
+        best, share = Advice(), 0.0
+        for row, study in self._nearest(np.where(allowed, near, -np.inf), hosts):
+            if study.obstacle and (not best.nearest or _share(study) > share):
+                best = Advice(snapshot.hosts[row].name, study.obstacle, study.smaller)
+                share = _share(study)
+            # No host further down can do better.
+            if near.item(row) <= (math.log(share) + _ROUNDING if share else NOTHING):
+                break
+        return best._replace(barred=self._barred((near >= 0) & ~allowed, constraints, hosts))
+
+    def _barred(
+        self, roomy: Column, constraints: list[Constraint], hosts: int
+    ) -> tuple[str, str] | None:
+        snapshot = self._snapshot
+        if not roomy.any():
+            return None
+        # Best is a host that only one thing rules out, and that thing its status.
+        down = snapshot.status[: len(roomy)] != STATUSES.index("up")
+        against = down + sum(1.5 * ~each.passes for each in constraints)
+        ranks = np.where(roomy & present(snapshot), -1.0 * against, -np.inf)
+        for row, study in self._nearest(ranks, hosts):
+            if study.obstacle is None:
+                reasons = [STATUSES[snapshot.status[row]]] if down[row] else []
+                reasons += [each.reason for each in constraints if not each.passes[row]]
+                return snapshot.hosts[row].name, " and ".join(reasons)
+        return None
+
+    def _nearest(self, ranks: Column, hosts: int) -> Iterator[tuple[int, Study]]:
+        """Rows from the highest rank down, one for each state. Uses up `ranks`."""
+        snapshot, seen = self._snapshot, set[Hashable]()
+        for _ in range(hosts * _TWINS):
+            row = int(ranks.argmax())
+            if len(seen) == hosts or ranks.item(row) == -np.inf:
+                return
+            ranks[row] = -np.inf
+            state = (snapshot.layout.item(row), *snapshot.free(row))
+            if state not in seen:
+                seen.add(state)
+                if state not in self._studies:
+                    if len(self._studies) >= _STUDIES_KEPT:
+                        self._studies.clear()
+                    self._studies[state] = self._study(row)
+                yield row, self._studies[state]
+
+    def _study(self, row: int) -> Study:
+        layout, free = self._snapshot.layout_of(row), self._snapshot.free(row)
+        solves = 0
+
+        def fits(request: Request) -> bool:
+            nonlocal solves
+            solves += 1
+            if solves > SOLVES_PER_HOST:
+                return False
+            shape = Shape(request)
+            plan = Plan(shape, layout)
+            sizes = self._snapshot.capacities(row)
+            preference = Preference(plan, sizes, self._strategy.multipliers)
+            search = Search(plan, list(free), 1, preference, WORK_PER_SOLVE)
+            try:
+                return shape.has_traits(layout) and search.run("") is not None
+            except SearchLimit:
+                return False
+
+        if self._nearness.values().item(row) >= 0 and fits(self._request):
+            return Study(None, None)
+        case = self._request, self._nearness.shape, layout, free, fits
+        return Study(obstacle(*case), Shrinker(*case).run())
+
+
+def _share(study: Study) -> float:
+    return study.smaller.share if study.smaller else 0.0
+
+
+# An adviser lasts as long as the scheduler keeps its shape's ranking.
+_ADVISERS: WeakKeyDictionary[Ranking, Adviser] = WeakKeyDictionary()
+
+
+def advise(attempt: Attempt, hosts: int) -> Advice:
+    """About the instance that did not fit, with those that did still charged."""
+    if (adviser := _ADVISERS.get(attempt.ranking)) is None:
+        adviser = Adviser(attempt.snapshot, attempt.ask.request, attempt.ranking.strategy)
+        _ADVISERS[attempt.ranking] = adviser
+    return adviser.advise(attempt.scope + attempt.constraints(), hosts)
