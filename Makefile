@@ -30,6 +30,14 @@ docs: $(TOOLS)
 sample: $(BASE)
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf
 
+.PHONY: compare-placement
+PLACEMENT_VENV ?= .venv-placement
+compare-placement: $(TOOLS)
+	@test -x $(PLACEMENT_VENV)/bin/placement-manage || { $(PYTHON) -m venv $(PLACEMENT_VENV) && \
+	  $(PLACEMENT_VENV)/bin/pip install -q --disable-pip-version-check \
+	  'openstack-placement==16.*' 'gunicorn>=27' psycopg2-binary; }
+	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.compare
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
