@@ -7,6 +7,7 @@ import numpy as np
 from reserver.scheduler.ask import Ask, Placement
 from reserver.scheduler.constraints import Constraint, Members, exclusions, scope
 from reserver.scheduler.plan import plan_for
+from reserver.scheduler.preference import Preference
 from reserver.scheduler.ranking import OUT, Ranking, Scores
 from reserver.scheduler.snapshot import Column
 from reserver.scheduler.solver import Search, SearchLimit
@@ -19,7 +20,7 @@ WORK_WHEN_SPENT = 200
 
 
 class Attempt:
-    def __init__(self, ranking: Ranking, ask: Ask, best_fit: bool) -> None:
+    def __init__(self, ranking: Ranking, ask: Ask) -> None:
         self.ranking = ranking
         self.snapshot = snapshot = ranking.snapshot
         self.ask = ask
@@ -29,7 +30,6 @@ class Attempt:
         # The rows on which a search met its bound.
         self.undecided: set[int] = set()
         self._exclusions = exclusions(snapshot, ask)
-        self._best_fit = best_fit
         self._work = 0
         # Like hosts in a like state fail alike. True where the search met its bound.
         self._failures: dict[Hashable, bool] = {}
@@ -77,7 +77,9 @@ class Attempt:
         if state not in self._failures:
             bound = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_ASK - self._work))
             plan = plan_for(self.ranking.shape, layout)
-            search = Search(plan, free, instances, self._best_fit, bound)
+            multipliers = self.ranking.strategy.multipliers
+            preference = Preference(plan, self.snapshot.capacities(row), multipliers)
+            search = Search(plan, free, instances, preference, bound)
             try:
                 if placements := search.run(self.snapshot.hosts[row].name):
                     return placements

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from reserver.model import limits
 from reserver.model.host import Inventory, Provider
+from reserver.scheduler.classes import sort_of
 
 
 class Units(NamedTuple):
@@ -41,6 +42,24 @@ class Layout:
         for provider in range(len(nodes) - 1, 0, -1):
             self.children[self.parents[provider]].append(provider)
             self.subtrees[self.parents[provider]] |= self.subtrees[provider]
+
+        # A provider's home is its NUMA node: the highest provider below the root, at or above it,
+        # with CPUs or memory. Home 0 is the root, with all that is under no node.
+        self.homes = [0] * len(nodes)
+        self.home_count = 1
+        for provider, node in enumerate(nodes[1:], 1):
+            self.homes[provider] = self.homes[self.parents[provider]]
+            sorts = {sort_of(units.resource) for units in node.units}
+            if not self.homes[provider] and sorts & {"cpu", "memory"}:
+                self.homes[provider] = self.home_count
+                self.home_count += 1
+        # Each with its home. The root's memory is beside no device in particular.
+        self.memory_slots = [
+            (home, slot)
+            for (path, resource), slot in self.slots.items()
+            if resource == "MEMORY_MB" and (home := self.homes[index[path]])
+        ]
+        self.devices = {resource for _, resource in keys if sort_of(resource) == "device"}
 
 
 def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 
-from reserver.errors import BadInput
 from reserver.model.request import Request
 from reserver.scheduler.affinity import try_other_domains
 from reserver.scheduler.ask import Ask, Placement, Refusal
@@ -12,7 +11,7 @@ from reserver.scheduler.ranking import Ranking
 from reserver.scheduler.refusal import EMPTY_FLEET, refuse
 from reserver.scheduler.shape import Shape, shape_key
 from reserver.scheduler.snapshot import Snapshot
-from reserver.scheduler.weighers import STRATEGIES
+from reserver.scheduler.strategy import Strategy
 
 # The rankings kept for the shapes most recently asked for.
 _MOST_RANKINGS = 1024
@@ -27,10 +26,8 @@ class Scheduler:
         filters: Sequence[str] = (),
         weighers: Mapping[str, float] = {},
     ) -> None:
-        if strategy not in STRATEGIES:
-            raise BadInput(f"strategy: expected {' or '.join(STRATEGIES)}, got {strategy!r}")
         self.snapshot = snapshot
-        self._strategy = STRATEGIES[strategy]
+        self._strategy = Strategy(strategy, filters, weighers)
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
 
     def place(self, ask: Ask) -> list[Placement] | Refusal:
@@ -40,9 +37,10 @@ class Scheduler:
         attempt = self.attempt(ask)
         if len(attempt.placed) >= ask.least:
             return attempt.placed
-        refusal = refuse(attempt)
-        attempt.take_back()
-        return refusal
+        try:
+            return refuse(attempt)
+        finally:
+            attempt.take_back()
 
     def fit(self, ask: Ask) -> list[Placement] | None:
         """As `place`, without the cost of putting a refusal into words."""
@@ -56,11 +54,16 @@ class Scheduler:
 
     def attempt(self, ask: Ask) -> Attempt:
         """Place as many as fit, even if that is too few, and leave them charged."""
-        attempt = Attempt(self._ranking(ask.request), ask, self._strategy.best_fit)
-        attempt.fill()
+        attempt = Attempt(self._ranking(ask.request), ask)
         group = ask.request.group
-        if group and group.policy == "affinity" and 0 < len(attempt.placed) < ask.count:
-            try_other_domains(attempt, group.domain)
+        try:
+            attempt.fill()
+            if group and group.policy == "affinity" and 0 < len(attempt.placed) < ask.count:
+                try_other_domains(attempt, group.domain)
+        except Exception:
+            # A plug-in may fail halfway through a gang.
+            attempt.take_back()
+            raise
         return attempt
 
     def _ranking(self, request: Request) -> Ranking:

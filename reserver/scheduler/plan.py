@@ -7,6 +7,7 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Protocol
 
+from reserver.scheduler.classes import Sort
 from reserver.scheduler.layout import Layout
 from reserver.scheduler.shape import Need, Shape
 
@@ -58,10 +59,12 @@ class Step(NamedTuple):
     servers: int
     # The rules that bind it: each one's number, and where later steps under it could fall.
     rules: list[tuple[int, int]]
+    sort: Sort | None
 
 
 class Plan:
     def __init__(self, shape: Shape, layout: Layout) -> None:
+        self.shape = shape
         self.layout = layout
         self.positional = bool(shape.same_subtree)
         self.max_units = [units.max_unit for units in layout.units]
@@ -132,7 +135,7 @@ def _step(shape: Shape, need: Need, layout: Layout) -> Step:
         )
         for provider in shape.servers(need, layout)
     }
-    return Step(need, options, _bits(options), [])
+    return Step(need, options, _bits(options), [], need.sort)
 
 
 def _bits(providers: Iterable[int]) -> int:

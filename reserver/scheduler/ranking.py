@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from reserver.scheduler.candidates import Candidates
 from reserver.scheduler.filters import FILTERS
 from reserver.scheduler.hosts import Hosts, SlotTable
 from reserver.scheduler.shape import Shape
 from reserver.scheduler.snapshot import Column, Snapshot
-from reserver.scheduler.weighers import Strategy
+from reserver.scheduler.strategy import Strategy
+from reserver.scheduler.weighers import BUILT_IN
 
 # One float says all about a host. From 1 to 3 it may fit, and from -3 to -1 it may fit but is
 # avoided. `OUT - n` means that it was ruled out for reason number n.
@@ -29,7 +31,7 @@ class Scores:
 
     def best(self) -> int | None:
         """The first of the rows with the highest score, unless all are out."""
-        while True:
+        while len(self._ceilings):
             block = int(self._ceilings.argmax())
             ceiling = self._ceilings.item(block)
             if ceiling <= OUT:
@@ -39,24 +41,33 @@ class Scores:
             if self.values.item(row) == ceiling:
                 return row
             self._ceilings[block] = self.values[row]
+        return None
 
 
 class Ranking:
     def __init__(self, snapshot: Snapshot, shape: Shape, strategy: Strategy) -> None:
         self.snapshot = snapshot
         self.shape = shape
+        self.strategy = strategy
         self.table = SlotTable(snapshot, shape)
         self.scores = Scores(np.zeros(0, np.float32))
         self._reasons = [reason for each in FILTERS for reason in each.reasons(shape)]
+        self._outs = OUT - np.arange(len(self._reasons), dtype=np.float32)[:, None]
+        self._reasons += [f"ruled out by the filter {each.name!r}" for each in strategy.filters]
         self._reasons.append("with no way to arrange the whole request on its providers")
-        self._outs = OUT - np.arange(len(self._reasons) - 1, dtype=np.float32)[:, None]
-        scale = sum(abs(multiplier) for _, multiplier in strategy.weighers)
-        self._weighers = [(each, multiplier / scale) for each, multiplier in strategy.weighers]
+        # Scaled so that the weights add up to no more than 1 either way.
+        times = strategy.multipliers
+        built_in = [each for each in BUILT_IN.values() if times[each.name] and each.reach(shape)]
+        plugins = [each for each in strategy.weighers if times[each.name]]
+        scale = sum(abs(times[each.name]) * each.reach(shape) for each in built_in)
+        scale += sum(abs(times[each.name]) for each in plugins)
+        self._weighers = [(each.weigh, times[each.name] / scale) for each in built_in]
+        self._plugins = [(each.weigh, times[each.name] / scale) for each in plugins]
         self._version = 0
 
     @property
     def nbytes(self) -> int:
-        return self.scores.values.nbytes + self.table.slots.nbytes
+        return self.scores.values.nbytes + self.table.slots.nbytes + self.table.at_home.nbytes
 
     def refresh(self) -> None:
         snapshot = self.snapshot
@@ -86,6 +97,23 @@ class Ranking:
         # The first check that a host fails is the one with the highest code.
         out = np.maximum.reduce(np.where(passes, -np.inf, self._outs))
         score = np.where(self.snapshot.avoided[hosts.rows], -2.0, 2.0)
-        for weigher, multiplier in self._weighers:
-            score += multiplier * weigher.weigh(hosts)
-        return np.where(out == -np.inf, score, out)
+        for weigh, multiplier in self._weighers:
+            if (weights := weigh(hosts)) is not None:
+                score += multiplier * weights
+        score = np.where(out == -np.inf, score, out)
+        if self._plugins or self.strategy.filters:
+            self._apply_plugins(hosts.rows, score)
+        return score
+
+    def _apply_plugins(self, rows: Column, score: Column) -> None:
+        """A plug-in sees only the hosts that are still in, and is not called with none."""
+        left = np.flatnonzero(score > OUT)
+        for number, plugin in enumerate(self.strategy.filters, len(self._outs)):
+            if len(left):
+                passes = plugin.passes(Candidates(self.snapshot, self.shape, rows[left]))
+                score[left[~passes]] = OUT - number
+                left = left[passes]
+        if len(left):
+            candidates = Candidates(self.snapshot, self.shape, rows[left])
+            for weigh, multiplier in self._plugins:
+                score[left] += multiplier * weigh(candidates)

@@ -1,5 +1,6 @@
 """What a request wants of one host's tree. Many requests have the same shape."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from reserver.errors import BadInput
 from reserver.model.request import Request, trait_rule
+from reserver.scheduler.classes import Sort, sort_of
 from reserver.scheduler.layout import Layout
 
 
@@ -17,6 +19,13 @@ class Need(NamedTuple):
     resources: tuple[tuple[str, int], ...]
     traits: tuple[str, ...] = ()
     providers: int = 1
+
+    @property
+    def sort(self) -> Sort | None:
+        """None if it takes nothing. CPUs with anything else are CPUs, and so on down."""
+        sorts = {sort_of(resource) for resource, _ in self.resources}
+        order: tuple[Sort, ...] = ("cpu", "device", "memory", "disk")
+        return next((each for each in order if each in sorts), None)
 
     def __str__(self) -> str:
         terms = " ".join([*(f"{name}={amount}" for name, amount in self.resources), *self.traits])
@@ -58,8 +67,28 @@ class Shape:
         self.first_demands = np.cumsum([0, *classes[:-1]])
         self.providers = np.array([need.providers for need in self.sized])[:, None]
         self.pieces = self.providers * np.array(self.repeats)[:, None]
+        self.most_each = np.array(self.repeats)[:, None, None]  # pieces on one provider
         self.amounts = np.array(amounts)[:, None, None]
         self.totals = self.amounts[:, 0] * self.pieces.repeat(classes, axis=0)
+
+        self.size: Counter[str] = Counter()
+        for need in self.needs:
+            self.size.update({name: amount * need.providers for name, amount in need.resources})
+        # Positions in `sized`.
+        sorts = [need.sort for need in self.sized]
+        self.cpus = [at for at, sort in enumerate(sorts) if sort == "cpu"]
+        self.devices = [at for at, sort in enumerate(sorts) if sort == "device"]
+        self.compute = [at for at, sort in enumerate(sorts) if sort in ("cpu", "memory")]
+        self.in_subtree = {name for names in self.same_subtree for name in names}
+        self.may_be_far = self._may_part("cpu", "device")
+        self.may_be_split = self._may_part("cpu", "memory")
+
+    def _may_part(self, *sorts: Sort) -> bool:
+        """Whether it has needs of all these sorts, which no one same_subtree keeps together."""
+        needs = [need for need in self.needs if need.sort in sorts]
+        parts = {need.part for need in needs}
+        bound = any(parts <= set(names) for names in self.same_subtree)
+        return len({need.sort for need in needs}) == len(sorts) and not bound
 
     def servers(self, need: Need, layout: Layout) -> list[int]:
         """The providers that could serve the need, given room."""

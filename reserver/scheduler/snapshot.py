@@ -129,6 +129,10 @@ class Snapshot:
         free: list[int] = (self.capacity[run] - self.used[run]).tolist()
         return free
 
+    def capacities(self, row: int) -> list[int]:
+        capacities: list[int] = self.capacity[self._run(row)].tolist()
+        return capacities
+
     def changed_since(self, version: int) -> Column:
         """Rows that include every one changed since then. A row may appear twice."""
         behind = self.version - version

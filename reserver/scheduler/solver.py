@@ -7,6 +7,7 @@ from typing import Any
 from reserver.model.host import Allocations, Mappings
 from reserver.scheduler.ask import Placement
 from reserver.scheduler.plan import Plan, Step
+from reserver.scheduler.preference import Preference, Ranked
 
 
 class SearchLimit(Exception):
@@ -22,12 +23,12 @@ class Search:
     """
 
     def __init__(
-        self, plan: Plan, free: list[int], instances: int, best_fit: bool, bound: int
+        self, plan: Plan, free: list[int], instances: int, preference: Preference, bound: int
     ) -> None:
         self.work = 0
         self._plan = plan
         self._instances = instances
-        self._sign = 1 if best_fit else -1
+        self._preference = preference
         self._bound = bound
         self._free = free
         # What the instance being placed may still take of each slot under max_unit, and the
@@ -77,30 +78,23 @@ class Search:
         if instance and not index:
             self._allowed, self._held = self._fresh()
         if not self._backtracking or self._has_hope(number):
-            step, allowed = plan.steps[index], self._allowed
-            ranked = []
-            for provider, takes in step.options.items():
-                room = 0.0
-                for slot, amount in takes:
-                    if amount > free[slot] or amount > allowed[slot]:
-                        break
-                    room += free[slot] / amount
-                else:
-                    ranked.append((self._sign * room, provider))
-            ranked.sort()
+            if not index:
+                self._preference.begin(free)
+            step = plan.steps[index]
+            ranked = self._preference.rank(step, free, self._allowed)
             yield from self._pick(number, step, ranked, 0, step.need.providers)
             if self._backtracking:
                 self._dead_ends.add((number, self._state()))
         self._allowed, self._held = before
 
     def _pick(
-        self, number: int, step: Step, ranked: list[tuple[float, int]], first: int, wanted: int
+        self, number: int, step: Step, ranked: Ranked, first: int, wanted: int
     ) -> Iterator[Any]:
         """Try each way to take the next of `wanted` providers: in order, and twins only once."""
         free, allowed, held = self._free, self._allowed, self._held
         tried: set[Hashable] = set()
         for position in range(first, len(ranked) - wanted + 1):
-            provider = ranked[position][1]
+            provider = ranked[position][-1]
             if self._backtracking:
                 self._spend(1)
             if tried and self._twin_key(provider) in tried:

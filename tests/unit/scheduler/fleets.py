@@ -24,11 +24,11 @@ def part(count=1, traits=(), **resources):
     return {"resources": resources, "traits": list(traits), "count": count}
 
 
-def fleet(*hosts, strategy="spread"):
+def fleet(*hosts, strategy="spread", **settings):
     snapshot = Snapshot()
     for each in hosts:
         snapshot.put(each, {})
-    return snapshot, Scheduler(snapshot, strategy)
+    return snapshot, Scheduler(snapshot, strategy, **settings)
 
 
 def ask(count=1, least=None, members=None, exclude=None, **request):

@@ -7,6 +7,7 @@ import pytest
 
 from reserver.scheduler.ask import Refusal
 from reserver.scheduler.place import Scheduler
+from reserver.scheduler.weighers import BUILT_IN
 from tests.unit.scheduler import brute_force
 from tests.unit.scheduler.fleets import ask, fleet, free, host, node, part
 
@@ -112,7 +113,9 @@ def run(seed):
     """Returns how many asks were placed, and how many refused."""
     rng, outcomes = random.Random(seed), Counter()
     strategy = rng.choice(["spread", "pack"])
-    snapshot, scheduler = fleet(strategy=strategy)
+    # No multiplier may change what fits.
+    weighers = {name: rng.choice([0, 0.01, 50]) for name in some(rng, BUILT_IN, 0.2)}
+    snapshot, scheduler = fleet(strategy=strategy, weighers=weighers)
     hosts, used, down = {}, {}, set()
     shapes = [random_shape(rng) for _ in range(3)]
     for turn in range(12):
@@ -160,7 +163,7 @@ def run(seed):
         for each in answer:
             snapshot.charge(each.host, each.allocations, -1)
         assert free(snapshot) == before, seed
-        assert Scheduler(snapshot, strategy).place(asked) == answer, seed
+        assert Scheduler(snapshot, strategy, (), weighers).place(asked) == answer, seed
     return outcomes
 
 

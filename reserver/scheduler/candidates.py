@@ -1,0 +1,83 @@
+"""What a filter or weigher plug-in is given. This is public: doc/scheduling.rst describes it."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from reserver.model.host import Host
+from reserver.scheduler.shape import Shape
+from reserver.scheduler.snapshot import Column, Snapshot
+
+
+class Candidates:
+    """Some hosts that may fit a request. Each array is a copy, with one entry for each host."""
+
+    def __init__(self, snapshot: Snapshot, shape: Shape, rows: Column) -> None:
+        self._snapshot = snapshot
+        self._shape = shape
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def asked(self) -> Mapping[str, int]:
+        """How much of each class one instance takes, parts included."""
+        return dict(self._shape.size)
+
+    @property
+    def name(self) -> Column:
+        return self._text(lambda host: host.name)
+
+    @property
+    def cell(self) -> Column:
+        return self._text(lambda host: host.cell)
+
+    @property
+    def zone(self) -> Column:
+        return self._text(lambda host: host.zone)
+
+    @property
+    def rack(self) -> Column:
+        return self._text(lambda host: host.rack)
+
+    @property
+    def load(self) -> Column:
+        load: Column = self._snapshot.load[self._rows]
+        return load
+
+    def in_aggregate(self, name: str) -> Column:
+        inside: Column = self._snapshot.in_aggregate(name)[self._rows]
+        return inside
+
+    def has_trait(self, trait: str) -> Column:
+        """Whether any provider of the host has it."""
+        numbers, which = np.unique(self._snapshot.layout[self._rows], return_inverse=True)
+        layouts = [self._snapshot.layouts[number] for number in numbers]
+        found = [any(trait in node.traits for node in each.nodes) for each in layouts]
+        has: Column = np.array(found, np.bool_)[which]
+        return has
+
+    def capacity(self, resource: str) -> Column:
+        """The sum over the host's providers."""
+        return self._sum(resource, lambda slots: self._snapshot.capacity[slots])
+
+    def free(self, resource: str) -> Column:
+        """The sum over the host's providers, before this request. Never negative."""
+        capacity, used = self._snapshot.capacity, self._snapshot.used
+        return self._sum(resource, lambda slots: np.maximum(capacity[slots] - used[slots], 0))
+
+    def _text(self, read: Callable[[Host], str | None]) -> Column:
+        hosts = self._snapshot.hosts
+        return np.array([read(hosts[row]) or "" for row in self._rows.tolist()], np.str_)
+
+    def _sum(self, resource: str, read: Callable[[Column], Column]) -> Column:
+        snapshot = self._snapshot
+        numbers, starts = snapshot.layout[self._rows], snapshot.start[self._rows]
+        sums = np.zeros(len(self), np.int64)
+        for number in np.unique(numbers):
+            units = snapshot.layouts[number].units
+            if slots := [slot for slot, each in enumerate(units) if each.resource == resource]:
+                alike = numbers == number
+                sums[alike] = read(starts[alike, None] + slots).sum(axis=1)
+        return sums
