@@ -38,7 +38,7 @@ class Import(Command):
 
 
 class List(Command):
-    """List the flavors, with what one instance of each takes in all."""
+    """List the flavors, with the total size of each."""
 
     view = Flavor
 

@@ -26,7 +26,7 @@ def test_boot_prints_what_the_client_sees_and_says_that_it_is_simulated(cli):
     with Client.from_config() as client:
         seen = json.loads(msgspec.json.encode(client.show("train-7")))
     assert cli.json("show train-7") == yaml.safe_load(cli("show train-7 -f yaml").out) == seen
-    assert "gpu-01/numa" in cli("instance show trainer").out
+    assert "- numa0" in cli("instance show trainer").out
 
 
 def test_a_hold_goes_step_by_step(cli):
