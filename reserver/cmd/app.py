@@ -15,6 +15,8 @@ COMMANDS = {
     "demo": "admin:Demo",
     "boot": "reservations:Boot",
     "reserve": "reservations:Reserve",
+    "explain": "explain:Explain",
+    "capacity": "explain:Capacity",
     "confirm": "reservations:Confirm",
     "commit": "reservations:Commit",
     "cancel": "reservations:Cancel",

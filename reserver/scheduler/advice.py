@@ -1,5 +1,6 @@
 """Finds the host that came nearest to holding an instance, and what would fit there."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from reserver.model.request import Request
 from reserver.scheduler.attempt import Attempt
+from reserver.scheduler.candidates import Candidates
 from reserver.scheduler.constraints import Constraint, present
 from reserver.scheduler.nearness import NOTHING, Nearness
 from reserver.scheduler.obstacle import obstacle, unknown_names
@@ -24,6 +26,8 @@ from reserver.scheduler.strategy import Strategy
 # Bounds on the study of one host: solves, and the solver's units of work in each.
 SOLVES_PER_HOST = 150
 WORK_PER_SOLVE = 2000
+# A solve counts once more for each so many pairs of a need and a provider.
+_PAIRS_PER_SOLVE = 1000
 # For each host that may be studied, this many in a state already seen may be passed over.
 _TWINS = 8
 _STUDIES_KEPT = 128
@@ -100,6 +104,9 @@ class Adviser:
                 return
             ranks[row] = -np.inf
             state = (snapshot.layout.item(row), *snapshot.free(row))
+            if self._strategy.filters:
+                # A plug-in can tell any two hosts apart, and sees their load.
+                state = (-1, row, snapshot.version)
             if state not in seen:
                 seen.add(state)
                 if state not in self._studies:
@@ -109,28 +116,34 @@ class Adviser:
                 yield row, self._studies[state]
 
     def _study(self, row: int) -> Study:
-        layout, free = self._snapshot.layout_of(row), self._snapshot.free(row)
-        solves = 0
+        snapshot, request, strategy = self._snapshot, self._request, self._strategy
+        layout, free, sizes = snapshot.layout_of(row), snapshot.free(row), snapshot.capacities(row)
+        pairs = len(self._nearness.shape.needs) * len(layout.nodes)
+        solves = itertools.count(step=1 + pairs // _PAIRS_PER_SOLVE)
 
-        def fits(request: Request) -> bool:
-            nonlocal solves
-            solves += 1
-            if solves > SOLVES_PER_HOST:
+        def solved(request: Request) -> bool:
+            if next(solves) >= SOLVES_PER_HOST:
                 return False
-            shape = Shape(request)
-            plan = Plan(shape, layout)
-            sizes = self._snapshot.capacities(row)
-            preference = Preference(plan, sizes, self._strategy.multipliers)
+            plan = Plan(Shape(request), layout)
+            preference = Preference(plan, sizes, strategy.multipliers)
             search = Search(plan, list(free), 1, preference, WORK_PER_SOLVE)
             try:
-                return shape.has_traits(layout) and search.run("") is not None
+                return plan.shape.has_traits(layout) and search.run("") is not None
             except SearchLimit:
                 return False
 
-        if self._nearness.values().item(row) >= 0 and fits(self._request):
+        def veto(request: Request) -> str | None:
+            for plugin in strategy.filters:
+                if not plugin.passes(Candidates(snapshot, Shape(request), np.array([row]))).item():
+                    return f"the filter {plugin.name!r} rules it out"
+            return None
+
+        case = request, self._nearness.shape, layout, free
+        roomy = self._nearness.values().item(row) >= 0 and solved(request)
+        found = veto(request) if roomy else obstacle(*case, solved)
+        if found is None:
             return Study(None, None)
-        case = self._request, self._nearness.shape, layout, free, fits
-        return Study(obstacle(*case), Shrinker(*case).run())
+        return Study(found, Shrinker(*case, lambda less: solved(less) and not veto(less)).run())
 
 
 def _share(study: Study) -> float:

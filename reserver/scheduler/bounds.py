@@ -42,7 +42,7 @@ class Bounds:
             pools.setdefault(key, Pool([], takes)).needs.append(need)
         self._pools = list(pools.values())
         # What every instance takes, from the pools that leave no choice.
-        self._fixed: Counter[int] = Counter()
+        self.fixed: Counter[int] = Counter()
         self._open: list[Pool] = []
         for pool in self._pools:
             if len(pool.takes) != pool.needs[0].providers:
@@ -50,7 +50,7 @@ class Bounds:
                 continue
             for takes_of_one in pool.takes.values():
                 for slot, amount in takes_of_one:
-                    self._fixed[slot] += amount * len(pool.needs)
+                    self.fixed[slot] += amount * len(pool.needs)
 
     @property
     def forced(self) -> bool:
@@ -60,7 +60,7 @@ class Bounds:
     def of(self, free: Column) -> tuple[Column, Column]:
         """The least and the most for each host, given what is free, slot by host."""
         most = np.full(free.shape[1], MOST + 1)
-        for slot, amount in self._fixed.items():
+        for slot, amount in self.fixed.items():
             most = np.minimum(most, free[slot] // amount)
         least = most
         for pool in self._open:
@@ -80,7 +80,7 @@ class Bounds:
         width, repeats = pool.needs[0].providers, len(pool.needs)
         if self._shape.isolate and pool.needs[0].part is not None:
             width, repeats = width * repeats, 1
-        pieces = np.full((len(providers), free.shape[1]), MOST * width * repeats)
+        pieces = np.full((len(providers), free.shape[1]), (MOST + 1) * width * repeats)
         for row, provider in zip(pieces, providers, strict=True):
             for slot, amount in pool.takes[provider]:
                 np.minimum(row, free[slot] // amount, out=row)
@@ -99,8 +99,8 @@ class Bounds:
     def _independent(self) -> bool:
         """Whether no choice for one pool can narrow another's, same_subtree apart."""
         units = self._layout.units
-        drawn = Counter(self._fixed.keys())
-        if any(amount > units[slot].max_unit for slot, amount in self._fixed.items()):
+        drawn = Counter(self.fixed.keys())
+        if any(amount > units[slot].max_unit for slot, amount in self.fixed.items()):
             return False
         for pool in self._open:
             for takes in pool.takes.values():

@@ -1,5 +1,6 @@
 """Counts the instances of a request that would fit, booted one after another."""
 
+import copy
 from collections.abc import Hashable, Iterator
 from typing import Literal
 
@@ -10,6 +11,7 @@ from reserver.model.views import Capacity
 from reserver.scheduler.ask import Ask, Placement
 from reserver.scheduler.attempt import Attempt
 from reserver.scheduler.bounds import MOST, Bounds
+from reserver.scheduler.candidates import Candidates
 from reserver.scheduler.constraints import present
 from reserver.scheduler.place import Scheduler
 from reserver.scheduler.ranking import OUT
@@ -18,6 +20,9 @@ from reserver.scheduler.snapshot import Column, Snapshot
 
 # Where arithmetic leaves a host's count open, the boots are rehearsed: at most this many in all.
 REHEARSALS = 5000
+# A plug-in filter is asked again after each boot: about this many hosts, and this many times.
+_FILTERED_HOSTS = 5_000_000
+_FILTER_CALLS = 2000
 
 
 def capacity(
@@ -50,6 +55,7 @@ def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:
     """For every row, a number of instances that it will take, and whether it takes no more."""
     snapshot = attempt.snapshot
     least, most = np.zeros((2, len(snapshot.hosts)), np.int64)
+    filtered = bool(attempt.ranking.strategy.filters)
     for like in _by_layout(snapshot, rows):
         layout = snapshot.layout_of(like.item(0))
         bounds = Bounds(attempt.ranking.shape, layout)
@@ -58,7 +64,13 @@ def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:
         least[like], most[like] = bounds.of(free)
         roomiest = like.item(most[like].argmax())
         if bounds.forced and not attempt.solve(roomiest, 1):
-            least[like] = most[like] = 0
+            least[like] = 0
+            most[like] *= roomiest in attempt.undecided
+        elif filtered and bounds.forced:
+            rounds = min(_FILTERED_HOSTS // len(rows), _FILTER_CALLS * len(like) // len(rows))
+            least[like], most[like] = _under_filters(attempt, bounds, like, most[like], rounds)
+        elif filtered:
+            least[like] = np.minimum(least[like], 1)
     group = attempt.ask.request.group
     # More than the group allows need not be known.
     enough = (group and group.ceiling) or MOST
@@ -74,14 +86,43 @@ def _by_layout(snapshot: Snapshot, rows: Column) -> Iterator[Column]:
         yield from np.split(rows, np.flatnonzero(np.diff(snapshot.layout[rows])) + 1)
 
 
+def _under_filters(
+    attempt: Attempt, bounds: Bounds, rows: Column, most: Column, rounds: int
+) -> tuple[Column, Column]:
+    """A plug-in may turn against a host as it fills: fill a copy of all of them in step."""
+    scratch = copy.copy(attempt.snapshot)
+    scratch.used = scratch.used.copy()
+    least, most = np.minimum(most, 1), most.copy()
+    going = np.flatnonzero(least < most)
+    for _ in range(rounds):
+        for slot, amount in bounds.fixed.items():
+            scratch.used[scratch.start[rows[going]] + slot] += amount
+        passes = _passes(attempt, scratch, rows[going])
+        most[going[~passes]] = least[going[~passes]]
+        least[going[passes]] += 1
+        if not len(going := going[least[going] < most[going]]):
+            break
+    return least, most
+
+
+def _passes(attempt: Attempt, snapshot: Snapshot, rows: Column) -> Column:
+    passes = np.ones(len(rows), np.bool_)
+    for plugin in attempt.ranking.strategy.filters:
+        if passes.any():
+            passes[passes] = plugin.passes(
+                Candidates(snapshot, attempt.ranking.shape, rows[passes])
+            )
+    return passes
+
+
 def _rehearse(attempt: Attempt, least: Column, most: Column, enough: int) -> None:
     """Narrow the bounds by placing instances as boots would. Like hosts in a like state go once."""
     snapshot, left = attempt.snapshot, REHEARSALS
     known: dict[Hashable, tuple[int, bool]] = {}
     for row in np.flatnonzero(least < most).tolist():
-        start, free = snapshot.start.item(row), snapshot.free(row)
-        sizes = snapshot.capacity[start : start + len(free)].tobytes()
-        state = (snapshot.layout.item(row), sizes, *free)
+        state: Hashable = row  # a plug-in can tell any two hosts apart
+        if not attempt.ranking.strategy.filters:
+            state = (snapshot.layout.item(row), *snapshot.capacities(row), *snapshot.free(row))
         if state not in known:
             # A search that met its bound is costly, and so would the next be.
             if left <= 0 or attempt.undecided:
@@ -102,6 +143,8 @@ def _fill(attempt: Attempt, row: int, wanted: int) -> int:
     placed: list[Placement] = []
     try:
         while len(placed) < wanted and (found := attempt.solve(row, 1)):
+            if not _passes(attempt, snapshot, np.array([row])).item():
+                break
             placed += found
             snapshot.charge(found[0].host, found[0].allocations)
     finally:

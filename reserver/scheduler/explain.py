@@ -10,7 +10,7 @@ from reserver.model.views import Explanation
 from reserver.scheduler.advice import advise
 from reserver.scheduler.ask import Ask
 from reserver.scheduler.place import Scheduler
-from reserver.scheduler.refusal import EMPTY_FLEET, in_words, removed
+from reserver.scheduler.refusal import EMPTY_FLEET, all_removed, in_words, removed
 
 _HOSTS_STUDIED = 32
 _HOSTS_NAMED = 3
@@ -28,7 +28,7 @@ def explain(scheduler: Scheduler, ask: Ask) -> Explanation:
         attempt.take_back()
         return Explanation(True, _fitting(ask, hosts), None, hosts, tuple(removed(attempt)))
     try:
-        counts, advice = removed(attempt), advise(attempt, _HOSTS_STUDIED)
+        counts, advice = all_removed(attempt), advise(attempt, _HOSTS_STUDIED)
         refusal = in_words(attempt, counts, advice)
     finally:
         attempt.take_back()
@@ -41,9 +41,8 @@ def explain(scheduler: Scheduler, ask: Ask) -> Explanation:
             ask.request, resources=less.resources, parts=less.parts, same_subtree=less.same_subtree
         )
         would_fit = _proven(scheduler, replace(ask, request=request))
-    return Explanation(
-        False, refusal.reason, refusal.cause, (), tuple(counts), advice.nearest, would_fit
-    )
+    nearest = advice.nearest or (advice.barred[0] if advice.barred else None)
+    return Explanation(False, refusal.reason, refusal.cause, (), tuple(counts), nearest, would_fit)
 
 
 def _fitting(ask: Ask, hosts: tuple[str, ...]) -> str:

@@ -75,8 +75,8 @@ class Nearness:
         if max(shape.repeats) > 1:
             share = np.minimum(share, hosts.per_need(hosts.total_free / shape.totals))
         near = np.log(np.maximum(share, math.exp(NOTHING))).sum(axis=0)
-        measured: Column = near + self._by_layout[self._snapshot.layout[hosts.rows]]
-        return measured
+        fixed = self._by_layout[self._snapshot.layout[hosts.rows]]
+        return np.where(fixed > NOTHING, np.minimum(near, fixed), near + fixed)
 
     def _when_empty(self, layout: Layout) -> float:
         """What traits and unit rules cost, however much is free."""

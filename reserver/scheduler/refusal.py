@@ -19,7 +19,7 @@ _HOSTS_STUDIED = 3
 
 def refuse(attempt: Attempt) -> Refusal:
     """Call it while the members that did fit are still charged."""
-    return in_words(attempt, removed(attempt), advise(attempt, _HOSTS_STUDIED))
+    return in_words(attempt, all_removed(attempt), advise(attempt, _HOSTS_STUDIED))
 
 
 def in_words(attempt: Attempt, counts: list[Removed], advice: Advice) -> Refusal:
@@ -55,6 +55,15 @@ def removed(attempt: Attempt) -> list[Removed]:
     else:
         counts = ranking.removed(None)
     return [Removed(reason, count) for count, reason in counts if count]
+
+
+def all_removed(attempt: Attempt) -> list[Removed]:
+    """For an attempt that fell short. A ranking forgets a failed search when its host changes."""
+    counts = removed(attempt)
+    if rest := len(attempt.snapshot) - sum(each.hosts for each in counts):
+        why = "left undecided by the search" if attempt.undecided else "with no room for one more"
+        counts.append(Removed(why, rest))
+    return counts
 
 
 def _narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]]:

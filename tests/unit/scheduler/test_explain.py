@@ -1,0 +1,118 @@
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from reserver.model.request import parse_request
+from reserver.scheduler import advice
+from reserver.scheduler.ask import Refusal
+from reserver.scheduler.explain import explain
+from reserver.scheduler.place import Scheduler
+from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
+from tests.unit.scheduler.random_cases import case, with_filter
+
+A100 = ["CUSTOM_A100"]
+
+
+def test_explain_agrees_with_place_and_what_would_fit_does():
+    seen = Counter()
+    for seed in range(600):
+        snapshot, scheduler, asked = case(seed)
+        before = free(snapshot)
+        answer = explain(scheduler, asked)
+        assert free(snapshot) == before, seed
+        placed = scheduler.place(asked)
+        assert answer.fits != isinstance(placed, Refusal), seed
+        if answer.fits:
+            assert list(answer.hosts) == names(placed), seed
+            continue
+        assert sum(each.hosts for each in answer.removed) == len(snapshot), seed
+        assert "\n" not in placed.reason
+        seen[answer.would_fit is not None] += 1
+        assert ("would fit" in answer.reason) == (answer.would_fit is not None), seed
+        if answer.would_fit:
+            less = parse_request(answer.would_fit)
+            assert less.count <= asked.count, seed
+            assert Counter(less.size()) <= Counter(asked.request.size()), seed
+            kept = {"resources": less.resources, "parts": less.parts, "count": less.count}
+            assert less == replace(asked.request, same_subtree=less.same_subtree, **kept), seed
+            again = replace(asked, request=less, count=less.count, least=less.count)
+            assert case(seed)[1].fit(again), seed
+    assert min(seen[True], seen[False]) > 60
+
+
+@pytest.mark.parametrize(
+    ("tree", "asked", "words"),
+    [
+        (
+            host("a", node("n0", VCPU=12), node("n1", VCPU=9)),
+            ask(resources={"VCPU": 16}),
+            "no NUMA node has 16 VCPU free; 12 would fit on a.",
+        ),
+        (host("a", VCPU=3), ask(resources={"VCPU": 4}), "it has 3 VCPU free, not 4; 3 VCPU would"),
+        (
+            host("a", *gpus(1, 1, 0)),
+            ask(parts={"gpu": part(4, VGPU=1)}),
+            "; a count of 2 for part 'gpu' would fit on a.",
+        ),
+        (
+            host("a", VCPU={"total": 64, "max_unit": 8}),
+            ask(resources={"VCPU": 16}),
+            "at most 8 VCPU (max_unit); 8 VCPU would fit",
+        ),
+        (
+            host("a", VCPU={"total": 64, "step_size": 4}),
+            ask(resources={"VCPU": 7}),
+            "only in steps of 4 (step_size); 4 VCPU would fit",
+        ),
+        (host("a", VCPU={"total": 64, "min_unit": 2}), ask(), "no less than 2 VCPU (min_unit)."),
+        (
+            host("a", node("n0", *gpus(1), VCPU=5), node("n1", *gpus(0), VCPU=16)),
+            ask(parts={"cpu": part(VCPU=8), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]]),
+            "no NUMA node has room for 'cpu' and 'gpu' together (same_subtree); "
+            "5 VCPU in part 'cpu' would fit",
+        ),
+        (
+            host("a", *gpus(9, 1)),
+            ask(parts={"p": part(VGPU=4), "q": part(VGPU=3)}, isolate=True),
+            "its own (isolate); 1 VGPU in part 'q' would fit",
+        ),
+        (host("a", VCPU=1), ask(traits=A100), "No host has the trait CUSTOM_A100."),
+        (host("a", VCPU=1), ask(resources={"VGPU": 1}), "No host has any VGPU."),
+        (
+            host("a", *gpus(1), traits=A100),
+            ask(parts={"gpu": part(1, A100, VGPU=1)}),
+            "no GPU has the trait CUSTOM_A100.",
+        ),
+        (host("a", VCPU=1), ask(zone="z"), "Host a has room, but is outside zone 'z'."),
+        (host("a", VCPU=3), ask(5), "A count of 3 would fit."),
+    ],
+)
+def test_the_real_obstacle_is_named(tree, asked, words):
+    _, scheduler = fleet(tree)
+    answer = explain(scheduler, asked)
+    assert words in answer.reason
+    assert (answer.would_fit is not None) == ("would" in words)
+    assert scheduler.place(asked).reason == answer.reason
+
+
+def test_refusals_reuse_their_study_and_still_follow_the_fleet(monkeypatch):
+    searches, search = [], advice.Search
+    monkeypatch.setattr(advice, "Search", lambda *given: searches.append(1) or search(*given))
+    snapshot, scheduler = fleet(host("a", VCPU=6), host("b", VCPU=9))
+    snapshot.set_used("b", {"b": {"VCPU": 8}})
+    asked = ask(resources={"VCPU": 10})
+    for used in (7, 6, 5):
+        assert "6 VCPU would fit on a." in scheduler.place(asked).reason
+        snapshot.set_used("b", {"b": {"VCPU": used}})
+    assert len(searches) == 1
+    snapshot.set_used("b", {})
+    assert "9 VCPU would fit on b." in scheduler.place(asked).reason
+
+
+def test_what_would_fit_passes_the_plug_in_filters(monkeypatch):
+    with_filter(monkeypatch, lambda hosts: hosts.free("VCPU") - hosts.asked["VCPU"] >= 3)
+    scheduler = Scheduler(fleet(host("a", VCPU=8))[0], filters=["headroom"])
+    answer = explain(scheduler, ask(resources={"VCPU": 7}))
+    assert "the filter 'headroom' rules it out; 5 VCPU would fit on a." in answer.reason
+    assert answer.would_fit == {"resources": {"VCPU": 5}}
