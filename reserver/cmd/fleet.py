@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from reserver.cmd import wording
+from reserver.cmd import describe
 from reserver.cmd.command import Args, Command, note
 from reserver.cmd.hosts import NO_HOSTS
 from reserver.cmd.screen import Screen
@@ -32,14 +32,7 @@ class Import(Command):
         self.emit(self.client.fleet_import(fleet, dry_run=args.dry_run))
 
     def describe(self, screen: Screen, result: Imported) -> None:
-        add, change = ("Would add", "change") if result.dry_run else ("Added", "changed")
-        screen.say(
-            f"{add} {wording.counted(len(result.added), 'host')} and {change} "
-            f"{len(result.changed):,}; {result.unchanged:,} unchanged."
-        )
-        screen.fields(
-            [("new", wording.some(result.added, 10)), ("changed", wording.some(result.changed, 10))]
-        )
+        describe.imported(screen, result, "host")
 
 
 class Export(Command):

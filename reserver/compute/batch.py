@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from reserver.compute.books import shortage
 from reserver.compute.driver import Driver, Refusal
 from reserver.compute.journal import Account, Entry, Journal
 from reserver.model import checks
-from reserver.model.host import Allocations, Host, Provider
+from reserver.model.host import Allocations, Host
 from reserver.model.orders import Answer, Order
 
 _TAKES_ROOM = ("prepared", "running")
@@ -86,7 +87,7 @@ class Batch:
     def _no_room(self, order: Order, account: Account, own: Allocations | None) -> str | None:
         if order.state not in _TAKES_ROOM:
             return None
-        reason = _shortage(self._books.get(order.host), account.used, own or {}, order.allocations)
+        reason = shortage(self._books.get(order.host), account.used, own or {}, order.allocations)
         # A guest that is already there takes no new room, even if the host has since shrunk.
         return None if reason and own is not None and self._may_exist(order) else reason
 
@@ -132,40 +133,3 @@ class Batch:
             for host, old, new in settled:
                 self._journal.write(self.accounts[host], old, new)
             self._journal.save(self.accounts[host] for host in {each[0] for each in settled})
-
-
-def _shortage(
-    host: Host | None, used: Allocations, own: Allocations, wanted: Allocations
-) -> str | None:
-    """Why `wanted` does not fit, if it does not. `own` is the part of `used` that it replaces."""
-    if host is None:
-        return "its own books have no such host"
-    for path, resources in wanted.items():
-        provider = _provider(host, path)
-        if provider is None:
-            return f"its own books have no provider {path}"
-        taken, mine = used.get(path, {}), own.get(path, {})
-        for resource, amount in resources.items():
-            inventory = provider.inventory.get(resource)
-            capacity = inventory.capacity if inventory else 0
-            free = capacity - taken.get(resource, 0) + mine.get(resource, 0)
-            if amount > free:
-                what = f"{max(free, 0)} of {capacity} {resource} free"
-                where = "" if path == host.name else f" on {path}"
-                return f"its own books have {what if inventory else f'no {resource}'}{where}"
-    return None
-
-
-def _provider(host: Host, path: str) -> Provider | None:
-    root, *names = path.split("/")
-    if root != host.name:
-        return None
-    provider = host.tree
-    for name in names:
-        for child in provider.children:
-            if child.name == name:
-                provider = child
-                break
-        else:
-            return None
-    return provider

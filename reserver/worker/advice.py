@@ -4,12 +4,12 @@ from msgspec.structs import replace
 
 from reserver.model import views
 from reserver.scheduler.ask import Ask
+from reserver.scheduler.capacity import capacity as count_room
+from reserver.scheduler.explain import explain as explain_ask
 from reserver.worker.round import No, Round, Wish
 
 
 def explain(wish: Wish, round: Round) -> views.Explanation:
-    from reserver.scheduler.explain import explain as explain_ask
-
     ask = round.ask(wish)
     if isinstance(ask, No):
         return views.Explanation(False, ask.reason, ask.cause)
@@ -17,8 +17,6 @@ def explain(wish: Wish, round: Round) -> views.Explanation:
 
 
 def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
-    from reserver.scheduler.capacity import capacity as count_room
-
     single = replace(wish, count=1, least=1, quota={})
     ask = round.ask(single)
     if not isinstance(ask, Ask):

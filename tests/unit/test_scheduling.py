@@ -239,3 +239,9 @@ def test_a_reshape_that_would_not_fit_names_the_instance_and_changes_nothing(mak
     with pytest.raises(Refused, match="'wide'"):
         world.admin.fleet_import({"hosts": [numa(4, 4)]})
     assert world.admin.fleet_export() == {"hosts": flat(8)}
+
+
+def test_a_host_with_nodes_serves_a_ledger_that_holds_it_as_flat(make_world):
+    world = make_world(flat(10), books=[numa(4, 4)])
+    assert world.client.boot(vcpu(6)).state == "committed"
+    assert "2 of 8 VCPU free" in world.client.boot(vcpu(3)).reason

@@ -91,7 +91,7 @@ def test_a_guest_is_counted_from_prepare_to_drop(m):
     [
         ({"h": {"VCPU": 3}}, "2 of 4 VCPU free"),
         ({"h": {"VCPU": 1}, "h/gpu0": {"PGPU": 2}}, "1 of 1 PGPU free on h/gpu0"),
-        ({"h": {"PGPU": 1}}, "no PGPU"),
+        ({"h": {"FPGA": 1}}, "no FPGA"),
         ({"h/gpu1": {"PGPU": 1}}, "no provider h/gpu1"),
         ({"g": {"VCPU": 1}}, "no provider g"),
     ],
