@@ -13,7 +13,10 @@ def explain(wish: Wish, round: Round) -> views.Explanation:
     ask = round.ask(wish)
     if isinstance(ask, No):
         return views.Explanation(False, ask.reason, ask.cause)
-    return explain_ask(round.scheduler, ask)
+    told = explain_ask(round.scheduler, ask)
+    if ask.count == wish.count:
+        return told
+    return replace(told, reason=f"The quota allows {ask.count} of the {wish.count}. {told.reason}")
 
 
 def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
@@ -23,12 +26,8 @@ def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
         return views.Capacity(0, True, by, reason=ask.reason)
     room = count_room(round.scheduler, ask, by)  # type: ignore[arg-type]
     allowed, _ = round.quota_room(wish)
+    room = replace(room, domains={name: min(n, allowed) for name, n in room.domains.items()})
     if allowed > room.count:
         return room
-    return views.Capacity(
-        count=allowed,
-        exact=True,
-        by=by,
-        domains={name: min(count, allowed) for name, count in room.domains.items()},
-        reason=f"the quota of project {wish.request.project!r} allows no more",
-    )
+    reason = f"the quota of project {wish.request.project!r} allows no more"
+    return replace(room, count=allowed, exact=room.exact or not by, reason=reason)
