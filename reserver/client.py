@@ -12,7 +12,7 @@ import msgspec
 
 from reserver import conf
 from reserver.errors import BadInput
-from reserver.model import limits
+from reserver.model import limits, outcomes
 from reserver.model.request import DEFAULT_PROJECT, Request, parse_request
 from reserver.model.views import (
     Audit,
@@ -22,6 +22,7 @@ from reserver.model.views import (
     Host,
     Imported,
     Instance,
+    Moves,
     Quota,
     Replayed,
     Reservation,
@@ -37,6 +38,7 @@ __all__ = [
     "Host",
     "Imported",
     "Instance",
+    "Moves",
     "Quota",
     "Replayed",
     "Reservation",
@@ -175,6 +177,56 @@ class Client:
         """Remove the guest and its disk. Its share of the host is freed when the host answers."""
         return self._call(Instance, "instance_release", id=id, wait=wait, project=project)
 
+    def instance_move(
+        self,
+        ids: str | Iterable[str],
+        *,
+        host: str | None = None,
+        aggregate: str | None = None,
+        zone: str | None = None,
+        cell: str | None = None,
+        plan: bool = False,
+        wait: bool = True,
+        project: str | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Moves:
+        """Move instances to any other host, or into the given place. `plan` changes nothing.
+
+        `progress` is told how many jobs have ended, and how many there are.
+        """
+        to = {"host": host, "aggregate": aggregate, "zone": zone, "cell": cell}
+        arguments = {"ids": _several(ids), "plan": plan, "project": project, **to}
+        return self._move("instance_move", arguments, wait, progress)
+
+    def instance_resize(
+        self,
+        id: str,
+        resources: Mapping[str, int],
+        *,
+        wait: bool = True,
+        project: str | None = None,
+    ) -> Reservation:
+        """Give an instance new amounts of these classes: in place if it fits, or else elsewhere."""
+        arguments = {"id": id, "resources": _plain(resources), "project": project}
+        return self._drive("instance_resize", wait, token=_token(), **arguments)
+
+    def evacuate(
+        self,
+        hosts: str | Iterable[str],
+        *,
+        plan: bool = False,
+        hold: bool = False,
+        ttl: float | None = None,
+        wait: bool = True,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Moves:
+        """Disable the hosts and move all that they hold.
+
+        `plan` changes nothing. `hold` reserves every destination for `ttl` seconds and stops there.
+        """
+        arguments = {"hosts": _several(hosts), "plan": plan, "hold": hold, "ttl": ttl}
+        return self._move("evacuate", arguments, wait, progress)
+
     def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
         """Add or update the hosts of `fleet`, the content of a fleet file: all or none."""
         return self._call(Imported, "fleet_import", fleet=_plain(fleet), dry_run=dry_run)
@@ -194,6 +246,17 @@ class Client:
     def host_disable(self, name: str, *, reason: str | None = None) -> Host:
         """Place nothing new there. What it holds stays."""
         return self._call(Host, "host_disable", name=name, reason=reason)
+
+    def host_fence(self, name: str) -> Host:
+        """Give your word that the host is off. That stands for its answer to stops and drops."""
+        return self._call(Host, "host_fence", name=name)
+
+    def host_unfence(self, name: str) -> Host:
+        return self._call(Host, "host_unfence", name=name)
+
+    def host_delete(self, name: str) -> Host:
+        """Remove an empty host, and give it as it last was."""
+        return self._call(Host, "host_delete", name=name)
 
     def quota_set(self, project: str, limits: Mapping[str, int | None]) -> Quota:
         """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one."""
@@ -224,6 +287,29 @@ class Client:
         while wait and not reply["done"]:
             reply = self._call(dict[str, Any], "wait", id=reply["id"], wait=hold)
         return msgspec.convert(reply, Reservation)
+
+    def _move(
+        self,
+        method: str,
+        arguments: dict[str, Any],
+        wait: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Moves:
+        begun = self._call(Moves, method, token=_token(), **arguments)
+        if not wait or not begun.reservations:
+            return begun
+        ids, ended = [*begun.reservations], []
+        for start in range(0, len(ids), limits.BATCH):
+            waiting = chunk = ids[start : start + limits.BATCH]
+            while waiting:
+                if progress:
+                    progress(start + len(chunk) - len(waiting), len(ids))
+                done = self._call(dict[str, str], "wait_many", ids=waiting, wait=1)
+                waiting = [each for each in waiting if each not in done]
+            ended += self._call(list[Reservation], "show_many", ids=chunk)
+        if progress:
+            progress(len(ids), len(ids))
+        return outcomes.as_ended(begun, ended)
 
     def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
         found: builtins.list[T] = []
@@ -260,6 +346,10 @@ class Client:
 def _token() -> str:
     """Names one call, so that sending it again after a timeout doubles nothing."""
     return uuid.uuid4().hex
+
+
+def _several(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _plain(value: object) -> Any:

@@ -56,6 +56,14 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
         _seconds("confirm_timeout", 60, "Seconds that a host has to answer, before the next try."),
         _seconds("lease", 15, "Seconds from a worker's last write until another may take over."),
     ],
+    "moves": [
+        cfg.IntOpt(
+            "per_host",
+            default=2,
+            min=1,
+            help="The most moves in flight to or from one host. An affinity group counts as one.",
+        ),
+    ],
     "cleanup": [
         _seconds("interval", 5, "Seconds between the passes of reserver-cleanup."),
     ],
@@ -131,6 +139,7 @@ class Settings:
     ttl: float
     confirm_timeout: float
     lease: float
+    per_host: int
     interval: float
     scheduler_driver: str
     strategy: str

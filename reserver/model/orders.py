@@ -6,7 +6,8 @@ import msgspec
 
 from reserver.model.host import Allocations, Host
 
-Wanted = Literal["prepared", "running", "stopped", "dropped"]
+# `checked` changes nothing: it asks whether the host could take the claim and reach its disk.
+Wanted = Literal["checked", "prepared", "running", "stopped", "dropped"]
 GuestState = Literal["prepared", "running", "stopped", "missing"]
 
 
@@ -31,6 +32,8 @@ class Order(Message, frozen=True):
     inherit: bool = False
     # With `dropped`: remove the disk too.
     erase: bool = False
+    # A resize in place: the stopped claim on this host whose room this one may use too.
+    replaces: str | None = None
 
 
 class Answer(Message, frozen=True):

@@ -27,7 +27,7 @@ class Instance(View, frozen=True):
     name: str
     project: str
     reservation: str
-    state: str  # held, starting, running, failed or released
+    state: str  # held, starting, running, moving, failed or released
     reason: str | None
     host: str | None
     cell: str | None
@@ -134,6 +134,32 @@ class Capacity(View, frozen=True):
     # How many would fit in each cell, zone or rack, if all went there. "" is for those with none.
     domains: dict[str, int] = {}
     reason: str | None = None  # what limits it, if that is not the hosts' room
+
+
+class Moved(View, frozen=True):
+    instance: str
+    from_: str = msgspec.field(name="from")
+    to: str
+
+
+class NotMoved(View, frozen=True):
+    instance: str
+    reason: str
+
+
+class Step(View, frozen=True):
+    op: str  # reserve, check, stop, confirm, commit, start or drop
+    instance: str
+    host: str
+
+
+class Moves(View, frozen=True):
+    """`moved` and `failed` together are exactly the instances that were asked for."""
+
+    moved: tuple[Moved, ...]
+    failed: tuple[NotMoved, ...]
+    jobs: tuple[tuple[Step, ...], ...]  # each is one whole move, of one instance or affinity group
+    reservations: tuple[str, ...]  # one for each job, in the same order; none for a plan
 
 
 class Quota(View, frozen=True):
