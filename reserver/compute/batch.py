@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from reserver.compute.books import shortage
-from reserver.compute.driver import Driver, Refusal
+from reserver.compute.books import by_instance, shortage
+from reserver.compute.driver import Driver, Refusal, Underway
 from reserver.compute.journal import Account, Entry, Journal
 from reserver.model import checks
 from reserver.model.host import Allocations, Host
 from reserver.model.orders import Answer, Order
 
 _TAKES_ROOM = ("prepared", "running")
+_NEEDS_ROOM = ("checked", *_TAKES_ROOM)
 
 
 class Batch:
@@ -60,6 +61,9 @@ class Batch:
             if reason and host in freeing:
                 later.append((index, order))
                 continue
+            if order.state == "checked":
+                self._answers[index] = self._check(order, reason)
+                continue
             if order.state == "dropped":
                 freeing.add(host)  # it keeps its share until the drop has been carried out
             elif not reason:
@@ -80,16 +84,31 @@ class Batch:
             return "the order is of another epoch" if account.epoch else "it has not registered"
         if old and order.version < old.version:
             return "it has seen a newer order"
-        if account.fenced and order.state in _TAKES_ROOM:
+        if account.fenced and order.state in _NEEDS_ROOM:
             return "it is fenced"
         return None
 
     def _no_room(self, order: Order, account: Account, own: Allocations | None) -> str | None:
-        if order.state not in _TAKES_ROOM:
+        if order.state not in _NEEDS_ROOM:
             return None
-        reason = shortage(self._books.get(order.host), account.used, own or {}, order.allocations)
+        host = self._books.get(order.host)
+        reason = shortage(host, account.used, own or {}, order.allocations)
+        if reason:
+            # The running sum counts both claims of a resize in place, so look closer.
+            used, shares = by_instance(self._journal.counted(order.host))
+            mine = shares.get(order.instance, {}) if order.replaces or own is not None else {}
+            reason = shortage(host, used, mine, order.allocations)
         # A guest that is already there takes no new room, even if the host has since shrunk.
         return None if reason and own is not None and self._may_exist(order) else reason
+
+    def _check(self, order: Order, no_room: str | None) -> Answer:
+        if no_room:
+            return Answer(order.claim, order.version, "refused", no_room)
+        try:
+            self._driver.check(order)
+        except Refusal as refusal:
+            return _refused(order, refusal)
+        return Answer(order.claim, order.version, "done")
 
     def _act(self, admitted: list[tuple[int, Order, Entry]]) -> list[tuple[str, Entry, Entry]]:
         """Drive the hypervisor. Returns the entries whose share changes as a result."""
@@ -105,9 +124,10 @@ class Batch:
             share = entry.share
             try:
                 verbs[order.state](order)
+            except Underway as underway:
+                answer = Answer(order.claim, order.version, "stale", str(underway))
             except Refusal as refusal:
-                reason = checks.storable(str(refusal))
-                answer = Answer(order.claim, order.version, "refused", reason, refusal.blameless)
+                answer = _refused(order, refusal)
                 if order.state in _TAKES_ROOM or share is None:
                     share = order.allocations if self._may_exist(order) else None
             else:
@@ -133,3 +153,8 @@ class Batch:
             for host, old, new in settled:
                 self._journal.write(self.accounts[host], old, new)
             self._journal.save(self.accounts[host] for host in {each[0] for each in settled})
+
+
+def _refused(order: Order, refusal: Refusal) -> Answer:
+    reason = checks.storable(str(refusal))
+    return Answer(order.claim, order.version, "refused", reason, refusal.blameless)

@@ -1,5 +1,8 @@
 """Whether a claim fits a host by the agent's own count."""
 
+from collections.abc import Iterable
+
+from reserver.compute.journal import Entry
 from reserver.model.host import Allocations, Host, Provider, totals
 
 
@@ -32,6 +35,25 @@ def shortage(
         if asked[resource] > free:
             return _words(resource, free, has.get(resource, 0), "")
     return None
+
+
+def by_instance(entries: Iterable[Entry]) -> tuple[Allocations, dict[str, Allocations]]:
+    """What is in use, in all and by each instance.
+
+    Only one of an instance's guests can run, so it takes the largest of its claims for each
+    provider and class. That needs no record of which claim replaces which, so none can be lost.
+    """
+    used: Allocations = {}
+    shares: dict[str, Allocations] = {}
+    for entry in entries:
+        share = shares.setdefault(entry.instance, {})
+        for path, resources in (entry.share or {}).items():
+            total, largest = used.setdefault(path, {}), share.setdefault(path, {})
+            for resource, amount in resources.items():
+                growth = max(amount - largest.get(resource, 0), 0)
+                largest[resource] = largest.get(resource, 0) + growth
+                total[resource] = total.get(resource, 0) + growth
+    return used, shares
 
 
 def _words(resource: str, free: int, capacity: int, where: str) -> str:

@@ -16,6 +16,10 @@ class Refusal(ReserverError):
         self.blameless = blameless
 
 
+class Underway(ReserverError):
+    """It has begun and takes time. The same call, made again later, finishes it."""
+
+
 class Found(NamedTuple):
     """A guest in the hypervisor. It carries enough to rebuild a lost journal."""
 
@@ -35,6 +39,9 @@ class Driver(Protocol):
     def batch(self) -> AbstractContextManager[object]:
         """Surrounds a run of calls, whose effects need only last once it has ended."""
 
+    def check(self, order: Order) -> None:
+        """Refuse unless this host could run a guest on the inherited disk. Change nothing."""
+
     def prepare(self, order: Order) -> None:
         """Do all that can fail short of running the guest; leave a running one alone.
 
@@ -42,10 +49,13 @@ class Driver(Protocol):
         """
 
     def start(self, order: Order) -> None:
-        """Run the guest, making it first if it is missing."""
+        """Run the guest, making it first if it is missing. May raise Underway."""
 
     def stop(self, order: Order) -> None:
-        """See that the guest, if there is one, neither runs nor locks its disk."""
+        """See that the guest, if there is one, neither runs nor locks its disk.
+
+        May raise Underway.
+        """
 
     def drop(self, order: Order) -> None:
         """Remove the guest, if there is one, and its disk if the order says `erase`."""

@@ -89,6 +89,11 @@ class LibvirtDriver:
         return contextlib.nullcontext()
 
     @_connected
+    def check(self, order: Order) -> None:
+        if not self._disks.path(order.disk).exists():
+            raise Refusal("the two hosts share no storage", blameless=True)
+
+    @_connected
     def prepare(self, order: Order) -> None:
         domain = self._find(order.claim)
         if domain is None or not domain.isActive():

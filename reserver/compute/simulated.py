@@ -18,19 +18,40 @@ _SCHEMA = (
     )""",
     "CREATE TABLE disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
 )
+_ADDITIONS = (
+    "CREATE INDEX IF NOT EXISTS guests_by_disk ON guests (disk)",
+    # The disks of the latest drops, oldest first.
+    """CREATE TABLE IF NOT EXISTS dropped (
+        number INTEGER PRIMARY KEY, disk TEXT NOT NULL UNIQUE, erased INTEGER NOT NULL
+    )""",
+)
+DROPS_REMEMBERED = 10_000
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Allocations).decode
 
 
 class SimulatedDriver:
-    """All its hosts share their disks. It takes any load, so an overbooking stays there to see."""
+    """It takes any load, so an overbooking stays there to see.
 
-    def __init__(self, folder: Path | None) -> None:
+    All simulated hosts share their disks, so an inherited disk that it has never seen is taken to
+    be another simulator's. As in QEMU, a prepared or running guest locks its disk, unless `locks`
+    is off. No lock reaches another simulator.
+    """
+
+    def __init__(self, folder: Path | None, *, locks: bool = True) -> None:
+        self.locks = locks
         self._store = Store(folder / "guests.sqlite" if folder else None, _SCHEMA, durable=False)
         self._db = self._store.db
+        with self.batch():
+            for statement in _ADDITIONS:
+                self._db.execute(statement)
 
     def batch(self) -> AbstractContextManager[None]:
         return self._store.transaction()
+
+    def check(self, order: Order) -> None:
+        with self._store.locked():
+            self._reach(order)
 
     def prepare(self, order: Order) -> None:
         state = self.state(order.host, order.claim)
@@ -56,6 +77,7 @@ class SimulatedDriver:
         self._remove(order)
         if order.erase:
             self._db.execute("DELETE FROM disks WHERE disk = ?", (order.disk,))
+        self._remember(order)
 
     def state(self, host: str, claim: str) -> GuestState:
         row = self._db.execute(
@@ -81,17 +103,52 @@ class SimulatedDriver:
         self._store.close()
 
     def _boot(self, order: Order, before: GuestState, state: GuestState) -> None:
-        if before == "missing" and not order.inherit:
-            self._db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
-        elif not self._db.execute("SELECT 1 FROM disks WHERE disk = ?", (order.disk,)).fetchone():
+        try:
+            if before != "missing" or order.inherit:
+                self._reach(order)
+            if self.locks:
+                self._lock(order)
+        except Refusal:
             if state == "prepared":
                 self._remove(order)
-            raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
+            raise
+        self._db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
         allocations = _encode(order.allocations).decode()
         self._db.execute(
             "INSERT OR REPLACE INTO guests VALUES (?, ?, ?, ?, ?, ?)",
             (order.host, order.claim, order.instance, state, order.disk, allocations),
         )
+
+    def _reach(self, order: Order) -> None:
+        there, erased = self._db.execute(
+            "SELECT EXISTS (SELECT 1 FROM disks WHERE disk = :disk),"
+            " EXISTS (SELECT 1 FROM dropped WHERE disk = :disk AND erased)",
+            {"disk": order.disk},
+        ).fetchone()
+        if not there and (erased or not order.inherit):
+            raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
+
+    def _lock(self, order: Order) -> None:
+        holder = self._db.execute(
+            "SELECT host FROM guests WHERE disk = ? AND state != 'stopped'", (order.disk,)
+        ).fetchone()
+        if holder:
+            raise Refusal(f"the disk {order.disk} is locked by a guest on {holder[0]}")
+
+    def _remember(self, order: Order) -> None:
+        """Forget old drops too: a disk that moved to another simulator is erased only there."""
+        added = self._db.execute(
+            "INSERT OR REPLACE INTO dropped (disk, erased) VALUES (:disk,"
+            " :erase OR EXISTS (SELECT 1 FROM dropped WHERE disk = :disk AND erased))",
+            {"disk": order.disk, "erase": order.erase},
+        )
+        old = ((added.lastrowid or 0) - DROPS_REMEMBERED,)
+        self._db.execute(
+            "DELETE FROM disks WHERE disk IN (SELECT disk FROM dropped WHERE number <= ?)"
+            " AND NOT EXISTS (SELECT 1 FROM guests WHERE guests.disk = disks.disk)",
+            old,
+        )
+        self._db.execute("DELETE FROM dropped WHERE number <= ?", old)
 
     def _remove(self, order: Order) -> None:
         self._db.execute(
