@@ -9,14 +9,14 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cliff import command
 
 from reserver.cmd import formats
 from reserver.cmd.screen import Screen, safe
-from reserver.errors import BadInput, ReserverError
+from reserver.errors import BadInput, NotFound, ReserverError
 
 if TYPE_CHECKING:
     from reserver.client import Client
@@ -27,6 +27,9 @@ Args = argparse.Namespace
 
 DONE = 0
 NO = 3
+
+# Beyond this many instances, listing them all is quicker than asking for each.
+_FEW = 100
 
 _PASSWORD = re.compile(r"(://[^:/@\s]*:)\S*@")
 
@@ -140,6 +143,17 @@ class Command(command.Command):
     def emit_each(self, results: Sequence[View]) -> None:
         """One object for one ID, and an array for several."""
         self.emit(results[0] if len(results) == 1 else list(results))
+
+    def instance_names(self, ids: Collection[str]) -> dict[str, str]:
+        """The names that can be found. A result is worth printing without them."""
+        names: dict[str, str] = {}
+        with contextlib.suppress(ReserverError):
+            if len(ids) > _FEW:
+                names = {each.id: each.name for each in self.client.instance_list()}
+            for id in [each for each in ids if each not in names][:_FEW]:
+                with contextlib.suppress(NotFound):
+                    names[id] = self.client.instance_show(id).name
+        return names
 
     def note_if_slow(self, what: str, seconds: float = 5) -> None:
         """Say what the command waits for, if it is still waiting by then."""

@@ -1,6 +1,6 @@
 """Reservations, instances and imports, laid out for an operator."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from reserver.cmd import wording
@@ -14,6 +14,7 @@ def reservation(screen: Screen, one: Reservation) -> None:
     screen.heading(f"Reservation {one.id}")
     screen.fields(
         [
+            ("kind", one.kind),
             ("state", _state(one)),
             ("cause", one.cause),
             ("reason", one.reason),
@@ -29,9 +30,8 @@ def reservation(screen: Screen, one: Reservation) -> None:
     instances(screen, one.instances, "Instances")
 
 
-def story(screen: Screen, one: Reservation) -> None:
-    """Each try on a host, and each change of state."""
-    names = {each.id: each.name for each in one.instances}
+def story(screen: Screen, one: Reservation, names: Mapping[str, str]) -> None:
+    """Each try on a host, and each change of state. `names` are the instances', by id."""
     screen.table(
         [
             Column("instance", "name" if names else "id"),
@@ -67,6 +67,7 @@ def reservations(screen: Screen, found: Sequence[Reservation]) -> None:
         [
             Column("id", "id"),
             Column("name"),
+            Column("kind"),
             Column("state", "state"),
             Column("created", spare=True),
             Column("project", spare=True),
@@ -76,6 +77,7 @@ def reservations(screen: Screen, found: Sequence[Reservation]) -> None:
             (
                 one.id,
                 one.key or wording.some((each.name for each in one.instances), 1),
+                one.kind,
                 _state(one),
                 wording.relative(one.created_at),
                 one.project,
@@ -91,6 +93,7 @@ def stuck(screen: Screen, found: Sequence[Reservation]) -> None:
         screen.heading(f"Reservation {one.id}")
         screen.fields(
             [
+                ("kind", one.kind),
                 ("state", one.state),
                 ("key", one.key),
                 ("project", one.project),
@@ -216,7 +219,7 @@ def _detail(one: Reservation) -> str:
         return one.cause
     states = [each.state for each in one.instances]
     hosts = wording.some((each.host for each in one.instances if each.state == "running"), 3)
-    return ", ".join(
-        f"{states.count(state)} {state}" + (f" on {hosts}" if state == "running" else "")
+    return "; ".join(
+        f"{states.count(state)} {state}" + (f" ({hosts})" if state == "running" else "")
         for state in dict.fromkeys(states)
     )

@@ -10,7 +10,7 @@ from reserver.model import views
 
 
 class Explain(Command):
-    """Say whether a request would fit now and, if not, why and what would.
+    """Say whether a request fits; if not, why and what would.
 
     Changes nothing. Exits 3 if it would not fit.
 

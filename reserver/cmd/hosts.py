@@ -108,6 +108,40 @@ class Disable(_OneHost):
         self.emit(self.client.host_disable(args.name, reason=args.reason))
 
 
+class Fence(_OneHost):
+    """Give your word that a host is off, so it can be evacuated.
+
+    Reserver does not switch it off: do that first. If its guests still run,
+    evacuating it starts a second copy of each on the same disk.
+    """
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_fence(args.name))
+
+
+class Unfence(_OneHost):
+    """Let a fenced host that has returned run guests again.
+
+    If it was evacuated, it stays disabled until `reserver host enable`.
+    """
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_unfence(args.name))
+
+
+class Delete(_OneHost):
+    """Remove an empty host from the fleet.
+
+    Exits 3, and names the instances, if it still has some.
+    """
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_delete(args.name))
+
+    def describe(self, screen: Screen, result: Host) -> None:
+        screen.say(f"Deleted the host {result.name}.")
+
+
 def _status(host: Host) -> str:
     return f"{host.status} (avoided)" if host.avoided else host.status
 

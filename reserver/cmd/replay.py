@@ -1,12 +1,10 @@
 """The command that boots a whole file of requests."""
 
-import contextlib
-import sys
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterator
 
 from reserver.cmd import wording
 from reserver.cmd.command import Args, Command
+from reserver.cmd.progress import progress_bar
 from reserver.cmd.screen import Screen
 from reserver.fleet import files
 from reserver.model.views import Replayed
@@ -40,23 +38,3 @@ class Replay(Command):
         )
         if result.reverted:
             screen.say("To see which: reserver list --state reverted")
-
-
-@contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None] | None]:
-    """A bar on standard error if that is a terminal, and the function that moves it."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        *progress.Progress.get_default_columns(),
-        progress.MofNCompleteColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda done: bar.update(task, completed=done)

@@ -11,10 +11,19 @@ from reserver.model.views import Reservation
 _GIVEN_UP = ("reverting", "reverted")
 
 
-def _status(results: list[Reservation]) -> int:
+def status(results: list[Reservation], *, waited: bool = False) -> int:
+    """The exit status. If the command `waited`, a committed move must also have arrived."""
     refused = any(one.state in _GIVEN_UP for one in results)
     failed = any(each.state == "failed" for one in results for each in one.instances)
-    return NO if refused or failed else DONE
+    return NO if refused or failed or (waited and any(map(_fell_short, results))) else DONE
+
+
+def _fell_short(one: Reservation) -> bool:
+    """A move stays committed though its guest could not start and went back."""
+    if one.kind == "boot" or one.state != "committed":
+        return False
+    last = {claim.instance: claim for claim in one.claims}
+    return any(claim.error or claim.state == "starting" for claim in last.values())
 
 
 class _Reserving(Command):
@@ -46,7 +55,7 @@ class Boot(_Asking):
         result = self.client.boot(request, wait=args.wait)
         self.emit(result)
         self.note_if_simulated()
-        return _status([result])
+        return status([result])
 
 
 class Reserve(_Asking):
@@ -63,7 +72,7 @@ class Reserve(_Asking):
         self.note_if_slow("room or a host")
         result = self.client.reserve(request, wait=args.wait)
         self.emit(result)
-        return _status([result])
+        return status([result])
 
 
 class _Driving(_Reserving):
@@ -78,6 +87,10 @@ class _Driving(_Reserving):
         # Look all of them up first, so that a mistyped one changes nothing.
         ids = [self.client.show(each, project=args.project).id for each in args.ids]
         self.note_if_slow("a host")
+        if args.wait and len(ids) > 1:
+            # Start them all before waiting for any, so that they run side by side.
+            for each in ids:
+                self.step(each, False)
         results = [self.step(each, args.wait) for each in ids]
         self.emit_each(results)
         return results
@@ -88,7 +101,7 @@ class _Driving(_Reserving):
             note(f"Reverted: {', '.join(late)}.")
         else:
             self.note_if_simulated()
-        return _status(results)
+        return status(results, waited=args.wait)
 
 
 class Confirm(_Driving):
@@ -189,7 +202,9 @@ class Show(Command):
 
     def describe(self, screen: Screen, result: Reservation) -> None:
         describe.reservation(screen, result)
-        describe.story(screen, result)
+        names = {each.id: each.name for each in result.instances}
+        others = {claim.instance for claim in result.claims} - names.keys()
+        describe.story(screen, result, self.instance_names(others) | names)
 
 
 class List(Command):
