@@ -114,6 +114,14 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             help="The folder for the guests' disks.",
         ),
         cfg.StrOpt("libvirt_network", help="The libvirt network that guests join, if any."),
+        cfg.FloatOpt(
+            "shutdown_timeout",
+            default=30,
+            min=0,
+            max=_YEAR,
+            help="Seconds that a libvirt guest has to shut down for a move or a resize, before it "
+            "is powered off. Keep it well below [reservation] confirm_timeout.",
+        ),
         cfg.IntOpt(
             "reserved_memory_mb",
             default=512,
@@ -151,6 +159,7 @@ class Settings:
     image_path: Path
     disk_path: Path
     libvirt_network: str | None
+    shutdown_timeout: float
     reserved_memory_mb: int
 
     @property

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from reserver.compute.driver import Refusal
 from reserver.model import checks
@@ -54,6 +55,20 @@ class Disks:
         finally:
             draft.unlink(missing_ok=True)
 
+    def check(self, disk: str, size_gb: int | None) -> None:
+        """Refuse unless a guest here could take over the disk, which another may be using."""
+        path = self.path(disk)
+        if not path.exists():
+            reason = f"the two hosts share no storage: it has no {path}"
+            raise Refusal(reason, blameless=True)
+        info = _info(path, "-f", "qcow2")
+        image = info.get("full-backing-filename")
+        if image and not Path(image).is_file():
+            raise Refusal(f"it lacks the disk's image, {image}", blameless=True)
+        if size_gb and size_gb * GIB < info["virtual-size"]:
+            least = -(-info["virtual-size"] // GIB)
+            raise Refusal(f"a disk cannot shrink: DISK_GB must be at least {least}", blameless=True)
+
     def erase(self, disk: str) -> None:
         self.path(disk).unlink(missing_ok=True)
         self._draft(disk).unlink(missing_ok=True)
@@ -81,7 +96,7 @@ def _inspect(image: Path) -> tuple[str, int]:
     """An image's format, and the size in bytes that a guest sees."""
     name = f"image {checks.quoted(image.name)}"
     try:
-        info = json.loads(_qemu_img("info", "--force-share", "--output=json", str(image)))
+        info = _info(image)
     except Refusal as error:
         raise Refusal(f"{name} is unusable: {error}", blameless=True) from None
     if info["format"] not in ("qcow2", "raw"):
@@ -90,6 +105,10 @@ def _inspect(image: Path) -> tuple[str, int]:
     if "backing-filename" in info or "data-file" in info.get("format-specific", {}).get("data", {}):
         raise Refusal(f"{name} refers to another file; flatten it first", blameless=True)
     return info["format"], info["virtual-size"]
+
+
+def _info(path: Path, *options: str) -> Any:
+    return json.loads(_qemu_img("info", "--force-share", "--output=json", *options, str(path)))
 
 
 def _qemu_img(*arguments: str) -> str:

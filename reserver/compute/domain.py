@@ -14,6 +14,7 @@ from reserver.model.orders import Order
 
 PREFIX = "reserver-"
 NAMESPACE = "urn:reserver:guest:1"
+DISK = "vda"
 ElementTree.register_namespace("reserver", NAMESPACE)
 
 
@@ -45,7 +46,7 @@ def definition(order: Order, disk: Path, host_xml: str, network: str | None) -> 
     drive = SubElement(devices, "disk", type="file", device="disk")
     SubElement(drive, "driver", name="qemu", type="qcow2")
     SubElement(drive, "source", file=str(disk))
-    SubElement(drive, "target", dev="vda", bus="virtio")
+    SubElement(drive, "target", dev=DISK, bus="virtio")
     if network:
         interface = SubElement(devices, "interface", type="network")
         SubElement(interface, "source", network=network)

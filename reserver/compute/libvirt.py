@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
+from xml.etree import ElementTree
 
 import msgspec
 from msgspec.structs import replace
 
 from reserver.compute import domain as xml
-from reserver.compute.disks import Disks
-from reserver.compute.driver import Found, Refusal
+from reserver.compute.disks import GIB, Disks
+from reserver.compute.driver import Found, Refusal, Underway
 from reserver.conf import Settings
 from reserver.errors import BadInput
 from reserver.fleet import capabilities
@@ -20,6 +22,9 @@ from reserver.model.orders import GuestState, Order
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+# When a guest was first asked to shut down. As live metadata it outlasts the agent, not the guest.
+_ASKED = "urn:reserver:shutdown:1"
+_SHUTTING_DOWN = "the guest is shutting down"
 
 
 def _connected(
@@ -90,8 +95,7 @@ class LibvirtDriver:
 
     @_connected
     def check(self, order: Order) -> None:
-        if not self._disks.path(order.disk).exists():
-            raise Refusal("the two hosts share no storage", blameless=True)
+        self._disks.check(order.disk, totals(order.allocations).get("DISK_GB"))
 
     @_connected
     def prepare(self, order: Order) -> None:
@@ -103,13 +107,28 @@ class LibvirtDriver:
     def start(self, order: Order) -> None:
         domain = self._find(order.claim)
         if domain is None or not domain.isActive():
-            self._boot(order, domain, paused=False)
+            domain = self._boot(order, domain, paused=False)
         elif self._state(domain) == "prepared":
             domain.resume()
+        elif (asked := self._asked(domain)) is not None:
+            # A shutdown cannot be called off, so see whether it happens.
+            if self._has_time(asked):
+                raise Underway(_SHUTTING_DOWN)
+            self._note_asked(domain, None)
+        # Last, since it cannot be undone: a guest that fails to start goes back to its old size.
+        size = totals(order.allocations).get("DISK_GB", 0) * GIB
+        if order.inherit and size > domain.blockInfo(xml.DISK)[0]:
+            domain.blockResize(xml.DISK, size, self._libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
 
     @_connected
     def stop(self, order: Order) -> None:
         if domain := self._find(order.claim):
+            try:
+                if self._state(domain) == "running":
+                    self._ask_to_shut_down(domain)
+            except self._libvirt.libvirtError:
+                if domain.isActive():
+                    raise
             self._power_off(domain)
 
     @_connected
@@ -146,7 +165,7 @@ class LibvirtDriver:
             with contextlib.suppress(self._libvirt.libvirtError):
                 connection.close()
 
-    def _boot(self, order: Order, domain: Any, *, paused: bool) -> None:
+    def _boot(self, order: Order, domain: Any, *, paused: bool) -> Any:
         """Start a guest that is shut off or missing."""
         disk = self._disks.path(order.disk)
         fresh = domain is None and not order.inherit and not disk.exists()
@@ -165,6 +184,7 @@ class LibvirtDriver:
             if paused:
                 self._abandon(order, erase=fresh)
             raise
+        return domain
 
     def _abandon(self, order: Order, *, erase: bool) -> None:
         """Tidy up after a failed prepare. What this leaves stays counted, until its drop."""
@@ -202,6 +222,29 @@ class LibvirtDriver:
         if state == self._libvirt.VIR_DOMAIN_SHUTOFF:
             return "stopped"
         return "prepared" if state == self._libvirt.VIR_DOMAIN_PAUSED else "running"
+
+    def _ask_to_shut_down(self, domain: Any) -> None:
+        """Raise Underway for as long as the guest has time. The agent must not wait here."""
+        asked = self._asked(domain)
+        if asked is None:
+            self._note_asked(domain, asked := time.monotonic())
+        if self._has_time(asked):
+            # Each time: a guest that was still booting has missed the last one.
+            domain.shutdownFlags(self._libvirt.VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN)
+            raise Underway(_SHUTTING_DOWN)
+
+    def _has_time(self, asked: float) -> bool:
+        # Linux has one monotonic clock for all processes, and no guest outlives a reset of it.
+        return 0 <= time.monotonic() - asked < self._settings.shutdown_timeout
+
+    def _asked(self, domain: Any) -> float | None:
+        note = ElementTree.fromstring(domain.XMLDesc()).findtext(f"metadata/{{{_ASKED}}}asked")
+        return float(note) if note else None
+
+    def _note_asked(self, domain: Any, when: float | None) -> None:
+        libvirt, note = self._libvirt, None if when is None else f"<asked>{when!r}</asked>"
+        kind, live = libvirt.VIR_DOMAIN_METADATA_ELEMENT, libvirt.VIR_DOMAIN_AFFECT_LIVE
+        domain.setMetadata(kind, note, "shutdown", _ASKED, live)
 
     def _power_off(self, domain: Any) -> None:
         try:

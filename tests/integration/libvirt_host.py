@@ -16,6 +16,12 @@ import psutil
 import pytest
 
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/bin"])
+# An x86 boot sector, for the ACPI registers of QEMU's PC.
+_OBEY_POWER_BUTTON = bytes.fromhex(
+    "fb ba0206 b80001 ef"  # enable interrupts, and the power button's event
+    "ba0006 f4 ed f6c401 74f9"  # sleep until its status bit is set
+    "ba0406 b80020 ef f4"  # power off
+)
 
 
 class LibvirtHost:
@@ -48,6 +54,12 @@ class LibvirtHost:
         path = self.image_path / name
         subprocess.run(["qemu-img", "create", "-q", "-f", kind, *options, path, size], check=True)
         path.chmod(0o644)
+        return name
+
+    def obedient_image(self, name):
+        """Make an image whose guest shuts down when it is asked to, and return its name."""
+        with (self.image_path / self.image(name, "raw")).open("r+b") as file:
+            file.write(_OBEY_POWER_BUTTON.ljust(510, b"\0") + b"\x55\xaa")
         return name
 
     def connect(self):

@@ -17,6 +17,7 @@ from reserver.compute.libvirt import LibvirtDriver
 from reserver.errors import BadInput, Unavailable
 from reserver.fleet import capabilities
 from reserver.model.orders import Guest
+from tests.integration.cloud import until
 from tests.integration.libvirt_host import libvirt_host_fixture  # noqa: F401
 from tests.unit.compute import rig
 
@@ -53,7 +54,9 @@ class Machine:
 
 @pytest.fixture
 def settings(libvirt_host, tmp_path):
-    (tmp_path / "reserver.conf").write_text(libvirt_host.config() + "cell = east\n")
+    (tmp_path / "reserver.conf").write_text(
+        libvirt_host.config() + "cell = east\nshutdown_timeout = 0\n"
+    )
     yield conf.load(tmp_path / "reserver.conf")
     libvirt_host.clear()
 
@@ -157,6 +160,67 @@ def test_a_stopped_guest_hands_over_its_disk_intact(machine, settings, libvirt_h
     other.do("c", "dropped", 2, disk="d-a")
     other.do("d", "prepared", disk="d-a")  # not told to inherit, and still it is kept
     subprocess.run(["qemu-io", "-r", "-U", "-c", "read -P 7 0 4k", disk], check=True)
+
+
+def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libvirt_host):
+    machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
+    machine.do("a", "running", 1, image=libvirt_host.obedient_image("obedient"))
+    assert machine.obey("a", "stopped", 2).outcome == "stale"
+    until(lambda: machine.obey("a", "stopped", 2).outcome == "done")
+    assert libvirt_host.states() == {"a": "shutoff"}
+    machine.do("a", "running", 3)
+    machine.do("a", "running", 3)  # the request to shut down ended with the guest
+    machine.do("a", "dropped", 4)
+
+    machine.do("deaf", "running", 1)
+    for version, state in enumerate(["stopped", "running"], 2):
+        answer = machine.obey("deaf", state, version)
+        assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
+    assert machine.guests() == (Guest("deaf", "i-deaf", "running"),)
+    Machine(settings).do("deaf", "running", 3)  # its time is up, and it still runs
+    machine.do("deaf", "running", 3)
+
+
+def test_a_deaf_guest_is_powered_off_in_time_however_often_agents_restart(settings, libvirt_host):
+    settings = dataclasses.replace(settings, shutdown_timeout=1)
+    Machine(settings).do("a", "running", 1)
+    assert Machine(settings).obey("a", "stopped", 2).outcome == "stale"
+    until(lambda: Machine(settings).obey("a", "stopped", 2).outcome == "done")
+    assert libvirt_host.states() == {"a": "shutoff"}
+
+
+def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host):
+    heir = {"disk": "d-a", "inherit": True}
+
+    def refusal(**fields):
+        answer = machine.obey("b", "checked", 0, **heir, **fields)
+        assert (answer.outcome, answer.blameless) == ("refused", True)
+        return answer.reason
+
+    assert "share no storage" in refusal()
+    machine.do("a", "running", image=libvirt_host.image("base"))
+    machine.do("b", "checked", 0, **heir)
+    assert "at least 2" in refusal(resources=SMALL | {"DISK_GB": 1})
+    (libvirt_host.image_path / "base").unlink()
+    assert "lacks the disk's image" in refusal()
+    assert libvirt_host.states() == {"a": "running"}
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_a_disk_grows_only_when_its_heir_runs(machine, libvirt_host, prepared):
+    disk = libvirt_host.disk_path / "d-a.qcow2"
+    heir = {"resources": SMALL | {"DISK_GB": 3}, "disk": "d-a", "inherit": True}
+    machine.do("a", "prepared", 1)
+    machine.do("a", "stopped", 2)
+    machine.do("b", "checked", 0, **heir)
+    if prepared:
+        machine.do("b", "prepared", 1, **heir)
+    assert disk_info(disk)["virtual-size"] == 2 * 2**30
+    machine.do("b", "running", 2, **heir)
+    machine.do("b", "dropped", 3, **heir)
+    assert disk_info(disk)["virtual-size"] == 3 * 2**30
+    machine.do("a", "running", 3, inherit=True)
+    assert disk_info(disk)["virtual-size"] == 3 * 2**30
 
 
 def test_a_missing_disk_is_never_made_anew_for_an_heir(machine, libvirt_host):
