@@ -1,6 +1,7 @@
 """Settings: read once with oslo.config, then passed around as a frozen value."""
 
 import dataclasses
+import difflib
 import os
 import re
 import socket
@@ -202,6 +203,7 @@ def read(
 
 def load(*files: str | os.PathLike[str]) -> Settings:
     conf = read(files)
+    _refuse_misspellings(conf)
     values = {field: _value(conf, group, option) for field, group, option in _fields()}
     names = tuple(os.fspath(each) for each in files)
     return _complete(values | {"files": names, "cell_urls": _cell_urls(conf)})
@@ -217,6 +219,18 @@ def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
     for group, options in _OPTIONS.items():
         for option in options:
             yield f"{group}_driver" if option.dest == "driver" else option.dest, group, option
+
+
+def _refuse_misspellings(conf: cfg.ConfigOpts) -> None:
+    """Only near misses: the file may also hold other programs' and libraries' options."""
+    for file in conf.config_file:
+        sections: dict[str, dict[str, Any]] = {}
+        cfg.ConfigParser(os.path.expanduser(file), sections).parse()
+        for section, options in _OPTIONS.items():
+            known = [each.dest for each in options]
+            for name in sorted(sections.get(section, {}).keys() - known):
+                if close := difflib.get_close_matches(name, known, n=1, cutoff=0.88):
+                    raise BadInput(f"[{section}] {name}: unknown option; did you mean {close[0]}?")
 
 
 def _complete(values: dict[str, Any]) -> Settings:

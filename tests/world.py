@@ -55,7 +55,8 @@ class Hypervisor(SimulatedDriver):
     """`broken` holds the (host, verb) pairs that fail."""
 
     def __init__(self):
-        super().__init__(None)
+        # With no locks on disks, only the protocol keeps two copies of a guest from running.
+        super().__init__(None, locks=False)
         self.broken = set()
 
     def _check(self, verb, order):
@@ -77,6 +78,9 @@ class Hypervisor(SimulatedDriver):
     def drop(self, order):
         self._check("drop", order)
         super().drop(order)
+
+    def wipe(self, host):
+        self._db.execute("DELETE FROM guests WHERE host = ?", (host,))
 
     def disks(self):
         return {disk for (disk,) in self._db.execute("SELECT disk FROM disks")}

@@ -59,7 +59,7 @@ def _without_overlap(changes: Sequence[Change]) -> list[list[int]]:
     taken: set[str] = set()
     shapes: dict[GateKey, int] = {}
     for index, change in enumerate(changes):
-        rows = [each.id for each in change.updates]
+        rows = [each.id for each in (*change.updates, *change.deletes)]
         other_shape = any(
             each.shape is not None and shapes.setdefault(key, each.shape) != each.shape
             for key, each in change.passages.items()
@@ -82,6 +82,7 @@ class _Transaction:
         changes = self._changes.values()
         inserts = _by_kind(record for change in changes for record in change.inserts)
         updates = _by_kind(record for change in changes for record in change.updates)
+        deletes = _by_kind(record for change in changes for record in change.deletes)
         for kind in schema.TABLES:
             self._statements.insert[kind].run(connection, inserts[kind], self._careful)
             if issubclass(kind, Gate):
@@ -91,6 +92,9 @@ class _Transaction:
                 connection, sorted(updates[kind], key=_by_id), self._careful
             ):
                 self._fail(lambda change, f=failed: any((r.id,) in f for r in change.updates))
+            doomed = sorted(deletes[kind], key=_by_id)
+            if failed := self._statements.delete[kind].run(connection, doomed, self._careful):
+                self._fail(lambda change, f=failed: any((r.id,) in f for r in change.deletes))
         self._count(connection)
 
     def _fail(self, is_culprit: Callable[..., object]) -> None:

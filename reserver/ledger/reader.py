@@ -26,10 +26,10 @@ R = TypeVar("R", bound=Record)
 _CHUNK = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
-_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.shape)
+_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.shape, _h.fenced)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
-_LIVE_CLAIMS = _ALL[ClaimRecord].where(_c.state != "dropped")
+_LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.unheard)
 
 
 @functools.cache
@@ -38,6 +38,12 @@ def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Se
         # One array, so that the statement's text is the same however many values there are.
         return query.where(column == sa.any_(sa.bindparam("values", type_=sa.ARRAY(sa.Text))))
     return query.where(column.in_(sa.bindparam("values", expanding=True)))
+
+
+def _concerned(where: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    """The reservations that made, or wait for, such claims."""
+    both = (sa.select(id).where(where) for id in (_c.reservation_id, _c.steward_id))
+    return sa.select(sa.union(*both).subquery())
 
 
 class Reader:
@@ -81,6 +87,7 @@ class Reader:
         return sorted(codec.decode(ClaimRecord, rows), key=lambda claim: claim.number)
 
     def live_claims(self, hosts: Iterable[str]) -> list[ClaimRecord]:
+        """Those that are not dropped, or whose hosts have not heard so."""
         return codec.decode(ClaimRecord, self._where(_LIVE_CLAIMS, _c.host, hosts))
 
     def counters(self, scopes: Iterable[str] | None = None) -> Counters:
@@ -143,13 +150,13 @@ class Reader:
         if state:
             query = query.where(_r.state == state)
         if host:
-            query = query.where(_r.id.in_(sa.select(_c.reservation_id).where(_c.host == host)))
+            query = query.where(_r.id.in_(_concerned(_c.host == host)))
         if cell:
             in_cell = _c.host.in_(sa.select(_h.id).where(_h.cell == cell))
-            query = query.where(_r.id.in_(sa.select(_c.reservation_id).where(in_cell)))
+            query = query.where(_r.id.in_(_concerned(in_cell)))
         if unsettled:
             unended = sa.select(_r.id).where(_r.due_at.is_not(None))
-            unanswered = sa.select(_c.reservation_id).where(_c.due_at.is_not(None))
+            unanswered = sa.select(_c.steward_id).where(_c.due_at.is_not(None))
             both = sa.union(unended, unanswered).subquery()
             query = query.where(_r.id.in_(sa.select(both)))
         return self._ids(query)

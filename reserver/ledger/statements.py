@@ -108,6 +108,7 @@ class Statements:
         gates = [kind for kind in kinds if issubclass(kind, Gate)]
         self.insert = {kind: self._insert(kinds[kind]) for kind in kinds}
         self.update = {kind: self._update(kind) for kind in kinds if kind not in gates}
+        self.delete = {kind: self._delete(kinds[kind]) for kind in kinds}
         self.edit = {kind: self._edit(kinds[kind]) for kind in gates}
         self.passage = {kind: self._passage(kind) for kind in gates}
         self.ensure_counter = self._insert(schema.counters, unless_there=True)
@@ -151,6 +152,14 @@ class Statements:
 
         columns = [n for n in table.c.keys() if n == "id" or n not in _NEVER_UPDATED]  # noqa: SIM118
         return Batch(self._database, table, build, columns)
+
+    def _delete(self, table: sa.Table) -> Batch:
+        names = [name for name in ("id", "rev") if name in table.c]
+
+        def build(given: Given) -> sa.Delete:
+            return table.delete().where(*(table.c[name] == given[name] for name in names))
+
+        return Batch(self._database, table, build, names)
 
     def _edit(self, table: sa.Table) -> Batch:
         def build(given: Given) -> sa.Update:

@@ -68,8 +68,13 @@ class Case:
         id = self.reservation.id
         return [each for each in self.all_claims() if each.reservation_id == id]
 
+    def duties(self) -> list[ClaimRecord]:
+        """The claims that it answers for: its own, unless a move has them, and those it stopped."""
+        id = self.reservation.id
+        return [each for each in self.all_claims() if each.steward_id == id]
+
     def standing(self) -> list[ClaimRecord]:
-        """Those of them that it has not given up."""
+        """The claims that it made and has not given up."""
         return [each for each in self.tries() if each.state not in GIVEN_UP]
 
     def change(self, *, fenced: bool = False) -> Change:

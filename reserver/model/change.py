@@ -30,6 +30,7 @@ class Change(msgspec.Struct):
 
     inserts: list[Record] = []
     updates: list[Record] = []
+    deletes: list[Record] = []  # each only if its `rev` is still the same
     edits: list[Edit] = []
     passages: dict[GateKey, Passage] = {}
     deltas: dict[CounterKey, int] = {}
@@ -39,7 +40,14 @@ class Change(msgspec.Struct):
     unguarded: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.inserts or self.updates or self.edits or self.passages or self.ceilings)
+        return bool(
+            self.inserts
+            or self.updates
+            or self.deletes
+            or self.edits
+            or self.passages
+            or self.ceilings
+        )
 
     def charge(self, charges: Charges, sign: int) -> None:
         deltas = self.deltas

@@ -1,6 +1,6 @@
 """Which counters an instance is charged on. Charges follow from its claims and nothing else."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from reserver.model import ids
 from reserver.model.host import Allocations
@@ -12,7 +12,8 @@ UNLIMITED = 2**62
 INSTANCES = "INSTANCES"
 
 # Counters are written in the order of their scopes, which puts the hot project rows last.
-GROUP, HOST, PROJECT = "group:", "host:", "project:"
+GROUP, HOST, MOVES, PROJECT = "group:", "host:", "moves:", "project:"
+IN_FLIGHT = "in flight"
 
 
 def group_id(request: Request) -> str:
@@ -38,21 +39,41 @@ def host_use(host: str, counters: Mapping[str, Counter]) -> Allocations:
     return use
 
 
+def label(scope: str, name: str) -> str:
+    """A counter's name for people, such as "gpu-01/numa0 VCPU"."""
+    if not scope.startswith(HOST):
+        return f"{scope.replace(':', ' ', 1)} {name}"
+    below, _, resource = name.rpartition(":")
+    return f"{scope.removeprefix(HOST)}{below} {resource}"
+
+
 def quota_share(request: Request) -> Resources:
     return request.size() | {INSTANCES: 1}
 
 
-def charges_of(instance: InstanceRecord, claims: Iterable[ClaimRecord]) -> Charges:
+def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charges:
     """A host is charged until it answers the drop. Quota and groups follow the ledger at once."""
     charges: Charges = {}
     for claim in claims:
         if claim.state == "dropped":
             continue
         counters = charges.setdefault(HOST + claim.host, {})
+        shared = _shared(claim, claims)
         for name, amount in host_counters(claim.host, claim.allocations).items():
-            counters[name] = counters.get(name, 0) + amount
+            counters[name] = counters.get(name, 0) + max(0, amount - shared.get(name, 0))
         if claim.domain is not None and claim.state not in GIVEN_UP:
             charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
     if instance.live:
-        charges[PROJECT + instance.project] = quota_share(instance.spec)
+        share = charges[PROJECT + instance.project] = quota_share(instance.spec)
+        if move := instance.move:
+            for resource, amount in move.spec.size().items() if move.spec else ():
+                share[resource] = max(amount, share.get(resource, 0))
+            charges |= {MOVES + host: {IN_FLIGHT: 1} for host in move.lanes}
     return charges
+
+
+def _shared(claim: ClaimRecord, claims: Sequence[ClaimRecord]) -> dict[str, int]:
+    """A resize in place holds the larger of old and new, not their sum."""
+    if claim.replaces is None or claim.source is None or claims[claim.source].state == "dropped":
+        return {}
+    return host_counters(claim.host, claims[claim.source].allocations)

@@ -8,6 +8,7 @@ from reserver.model.records import ClaimRecord, InstanceRecord
 from reserver.model.states import CLAIM, GIVEN_UP
 
 WANTED: dict[str, Wanted] = {
+    "held": "checked",
     "offered": "prepared",
     "prepared": "prepared",
     "starting": "running",
@@ -33,6 +34,7 @@ def hold(
         id=id,
         instance_id=instance.id,
         reservation_id=case.reservation.id,
+        steward_id=case.reservation.id,
         number=len(siblings),
         host=host,
         allocations=allocations,
@@ -67,18 +69,19 @@ def release(case: Case, instance: InstanceRecord, now: int) -> None:
     claims = case.claims[instance.id]
     for claim in claims:
         drop(claim, now, erase=True)
-    if claims and not claims[-1].erase:
-        _erase_kept_disk(claims, now)
+    homes = [each for each in claims if each.started]
+    if instance.state == "failed" and not homes[-1].erase and homes[-1].host in case.routes:
+        _erase_kept_disk(homes[-1], claims, now)
     instance.state = "released"
 
 
-def _erase_kept_disk(claims: list[ClaimRecord], now: int) -> None:
+def _erase_kept_disk(last: ClaimRecord, claims: list[ClaimRecord], now: int) -> None:
     """A failed instance's disk outlives its claim. A claim on nothing carries the order."""
-    last = claims[-1]
     eraser = ClaimRecord(
         id=ids.new(),
         instance_id=last.instance_id,
-        reservation_id=last.reservation_id,
+        reservation_id=claims[0].reservation_id,
+        steward_id=claims[0].reservation_id,
         number=len(claims),
         host=last.host,
         allocations={},
@@ -105,8 +108,9 @@ def order(case: Case, claim: ClaimRecord) -> Order:
         allocations=claim.allocations,
         disk=claim.disk,
         image=instance.spec.image,
-        inherit=claim.state == "running",
+        inherit=claim.inherit or claim.state == "running",
         erase=claim.erase,
+        replaces=claim.replaces,
     )
 
 
@@ -118,17 +122,22 @@ def answered(case: Case, claim: ClaimRecord, answer: Answer, now: int) -> None:
     if answer.outcome == "done":
         if claim.state in ("offered", "starting", "stopping", "dropping"):
             move(claim, "answer", now)
-        claim.due_at, claim.resends = None, 0
+        claim.due_at, claim.resends, claim.unheard = None, 0, False
         if claim.state not in GIVEN_UP:
             claim.error = None
         if claim.state == "running":
             instance.state = "running"
+            claim.steward_id, claim.returned = claim.reservation_id, False
         return
     claim.error = checks.storable(answer.reason or "no reason given")
-    if claim.state in ("starting", "running"):
+    if claim.state == "prepared":
+        claim.due_at = None  # the start will try again, and decide
+    elif claim.state not in ("starting", "running") or claim.returned:
+        return
+    elif instance.move and instance.move.reservation == claim.reservation_id:
+        drop(claim, now, erase=False, error=f"could not start it: {claim.error}")
+    else:
         instance.state = "failed"
         instance.reason = f"{claim.host} could not start it: {claim.error}"
         # A guest that may have run may hold data, and a failed restart is no reason to lose it.
-        drop(claim, now, erase=claim.state == "starting" and not claim.resends)
-    elif claim.state == "prepared":
-        claim.due_at = None  # the start will try again, and decide
+        drop(claim, now, erase=claim.state == "starting" and not (claim.resends or claim.inherit))

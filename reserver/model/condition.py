@@ -10,7 +10,7 @@ AVOID_WINDOW_MS = 10 * 60 * 1000
 
 def barred(host: HostRecord) -> str | None:
     """The status that an operator gave it, if any."""
-    return "disabled" if host.disabled else None
+    return "fenced" if host.fenced else "disabled" if host.disabled else None
 
 
 def silent(agent: AgentRecord | None, now: int, down_ms: int | None) -> bool:

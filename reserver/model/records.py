@@ -61,6 +61,16 @@ class ReservationRecord(Record, kw_only=True):
         return self.flavored or self.request
 
 
+class Move(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An instance's one move or resize, from when it is accepted until the guest has one home."""
+
+    reservation: str
+    source: int  # the number of the claim that it leaves
+    spec: Request | None = None  # the new size, once a resize holds it
+    returning: bool = False
+    lanes: tuple[str, ...] = ()  # the hosts on which it counts as in flight
+
+
 class InstanceRecord(Record, kw_only=True):
     """Its `rev` guards its claims too: every write to one of them also writes this row."""
 
@@ -70,6 +80,7 @@ class InstanceRecord(Record, kw_only=True):
     spec: Request
     state: str = "held"
     reason: str | None = None
+    move: Move | None = None
     charges: Charges = {}
     serial: int
     rev: int = 0
@@ -82,13 +93,19 @@ class InstanceRecord(Record, kw_only=True):
 class ClaimRecord(Record, kw_only=True):
     instance_id: str
     reservation_id: str
+    steward_id: str  # the reservation that waits for it: its own, or a move that has stopped it
     number: int  # among its instance's claims
     host: str
     allocations: Allocations
     mappings: Mappings
     domain: str | None  # where it counts in the instance's group
     disk: str
+    inherit: bool = False  # the disk holds the instance's data
     erase: bool = False
+    replaces: str | None = None  # the claim on the same host that a resize in place succeeds
+    source: int | None = None  # the number of the claim that a move leaves for this one
+    returned: bool = False  # a move came back to it, so its start is repeated until it works
+    unheard: bool = False  # dropped on a fence's word: its host has still to be told
     started: bool = False  # its reservation was committed
     state: str = "held"
     version: int = 0  # of its order
@@ -122,6 +139,7 @@ class HostRecord(Gate, kw_only=True):
     aggregates: tuple[str, ...]
     epoch: str
     agent: str | None = None
+    fenced: bool = False
     disabled: bool = False
     disabled_reason: str | None = None
     refusals: int = 0
@@ -133,7 +151,7 @@ class HostRecord(Gate, kw_only=True):
         return Host(self.id, self.tree, self.cell, self.zone, self.rack, self.aggregates)
 
     def route(self) -> "Route":
-        return Route(self.cell, self.agent, self.epoch, self.shape)
+        return Route(self.cell, self.agent, self.epoch, self.shape, self.fenced)
 
 
 class GroupRecord(Gate, kw_only=True):
@@ -162,6 +180,7 @@ class Route(msgspec.Struct, frozen=True, gc=False):
     agent: str | None
     epoch: str
     shape: int
+    fenced: bool
 
 
 class Counter(msgspec.Struct, gc=False):

@@ -1,12 +1,33 @@
 """The rules for a reservation's state, history and lease."""
 
-from reserver.model import claims
+from reserver.model import ids
 from reserver.model.case import Case
 from reserver.model.records import Event, ReservationRecord
+from reserver.model.request import Request
 from reserver.model.states import ENDED, GOALS, RESERVATION
 
 # A long history keeps its beginning and its end.
 _FIRST_EVENTS, _LAST_EVENTS = 20, 180
+
+
+def new(id: str, kind: str, request: Request, goal: str, now: int, ttl: int) -> ReservationRecord:
+    return ReservationRecord(
+        id=id,
+        project=request.project,
+        key=request.key,
+        kind=kind,
+        request=request,
+        goal=goal,
+        serial=ids.serial(now),
+        created_at=now,
+        since=now,
+        expires_at=now + ttl,
+    )
+
+
+def accept(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> None:
+    note(reservation, now, by, "accepted")
+    take(reservation, now, by, lease_ms)
 
 
 def note(reservation: ReservationRecord, now: int, by: str, detail: str) -> None:
@@ -29,6 +50,10 @@ def undecided(reservation: ReservationRecord) -> bool:
     return reservation.state not in ("reverting", *ENDED)
 
 
+def parked(reservation: ReservationRecord) -> bool:
+    return reservation.owner is None and reservation.due_at is not None
+
+
 def queued(reservation: ReservationRecord) -> bool:
     return reservation.state == "pending" and reservation.owner is None
 
@@ -49,8 +74,6 @@ def give_up(reservation: ReservationRecord, cause: str, reason: str, now: int, b
 
 
 def finish_revert(case: Case, now: int, by: str) -> None:
-    for instance in case.instances.values():
-        claims.release(case, instance, now)
     hosts = sorted({each.host for each in case.tries() if each.state == "dropping"})
     detail = f"still counted until they answer: {some(hosts)}" if hosts else "nothing is held"
     move(case.reservation, "finish", now, by, detail)

@@ -104,6 +104,7 @@ class Imported(View, frozen=True):
     changed: tuple[str, ...]
     unchanged: int
     dry_run: bool
+    warnings: tuple[str, ...] = ()
 
 
 class Replayed(View, frozen=True):

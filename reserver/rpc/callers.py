@@ -20,7 +20,14 @@ REPORTS = "reserver-reports"
 
 _ANSWER_SECONDS = 7
 # These take as long as the fleet or the ledger is large.
-_SLOW = {"fleet_import": 300, "fleet_export": 120, "audit": 600, "submit": 60}
+_SLOW = {
+    "fleet_import": 300,
+    "fleet_export": 120,
+    "audit": 600,
+    "submit": 60,
+    "evacuate": 120,
+    "instance_move": 120,
+}
 _CALLS_TO_AN_AGENT = 4
 _CALLS_TO_A_BUS = 256
 

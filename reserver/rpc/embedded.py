@@ -49,7 +49,11 @@ class Embedded:
             if self._served_elsewhere():
                 return api.call(self._onlooker, context, method, arguments)
             self._catch_up()
-        return api.call(self._service.api, context, method, arguments)
+        result = api.call(self._service.api, context, method, arguments)
+        if method == "host_unfence":  # no agent runs between commands to notice it
+            self._link.report([arguments["name"]])
+            self._service.settle()
+        return result
 
     def clean_up(self) -> None:
         if self._served_elsewhere():
@@ -62,7 +66,7 @@ class Embedded:
 
     def _catch_up(self) -> None:
         if self._agent == _LIBVIRT:
-            self._link.report()
+            self._link.report_if_due()
         self._service.settle()
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Embedded mode's way to its hosts: an agent in this process, called directly."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from reserver.compute.agent import Agent
 from reserver.compute.driver import Driver
@@ -35,7 +35,11 @@ class LocalLink:
             self._books[settings.host] = driver.discover(settings.host)
         self._agent = Agent(name, self._books, Journal(folder), driver, Reports(ledger))
 
-    def report(self) -> None:
+    def report(self, hosts: Collection[str]) -> None:
+        self._open_books(hosts)
+        self._agent.report(hosts)
+
+    def report_if_due(self) -> None:
         if (now := self._ledger.monotonic()) - self._reported_at >= self._interval:
             self._agent.report(list(self._books))
             self._reported_at = now
@@ -44,10 +48,7 @@ class LocalLink:
         self, route: Route, orders: list[Order], reply: Callable[[list[Answer] | str], None]
     ) -> None:
         try:
-            if self._simulated:
-                hosts = {each.host for each in orders}
-                found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
-                self._books.update({name: each.spec() for name, each in found.items()})
+            self._open_books({each.host for each in orders})
             answers = self._agent.obey(orders)
             # Commands share the journal's epoch, so this registers only a host that has none.
             if stale := [
@@ -61,3 +62,8 @@ class LocalLink:
 
     def close(self) -> None:
         self._agent.close()
+
+    def _open_books(self, hosts: Collection[str]) -> None:
+        if self._simulated:
+            found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
+            self._books.update({name: each.spec() for name, each in found.items()})

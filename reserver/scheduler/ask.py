@@ -22,6 +22,8 @@ class Ask(msgspec.Struct, frozen=True):
     members: Mapping[str, int] = {}
     # Hosts that must not be chosen, each with why, as in "was already tried".
     exclude: Mapping[str, str] = {}
+    # A move's own cell, zone and aggregate, which hold as well as the request's.
+    within: Request | None = None
 
 
 class Placement(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reserver.model.request import Domain
+from reserver.model.request import Domain, Request
 from reserver.scheduler.ask import Ask
 from reserver.scheduler.snapshot import STATUSES, Column, Snapshot
 
@@ -22,8 +22,13 @@ def present(snapshot: Snapshot) -> Column:
 
 
 def scope(snapshot: Snapshot, ask: Ask) -> list[Constraint]:
-    """The host, cell, zone and aggregate that the request names."""
-    request = ask.request
+    """The host, cell, zone and aggregate that the ask names."""
+    return [
+        each for named in (ask.request, ask.within) if named for each in _named(snapshot, named)
+    ]
+
+
+def _named(snapshot: Snapshot, request: Request) -> list[Constraint]:
     found = []
     named: tuple[tuple[Domain, str | None], ...] = (
         ("host", request.host),

@@ -7,7 +7,7 @@ from reserver.model.request import Request
 from reserver.scheduler.affinity import try_other_domains
 from reserver.scheduler.ask import Ask, Placement, Refusal
 from reserver.scheduler.attempt import Attempt
-from reserver.scheduler.ranking import Ranking
+from reserver.scheduler.ranking import OUT, Ranking
 from reserver.scheduler.refusal import EMPTY_FLEET, refuse
 from reserver.scheduler.shape import Shape, shape_key
 from reserver.scheduler.snapshot import Snapshot
@@ -51,6 +51,12 @@ class Scheduler:
             return attempt.placed
         attempt.take_back()
         return None
+
+    def candidates(self, ask: Ask) -> int:
+        """How many hosts pass the filters. The solver may still reject some."""
+        if not self.snapshot:
+            return 0
+        return int((Attempt(self._ranking(ask.request), ask).scores().values > OUT).sum())
 
     def attempt(self, ask: Ask) -> Attempt:
         """Place as many as fit, even if that is too few, and leave them charged."""

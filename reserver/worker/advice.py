@@ -1,5 +1,8 @@
 """Questions about a request that change nothing: would it fit, and how many would."""
 
+from typing import Any
+
+import msgspec
 from msgspec.structs import replace
 
 from reserver.model import views
@@ -12,11 +15,19 @@ from reserver.worker.round import No, Round, Wish
 def explain(wish: Wish, round: Round) -> views.Explanation:
     ask = round.ask(wish)
     if isinstance(ask, No):
-        return views.Explanation(False, ask.reason, ask.cause)
+        return views.Explanation(False, ask.reason, ask.cause, would_fit=_fewer(wish, round))
     told = explain_ask(round.scheduler, ask)
     if ask.count == wish.count:
         return told
     return replace(told, reason=f"The quota allows {ask.count} of the {wish.count}. {told.reason}")
+
+
+def _fewer(wish: Wish, round: Round) -> dict[str, Any] | None:
+    """The request with as many instances as the quota and the hosts both allow."""
+    ask = round.ask(replace(wish, least=1))
+    count = 0 if isinstance(ask, No) else len(round.fit(ask))
+    fewer = replace(wish.request, count=count, min_count=None)
+    return msgspec.json.decode(msgspec.json.encode(fewer)) if count else None
 
 
 def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
@@ -29,5 +40,5 @@ def capacity(wish: Wish, by: str | None, round: Round) -> views.Capacity:
     room = replace(room, domains={name: min(n, allowed) for name, n in room.domains.items()})
     if allowed > room.count:
         return room
-    reason = f"the quota of project {wish.request.project!r} allows no more"
+    reason = f"the quota of project {wish.request.project!r} allows no more than that"
     return replace(room, count=allowed, exact=room.exact or not by, reason=reason)

@@ -13,9 +13,9 @@ from reserver.ledger.store import Ledger
 from reserver.model import checks, ids, limits, views
 from reserver.model.flavor import parse_flavors
 from reserver.model.host import parse_fleet
-from reserver.model.request import DEFAULT_PROJECT, Request, parse_request
+from reserver.model.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
-from reserver.worker import admission, audit, catalogue, describe, hosts, queries
+from reserver.worker import admission, audit, catalogue, describe, inventory, queries
 from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked
 from reserver.worker.timing import Timing
 
@@ -150,9 +150,56 @@ class Api:
         case = self._on_loop(lambda bookings: bookings.release(id, seconds))
         return describe.instance(case, case.instances[id])
 
+    def instance_move(
+        self,
+        ids: Names,
+        host: Name | None = None,
+        aggregate: Name | None = None,
+        zone: Name | None = None,
+        cell: Name | None = None,
+        plan: bool = False,
+        project: Name | None = None,
+        token: Name | None = None,
+    ) -> views.Moves:
+        """Gives its answer once every destination is held. The moves go on by themselves."""
+        found = self._ledger.read(lambda r: {queries.instance_id(r, id, project): 1 for id in ids})
+        within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
+        return self._move([*found], within, None if plan else "committed", token, [])
+
+    def instance_resize(
+        self,
+        id: Name,
+        resources: Any,
+        wait: Wait = True,
+        project: Name | None = None,
+        token: Name | None = None,
+    ) -> dict[str, Any]:
+        amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
+        id = self._ledger.read(lambda reader: queries.instance_id(reader, id, project))
+        new_id = ids.derived(id, token) if token else ids.new()
+        return self._outcome(seconds, lambda bookings: bookings.moves.resize(id, amounts, new_id))
+
+    def evacuate(
+        self,
+        hosts: Names,
+        plan: bool = False,
+        hold: bool = False,
+        ttl: Any = None,
+        token: Name | None = None,
+    ) -> views.Moves:
+        if plan and hold:
+            raise BadInput("plan: changes nothing, so it cannot go with hold")
+        within = Request(ttl=None if ttl is None else checks.seconds(ttl, "ttl"))
+        residents = self._ledger.read(lambda reader: queries.residents(reader, hosts))
+        if not plan:
+            self._ledger.decide(lambda reader: inventory.disable_for_evacuation(reader, hosts))
+            residents = self._ledger.read(lambda reader: queries.residents(reader, hosts))
+        goal = None if plan else "reserved" if hold else "committed"
+        return self._move(residents, within, goal, token, hosts)
+
     def fleet_import(self, fleet: Any, dry_run: bool = False) -> views.Imported:
         parsed = parse_fleet(fleet)
-        return self._ledger.decide(lambda reader: hosts.import_fleet(reader, parsed, dry_run))
+        return self._ledger.decide(lambda reader: inventory.import_fleet(reader, parsed, dry_run))
 
     def fleet_export(self) -> dict[str, Any]:
         return self._ledger.read(queries.fleet)
@@ -168,12 +215,28 @@ class Api:
         return self._ledger.read(lambda reader: queries.host(reader, name, self._timing))
 
     def host_enable(self, name: Name) -> views.Host:
-        self._ledger.decide(lambda reader: hosts.set_disabled(reader, name, False, None))
+        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, False, None))
         return self.host_show(name)
 
     def host_disable(self, name: Name, reason: Note | None = None) -> views.Host:
-        self._ledger.decide(lambda reader: hosts.set_disabled(reader, name, True, reason))
+        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, True, reason))
         return self.host_show(name)
+
+    def host_fence(self, name: Name) -> views.Host:
+        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, True))
+        claims = self._ledger.read(lambda reader: reader.live_claims([name]))
+        if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
+            self._on_loop(lambda bookings: bookings.apply_fence(waiting))
+        return self.host_show(name)
+
+    def host_unfence(self, name: Name) -> views.Host:
+        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, False))
+        return self.host_show(name)
+
+    def host_delete(self, name: Name) -> views.Host:
+        last = self.host_show(name)
+        self._ledger.decide(lambda reader: inventory.delete(reader, name))
+        return last
 
     def quota_set(self, project: Name, limits: Any) -> views.Quota:
         change = catalogue.quota_change(checks.name(project, "project"), limits)
@@ -195,6 +258,17 @@ class Api:
 
     def audit(self) -> views.Audit:
         return views.Audit(tuple(self._ledger.read(audit.findings)))
+
+    def _move(
+        self,
+        instance_ids: builtins.list[str],
+        within: Request,
+        goal: str | None,
+        token: str | None,
+        leaving: builtins.list[str],
+    ) -> views.Moves:
+        name = token or ids.new()
+        return self._on_loop(lambda b: b.moves.begin(instance_ids, within, goal, name, leaving))
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""

@@ -11,27 +11,29 @@ from reserver.model.views import Finding
 
 
 def findings(reader: Reader) -> list[Finding]:
-    counters, sums = reader.counters(), Change()
-    found = list(_instances(reader, sums))
+    counters, sums, at_rest = reader.counters(), Change(), Change()
+    found = list(_instances(reader, sums, at_rest))
     for scope, name in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
         counter = counters[scope].get(name, Counter(0, charges.UNLIMITED))
-        charged, subject = sums.deltas.get((scope, name), 0), f"{scope} {name.lstrip(':')}"
+        charged, subject = sums.deltas.get((scope, name), 0), charges.label(scope, name)
         if counter.used != charged:
             detail = f"counts {counter.used}, but its charges sum to {charged}"
             found.append(Finding("counter-drift", subject, detail))
-        if charged > counter.ceiling and not scope.startswith(charges.GROUP):
+        if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
             detail = f"{charged} are in use, and the ceiling is {counter.ceiling}"
             found.append(Finding("over-ceiling", subject, detail))
-    return [*found, *_groups(reader, sums), *_strangers(reader)]
+    return [*found, *_groups(reader, at_rest), *_strangers(reader)]
 
 
-def _instances(reader: Reader, sums: Change) -> Iterator[Finding]:
+def _instances(reader: Reader, sums: Change, at_rest: Change) -> Iterator[Finding]:
     for page in reader.scan(InstanceRecord):
         claims = collections.defaultdict(list)
         for claim in reader.claims_of(each.id for each in page):
             claims[claim.instance_id].append(claim)
         for instance in page:
             sums.charge(instance.charges, +1)
+            if instance.spec.group and not instance.move:  # a moving group holds two pins
+                at_rest.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims[instance.id]):
                 yield Finding("charge-drift", instance.id, "its charges do not match its claims")
 
@@ -57,4 +59,4 @@ def _strangers(reader: Reader) -> Iterator[Finding]:
         for host in page:
             for guest in host.strangers:
                 detail = f"has a {guest.state} guest that the ledger does not know: {guest.claim}"
-                yield Finding("unknown-guest", f"host:{host.id}", detail)
+                yield Finding("unknown-guest", host.id, detail)

@@ -5,14 +5,15 @@ import functools
 from collections.abc import Sequence
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
-from reserver.model import claims, ids, limits, reservations, views
+from reserver.model import claims, limits, reservations, views
 from reserver.model.case import Case
-from reserver.model.records import ReservationRecord
 from reserver.model.request import Request
 from reserver.worker import admission, advice, waiting
+from reserver.worker.boot import BootJob
 from reserver.worker.desk import File
 from reserver.worker.job import Job
 from reserver.worker.loop import Batch
+from reserver.worker.moves import Moves
 from reserver.worker.round import first_wish
 from reserver.worker.runner import Runner
 from reserver.worker.timing import ms
@@ -24,6 +25,7 @@ _POLL_SECONDS = (0.01, 0.25)  # at first, and at most
 class Bookings:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._tools = runner, runner.tools
+        self.moves = Moves(runner)
         self._desk, self._loop = runner.tools.desk, runner.loop
         self._look_up: Batch[admission.Named, admission.Verdict] = runner.loop.batch(
             lambda named: runner.ledger.read(lambda reader: admission.look_up(reader, named))
@@ -44,7 +46,7 @@ class Bookings:
             stored = self._desk.write.many([case.change() for case in cases])
             for case, written in zip(cases, stored, strict=True):
                 if written:
-                    self._runner.run(File(self._desk, case), exact=len(named) > 1)
+                    self._runner.run(BootJob(self._tools, File(self._desk, case), len(named) > 1))
             repeats = {i: id for i, id in zip(todo, found, strict=True) if isinstance(id, str)}
             for i, id in repeats.items():
                 ids[i] = id
@@ -127,7 +129,11 @@ class Bookings:
             return self._tools.courier.book(case, now)
 
         file = self._desk.open_instance(instance_id)
+        move = file.case.instances[instance_id].move
         booked = file.edit(release)
+        if move:  # its flow finds that there is nothing left to move
+            parked = self._desk.open(move.reservation)
+            self._runner.take(parked, lambda case, _: reservations.parked(case.reservation))
         if booked is None:
             self._release_hold(file.case.instances[instance_id].reservation_id, seconds)
             return self.release(instance_id, seconds)
@@ -138,6 +144,16 @@ class Bookings:
 
         self._loop.wait(self._loop.spawn(drop), seconds)
         return self._desk.open_instance(instance_id).case
+
+    def apply_fence(self, instance_ids: list[str]) -> None:
+        """Let a new fence answer for its host now. Cleanup would, too, as each order fell due."""
+
+        def apply(id: str) -> None:
+            file, courier = self._desk.open_instance(id), self._tools.courier
+            courier.deliver_later(id, file.edit(courier.book))
+
+        for ended in [self._loop.spawn(functools.partial(apply, id)) for id in instance_ids]:
+            self._loop.join(ended)
 
     def explain(self, spec: Request) -> views.Explanation:
         wish = first_wish(spec)
@@ -186,22 +202,10 @@ class Bookings:
 
     def _new_case(self, id: str, request: Request, spec: Request, goal: str) -> Case:
         now, tools = self._desk.now(), self._tools
-        ttl = ms(request.ttl) if request.ttl else tools.timing.ttl_ms
-        reservation = ReservationRecord(
-            id=id,
-            project=request.project,
-            key=request.key,
-            kind="boot",
-            request=request,
-            flavored=spec if request.flavor else None,
-            goal=goal,
-            serial=ids.serial(now),
-            created_at=now,
-            since=now,
-            expires_at=now + round((request.queue_for or 0) * 1000) + ttl,
-        )
-        reservations.note(reservation, now, tools.name, "accepted")
-        reservations.take(reservation, now, tools.name, tools.timing.lease_ms)
+        ttl = round((request.queue_for or 0) * 1000) + tools.timing.hold_ms(request.ttl)
+        reservation = reservations.new(id, "boot", request, goal, now, ttl)
+        reservation.flavored = spec if request.flavor else None
+        reservations.accept(reservation, now, tools.name, tools.timing.lease_ms)
         return Case(reservation)
 
     def _repeat(self, ids: list[str], goal: str) -> None:

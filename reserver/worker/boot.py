@@ -8,7 +8,6 @@ from reserver.worker.desk import File
 from reserver.worker.job import Job
 from reserver.worker.lease import Tools
 from reserver.worker.round import Choice, No, Wish, first_wish
-from reserver.worker.timing import ms
 
 
 class BootJob(Job):
@@ -22,15 +21,19 @@ class BootJob(Job):
             return first_wish(request, self._exact)
         if self.reservation.state != "reserved" or not (homeless := self._homeless()):
             return None
-        tried = {c.host: "was already tried" for c in case.tries() if c.error is not None}
-        return Wish(request, len(homeless), max(1, request.least - len(case.standing())), tried)
+        least = max(1, request.least - len(case.standing()))
+        return Wish(request, len(homeless), least, self._tried())
+
+    def _undo(self, case: Case, now: int) -> None:
+        for instance in case.instances.values():
+            claims.release(case, instance, now)
 
     def _homeless(self) -> list[InstanceRecord]:
         case = self.file.case
         housed = {claim.instance_id for claim in case.standing()}
         return [each for each in case.instances.values() if each.live and each.id not in housed]
 
-    def _hold(self, answer: Choice | No, case: Case, now: int) -> None:
+    def _hold(self, wish: Wish, answer: Choice | No, case: Case, now: int) -> None:
         reservation, by = case.reservation, self.tools.name
         first = reservation.state == "pending"
         if isinstance(answer, No):
@@ -41,18 +44,13 @@ class BootJob(Job):
                 reservations.park(reservation)
                 return
             if len(case.standing()) < reservation.request.least:
-                cause = answer.cause if first else "refused"
-                reason = answer.reason if first else f"{reservation.last_error}; {answer.reason}"
-                if first and reservation.request.queue_for:
-                    reason = f"It waited {reservation.request.queue_for:g} s. {reason}"
-                reservations.give_up(reservation, cause, reason, now, by)
+                self._refuse(answer, now)
                 return
             answer = Choice([], [], {}, case.extra)
         if first:
             self._add_instances(case, len(answer.placements), now)
             if reservation.request.queue_for:  # the hold's time starts when it has something
-                ttl = reservation.request.ttl
-                reservation.expires_at = now + (ms(ttl) if ttl else self.tools.timing.ttl_ms)
+                reservation.expires_at = now + self.tools.timing.hold_ms(reservation.request.ttl)
                 reservation.last_error = None
         homeless = self._homeless()
         case.extra = answer.guards
@@ -67,6 +65,8 @@ class BootJob(Job):
             claims.release(case, instance, now)
             instance.reason = "no other host had room, and the rest are enough"
         detail = f"held on {some(list(answer.routes))}" if answer.routes else "going on with fewer"
+        if first and len(answer.placements) < wish.count:
+            detail += f"; room or quota for {len(answer.placements)} of the {wish.count} asked for"
         if first:
             reservations.move(reservation, "reserve", now, by, detail)
         else:

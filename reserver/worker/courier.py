@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from reserver.model import checks, claims
+from reserver.model import checks, claims, settling
 from reserver.model.case import Case
 from reserver.model.orders import Answer, Order
 from reserver.model.records import ClaimRecord, Route
@@ -45,7 +45,7 @@ class Parcel:
     def problem(self, claim: ClaimRecord) -> str:
         """Why there is no answer."""
         reply = self.replies.get(claim.id, "no answer")
-        return checks.storable(reply) if isinstance(reply, str) else "its agent must register again"
+        return checks.storable(reply if isinstance(reply, str) else reply.reason or "not yet")
 
     @property
     def stale(self) -> bool:
@@ -68,6 +68,7 @@ class Courier:
 
     def book(self, case: Case, now: int) -> set[str]:
         """Take on the claims that are due. Cleanup sends them only if `deliver` never reports."""
+        settling.settle(case, now)
         due = [c for c in case.all_claims() if c.due_at is not None and c.due_at <= now]
         for claim in due:
             claim.due_at = now + self._timing.lease_ms

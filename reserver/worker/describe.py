@@ -72,6 +72,8 @@ def host(
     silent = condition.silent(agent, now, timing.down_ms)
     avoided = condition.avoided_until(record) > now
     reasons = []
+    if record.fenced:
+        reasons.append("an operator fenced it")
     if record.disabled:
         reasons.append(record.disabled_reason or "an operator disabled it")
     if silent:

@@ -1,6 +1,7 @@
 """The steps that every flow shares: hold claims, have their hosts confirm, commit or abandon."""
 
 import abc
+import collections
 import functools
 
 from flows.signals import Suspended, TryAnotherHost
@@ -30,8 +31,16 @@ class Job(Lease, abc.ABC):
         """What is still to be placed."""
 
     @abc.abstractmethod
-    def _hold(self, answer: Choice | No, case: Case, now: int) -> None:
+    def _hold(self, wish: Wish, answer: Choice | No, case: Case, now: int) -> None:
         """Turn the placer's answer into claims, or give up."""
+
+    @abc.abstractmethod
+    def _undo(self, case: Case, now: int) -> None:
+        """Give up all that the reservation holds."""
+
+    def close(self) -> None:
+        """The flow's run has ended, in whatever way."""
+        self.tools.loop.set(self.placed)
 
     @step
     def abandon(self, error: str) -> None:
@@ -40,6 +49,7 @@ class Job(Lease, abc.ABC):
             reason = f"the worker failed: {error}"[:1000]
             reservations.give_up(case.reservation, "refused", reason, now, self.tools.name)
             if case.reservation.state == "reverting":
+                self._undo(case, now)
                 reservations.finish_revert(case, now, self.tools.name)
             self._booked = self.tools.courier.book(case, now)
 
@@ -56,7 +66,7 @@ class Job(Lease, abc.ABC):
             answer = self.tools.placer.choose(wish)
             stored = False
             try:
-                stored = self._try_undecided(functools.partial(self._hold, answer))
+                stored = self._try_undecided(functools.partial(self._hold, wish, answer))
             finally:
                 if isinstance(answer, Choice):
                     held = stored and self.reservation.state == "reserved"
@@ -89,7 +99,7 @@ class Job(Lease, abc.ABC):
                 pass
             dropped = [c for c in self.file.case.all_claims() if c.id in self._booked]
             self.tools.placer.reconsider(claim.host for claim in dropped)
-            for instance_id in {claim.instance_id: None for claim in dropped}:
+            for instance_id in dict.fromkeys(claim.instance_id for claim in dropped):
                 self.tools.courier.deliver_later(instance_id, self._booked)
         self._failed.clear()
 
@@ -101,6 +111,18 @@ class Job(Lease, abc.ABC):
     def start(self) -> None:
         self.tools.courier.deliver(self.file, self._booked)
 
+    def _tried(self) -> dict[str, str]:
+        failed = (each for each in self.file.case.tries() if each.error is not None)
+        return {claim.host: "was already tried" for claim in failed}
+
+    def _refuse(self, answer: No, now: int) -> None:
+        reservation, (cause, reason) = self.reservation, (answer.cause, answer.reason)
+        if reservation.state != "pending":
+            cause, reason = "refused", f"{reservation.last_error}. {reason}"
+        elif reservation.request.queue_for and reservation.kind == "boot":
+            reason = f"It waited {reservation.request.queue_for:g} s. {reason}"
+        reservations.give_up(reservation, cause, reason, now, self.tools.name)
+
     def _offer(self, case: Case, now: int) -> None:
         if case.reservation.state == "reserved":
             held = [each for each in case.standing() if each.state == "held"]
@@ -111,12 +133,13 @@ class Job(Lease, abc.ABC):
 
     def _ask(self, to_order: list[ClaimRecord]) -> Parcel:
         """Send the orders, and wait for the answers while keeping the lease."""
-        tools = self.tools
+        tools, routes = self.tools, self.file.case.routes
+        to_order = [each for each in to_order if not routes[each.host].fenced]
         parcel = tools.courier.send(self.file.case, to_order)
         self._wait(parcel.complete, tools.timing.order_seconds)
         for claim in to_order:
             if not parcel.reached(claim):
-                tools.placer.unanswered(self.file.case.routes[claim.host])
+                tools.placer.unanswered(routes[claim.host])
         return parcel
 
     def _pause(self, parcel: Parcel, resends: int) -> None:
@@ -126,39 +149,48 @@ class Job(Lease, abc.ABC):
         self.file.reload()  # for the host's epoch and agent, which may have changed
 
     def _record(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:
-        reservation, patience = case.reservation, self.tools.timing.confirm_ms
-        standing = case.standing()
+        reservation, standing = case.reservation, case.standing()
         for claim in standing:
-            if claim.state != "offered":
-                continue
-            answer = parcel.answer(claim)
-            if answer is not None:
-                claims.answered(case, claim, answer, now)
-                if answer.outcome == "refused":
-                    # With no guard on capacity, a host is right to refuse what overbooks it.
-                    blame = not (answer.blameless or self.tools.placer.optimistic)
-                    self._failed[claim.id] = (f"refused: {claim.error}", blame)
-            elif now - claim.since >= patience and not (parcel.stale and first):
-                problem = f"did not answer within {patience / 1000:g} s ({parcel.problem(claim)})"
-                self._failed[claim.id] = (problem, True)
-            elif not parcel.stale:
-                reservation.last_error = f"{claim.host}: {parcel.problem(claim)}"
+            if claim.state == "offered":
+                self._judge(parcel, claim, claim.since, first, now)
         if reservation.state == "confirming" and all(c.state == "prepared" for c in standing):
             reservations.move(reservation, "confirm", now, self.tools.name, "every host is ready")
+
+    def _judge(self, parcel: Parcel, claim: ClaimRecord, since: int, first: bool, now: int) -> None:
+        """Record the host's answer; and its refusal, or its silence since then, as a failure."""
+        case, answer, patience = self.file.case, parcel.answer(claim), self.tools.timing.confirm_ms
+        if answer is not None and answer.version == claim.version:
+            claims.answered(case, claim, answer, now)
+            if answer.outcome == "refused":
+                # With no guard on capacity, a host is right to refuse what overbooks it.
+                blame = not (answer.blameless or self.tools.placer.optimistic)
+                self._failed[claim.id] = (f"refused: {claim.error}", blame)
+        elif case.routes[claim.host].fenced:
+            self._failed[claim.id] = ("is fenced", False)
+        # An old epoch is no fault of the host's, so it gets one more order.
+        elif now - since >= patience and not (parcel.stale and first):
+            problem = f"did not answer within {patience / 1000:g} s ({parcel.problem(claim)})"
+            self._failed[claim.id] = (problem, True)
+        elif not parcel.stale:
+            case.reservation.last_error = f"{claim.host}: {parcel.problem(claim)}"
 
     def _drop_failed(self, case: Case, now: int) -> None:
         reservation, by = case.reservation, self.tools.name
         failed = [each for each in case.standing() if each.id in self._failed]
         for claim in failed:
             problem, blame = self._failed[claim.id]
-            claims.drop(claim, now, erase=True, error=problem)
+            claims.drop(claim, now, erase=not claim.inherit, error=problem)
             if blame:
                 case.extra.passage(HostRecord, claim.host).blame = problem
         if failed:
             problems = [f"{claim.host} {claim.error}" for claim in failed]
             reservation.last_error = problems[-1]
-            reservations.move(reservation, "retry", now, by, some(problems, 3))
-        if any(len(case.claims[each.instance_id]) >= MOST_FAILED_TRIES for each in failed):
+            if reservation.state == "confirming":
+                reservations.move(reservation, "retry", now, by, some(problems, 3))
+            else:
+                reservations.note(reservation, now, by, some(problems, 3))
+        tries = collections.Counter(each.instance_id for each in case.tries())
+        if max(tries.values()) >= MOST_FAILED_TRIES:
             reason = f"{MOST_FAILED_TRIES} hosts were tried; the last, {reservation.last_error}"
             reservations.give_up(reservation, "refused", reason, now, by)
         self._booked = self.tools.courier.book(case, now)
@@ -166,6 +198,7 @@ class Job(Lease, abc.ABC):
     def _commit(self, case: Case, now: int) -> None:
         for claim in case.standing():
             claims.move(claim, "start", now)
-            case.instances[claim.instance_id].state = "starting"
+            if (instance := case.instances[claim.instance_id]).state == "held":
+                instance.state = "starting"
         reservations.move(case.reservation, "commit", now, self.tools.name, "the guests may start")
         self._booked = self.tools.courier.book(case, now)

@@ -13,6 +13,7 @@ from reserver.model.case import Case
 from reserver.model.records import ReservationRecord
 from reserver.worker.courier import Courier
 from reserver.worker.desk import Desk, File
+from reserver.worker.lanes import Lanes
 from reserver.worker.loop import Loop, Signal
 from reserver.worker.placer import Placer
 from reserver.worker.timing import Timing
@@ -31,6 +32,7 @@ class Tools:
     desk: Desk
     placer: Placer
     courier: Courier
+    lanes: Lanes
 
 
 def step(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Any, P], None]:
@@ -92,15 +94,19 @@ class Lease:
         if self.reservation.state in ("reverting", "reverted"):
             raise GivenUp
 
+    def _review(self, now: int) -> None:
+        """Before each write: is there a reason to give up?"""
+        reservation = self.reservation
+        if reservations.overdue(reservation, now):
+            reason = f"the deadline passed while it was {reservation.state}"
+            if reservation.last_error:
+                reason += f"; {reservation.last_error}"
+            reservations.give_up(reservation, "expired", reason, now, self.tools.name)
+
     def _try_undecided(self, rule: Rule) -> bool:
         def in_time(case: Case, now: int) -> None:
-            reservation = case.reservation
-            if reservations.overdue(reservation, now):
-                reason = f"the deadline passed while it was {reservation.state}"
-                if reservation.last_error:
-                    reason += f"; {reservation.last_error}"
-                reservations.give_up(reservation, "expired", reason, now, self.tools.name)
-            if reservations.undecided(reservation):
+            self._review(now)
+            if reservations.undecided(case.reservation):
                 rule(case, now)
 
         return self._try(in_time)

@@ -9,7 +9,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import charges
 from reserver.model.records import Route
 from reserver.scheduler.place import Scheduler
-from reserver.worker import groups
+from reserver.worker import groups, planner
 from reserver.worker.loop import Loop
 from reserver.worker.mirror import Mirror
 from reserver.worker.round import Choice, No, Round, Wish
@@ -86,7 +86,7 @@ class Placer:
             wish = wishes[index]
             group = round.group(wish.request)
             try:
-                answer = None if group and group.changing else round.choose(wish)
+                answer = None if group and group.changing else _choose(wish, round)
             except Exception as error:
                 answers[index] = error  # one request's fault must not fail the others
                 continue
@@ -126,3 +126,7 @@ class Placer:
             pause = min(1.0, max(_LOOK_SECONDS, (monotonic() - began) * _LOOK_RATIO))
             self._look_at = monotonic() + pause
         return begun
+
+
+def _choose(wish: Wish, round: Round) -> Choice | No:
+    return planner.choose(wish, round) if wish.movers else round.choose(wish)

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound
 from reserver.ledger.reader import Reader
-from reserver.model import charges, views
+from reserver.model import charges, condition, views
 from reserver.model.host import host_entry
 from reserver.model.records import HostRecord, InstanceRecord, ReservationRecord
 from reserver.model.request import DEFAULT_PROJECT
 from reserver.model.reservations import some
+from reserver.model.states import GIVEN_UP
 from reserver.worker import describe
 from reserver.worker.timing import Timing
 
@@ -104,6 +105,23 @@ def hosts(reader: Reader, records: list[HostRecord], timing: Timing) -> list[vie
         )
         for each in records
     ]
+
+
+def unreachable(reader: Reader, records: list[HostRecord], timing: Timing) -> set[str]:
+    """Those that are silent and not fenced: their guests may be running, and cannot be stopped."""
+    agents, now = reader.agents(), reader.now()
+    unfenced = (each for each in records if not each.fenced)
+    return {
+        h.id for h in unfenced if condition.silent(agents.get(h.agent or ""), now, timing.down_ms)
+    }
+
+
+def residents(reader: Reader, hosts: list[str]) -> list[str]:
+    """The instances that have a claim on any of these hosts, and have not given it up."""
+    for name in sorted(set(hosts) - reader.records(HostRecord, hosts).keys()):
+        raise NotFound(f"no host is named {name!r}")
+    claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)
+    return sorted({each.instance_id for each in claims})
 
 
 def host(reader: Reader, name: str, timing: Timing) -> views.Host:

@@ -10,7 +10,7 @@ from reserver.model.change import Change
 from reserver.model.orders import Guest, Order, Report, Standing
 from reserver.model.records import ClaimRecord, HostRecord
 from reserver.model.states import GIVEN_UP
-from reserver.worker import hosts
+from reserver.worker import inventory
 
 
 class Reports:
@@ -44,7 +44,7 @@ def _renew_epochs(agent: str, reports: list[Report], reader: Reader) -> tuple[Ch
             record.epoch, record.agent = ids.new(), agent
             change.edit(record)
         elif report.spec is not None:
-            hosts.add(change, report.spec).agent = agent
+            inventory.add(change, report.spec).agent = agent
     return change, None
 
 
@@ -61,7 +61,8 @@ def _compare(
         guest = guests.get((claim.host, claim.id))
         if guest and _must_halt(claim, guest):
             to_order.append(claim)
-        if claim.host in records and _must_resend(claim, guest, restarted, now):
+        serves = claim.host in records and not records[claim.host].fenced
+        if serves and _must_resend(claim, guest, restarted, now):
             to_resend.append(claim)
     cases = reader.instance_cases({each.instance_id for each in to_order + to_resend})
     orders: dict[str, list[Order]] = collections.defaultdict(list)
@@ -77,7 +78,7 @@ def _compare(
         if record is None:
             standings.append(Standing(report.host, None))
             continue
-        standings.append(Standing(record.id, record.epoch, orders=tuple(orders[record.id])))
+        standings.append(Standing(record.id, record.epoch, record.fenced, tuple(orders[record.id])))
         unknown = (
             g for g in report.guests if g.claim not in known or known[g.claim].host != record.id
         )
@@ -98,4 +99,6 @@ def _must_resend(claim: ClaimRecord, guest: Guest | None, restarted: bool, now: 
     if claim.due_at is not None:
         # The host is back, so there is no need to sit out the back-off.
         return claim.due_at > now and (restarted or claim.resends > 0)
+    if claim.unheard or claim.state == "starting":
+        return True  # a fence had ended the wait
     return claim.state in ("prepared", "running") and (guest is None or guest.state != claim.state)

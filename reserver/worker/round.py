@@ -1,16 +1,29 @@
 """One round of choices: capacity, quota and group policy are decided together."""
 
+import itertools
 from collections.abc import Mapping
 
 import msgspec
 
 from reserver.model import charges
 from reserver.model.change import Change
+from reserver.model.host import Allocations
 from reserver.model.records import Counters, HostRecord, Route
 from reserver.model.request import Request, Resources
 from reserver.scheduler.ask import Ask, Placement
 from reserver.scheduler.place import Scheduler
 from reserver.worker.groups import Membership
+
+
+class Mover(msgspec.Struct, frozen=True):
+    """An instance that is to move, and where it is now."""
+
+    instance: str
+    spec: Request
+    host: str
+    allocations: Allocations
+    domain: str | None
+    planned: str | None = None  # the host to try first
 
 
 class Wish(msgspec.Struct):
@@ -21,6 +34,10 @@ class Wish(msgspec.Struct):
     quota: Resources = {}  # what each instance adds to its project's use
     exact: bool = False  # choose from a snapshot that is known to be up to date
     again: bool = False  # its last choice lost a race
+    # For a move: who moves together, and the cell, zone, aggregate or host to move into.
+    movers: list[Mover] = []
+    within: Request | None = None
+    resize: bool = False
 
 
 class Choice(msgspec.Struct):
@@ -53,7 +70,7 @@ class Round:
     ) -> None:
         self.scheduler = scheduler
         self._routes, self._groups, self._quotas = routes, groups, quotas
-        self._charged: list[Placement] = []
+        self._charged: list[tuple[str, Allocations, int]] = []
 
     def group(self, request: Request) -> Membership | None:
         return self._groups[charges.group_id(request)] if request.group else None
@@ -73,11 +90,24 @@ class Round:
         ask = self.ask(wish)
         if isinstance(ask, No):
             return ask
+        placed = self.place(ask)
+        return placed if isinstance(placed, No) else self.take(wish, placed)
+
+    def place(self, ask: Ask) -> list[Placement] | No:
         placed = self.scheduler.place(ask)
         if not isinstance(placed, list):
             return No(placed.cause, placed.reason)
-        self._charged += placed
-        return self._take(wish, placed)
+        self._charged += ((each.host, each.allocations, 1) for each in placed)
+        return placed
+
+    def fit(self, ask: Ask) -> list[Placement]:
+        placed = self.scheduler.fit(ask) or []
+        self._charged += ((each.host, each.allocations, 1) for each in placed)
+        return placed
+
+    def charge(self, host: str, allocations: Allocations, sign: int) -> None:
+        self.scheduler.snapshot.charge(host, allocations, sign)
+        self._charged.append((host, allocations, sign))
 
     def quota_room(self, wish: Wish) -> tuple[int, str]:
         """How many instances the project's quota still allows, and the words for its limit."""
@@ -92,17 +122,22 @@ class Round:
                 allowed = left // amount
                 why = (
                     f"Project {project!r} uses {counter.used} of its quota of {counter.ceiling} "
-                    f"{name}, holds included: {amount * wish.least} more are needed, and {left} "
-                    "would fit."
+                    f"{name}, holds included: {amount * wish.least} more are needed, and the "
+                    f"quota has {left} left."
                 )
         return allowed, why
 
-    def undo(self) -> None:
-        while self._charged:
-            placement = self._charged.pop()
-            self.scheduler.snapshot.charge(placement.host, placement.allocations, -1)
+    def mark(self) -> int:
+        return len(self._charged)
 
-    def _take(self, wish: Wish, placed: list[Placement]) -> Choice:
+    def undo(self, mark: int = 0) -> None:
+        """Take back from the snapshot all that was charged since the mark."""
+        while len(self._charged) > mark:
+            host, allocations, sign = self._charged.pop()
+            self.scheduler.snapshot.charge(host, allocations, -sign)
+
+    def take(self, wish: Wish, placed: list[Placement]) -> Choice:
+        """Count the placements against quota and group, and gather the guards for their write."""
         request, guards = wish.request, Change()
         counters = self._quotas.get(charges.PROJECT + request.project, {})
         for name in wish.quota.keys() & counters.keys():
@@ -115,5 +150,9 @@ class Round:
             return Choice(placed, [None] * len(placed), routes, guards)
         snapshot, kind = self.scheduler.snapshot, request.group.domain
         domains = [snapshot.host(each.host).domain(kind) for each in placed]
-        group.join(request, domains, guards)
+        # A move takes a group slot only where it enters another domain.
+        entered = [
+            d for d, m in itertools.zip_longest(domains, wish.movers) if not m or m.domain != d
+        ]
+        group.join(request, entered, guards)
         return Choice(placed, list(domains), routes, guards)

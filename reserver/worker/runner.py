@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import flows.boot
+import flows.move
 from flows.engine import Engines
 from reserver.conf import Settings
 from reserver.errors import NotFound, Unavailable
@@ -18,8 +19,10 @@ from reserver.worker.boot import BootJob
 from reserver.worker.courier import Courier, Link
 from reserver.worker.desk import Desk, File
 from reserver.worker.job import Job
+from reserver.worker.lanes import Lanes
 from reserver.worker.lease import Tools
 from reserver.worker.loop import Loop, Signal
+from reserver.worker.move import MoveJob
 from reserver.worker.placer import Placer
 from reserver.worker.queue import Queue
 from reserver.worker.timing import Timing
@@ -44,11 +47,15 @@ class Runner:
         self.loop = loop = Loop(ledger.monotonic)
         desk = Desk(ledger, loop)
         placer = Placer(ledger, loop, settings, timing)
-        self.tools = Tools(name, timing, loop, desk, placer, Courier(desk, loop, link, timing))
+        courier, lanes = Courier(desk, loop, link, timing), Lanes(loop, settings.per_host)
+        self.tools = Tools(name, timing, loop, desk, placer, courier, lanes)
         self.jobs: dict[str, Job] = {}
         self.queue = Queue(ledger, self.tools, self.take)
         self.stopping = Signal()
-        self._engines = Engines(flows.boot.flow)
+        self._engines: dict[type[Job], Engines] = {
+            BootJob: Engines(flows.boot.flow),
+            MoveJob: Engines(flows.move.flow),
+        }
         self._sweeping: set[str] = set()
         self._stopped = False
         self._thread = threading.Thread(target=self._serve, name="flows", daemon=True)
@@ -73,19 +80,19 @@ class Runner:
         self.loop.post(lambda: setattr(self, "_stopped", True))
         self._thread.join()
 
-    def run(self, file: File, exact: bool = False) -> Job:
+    def run(self, job: Job) -> Job:
         """Run the flow of a reservation whose lease has just been stored."""
-        id = file.case.reservation.id
-        job = self.jobs[id] = BootJob(self.tools, file, exact)
+        id = job.reservation.id
+        self.jobs[id] = job
 
         def run() -> None:
             try:
-                self._engines.run(job)
+                self._engines[type(job)].run(job)
             except Exception:
                 job.intact = False
                 raise
             finally:
-                self.loop.set(job.placed)
+                job.close()
                 if self.jobs.get(id) is job:
                     del self.jobs[id]
 
@@ -101,7 +108,11 @@ class Runner:
                 reservations.take(case.reservation, now, tools.name, tools.timing.lease_ms)
             return wanted
 
-        return self.run(file) if file.edit(take) else None
+        if not file.edit(take):
+            return None
+        return self.run(
+            (BootJob if file.case.reservation.kind == "boot" else MoveJob)(self.tools, file)
+        )
 
     def sweep(self) -> list[Signal]:
         """Start on what is due: lapsed leases, expired holds and unanswered orders."""

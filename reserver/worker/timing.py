@@ -33,6 +33,9 @@ class Timing:
             late_ms=ms(max(2.5 * settings.report_interval, settings.report_interval + 3)),
         )
 
+    def hold_ms(self, ttl: float | None) -> int:
+        return ms(ttl) if ttl else self.ttl_ms
+
     def back_off_ms(self, resends: int) -> int:
         return min(250 << min(resends, 10), _LONGEST_BACK_OFF_MS, self.confirm_ms)
 

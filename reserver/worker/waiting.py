@@ -1,5 +1,6 @@
 """What a reservation waits for, in words for an operator."""
 
+import shlex
 import time
 
 from reserver.model import reservations, views
@@ -14,6 +15,7 @@ GRACE_MS = 2000
 _ORDERS = {
     "starting": "start the guest",
     "dropping": "drop the claim; its share stays counted until then",
+    "dropped": "hear of a drop that its fence answered",
     "running": "restore a guest that its report lacked",
     "prepared": "restore a guest that its report lacked",
 }
@@ -26,22 +28,17 @@ def timestamp(ms: int) -> str:
 def has_outcome(case: Case, now: int, timing: Timing) -> bool:
     """Whether a caller who waits has what it waited for, or all that it will get for now."""
     reservation = case.reservation
-    if reservation.state == "reverted":
-        dropping = any(each.state == "dropping" for each in case.tries())
-        return not dropping or now - reservation.since >= GRACE_MS
-    if reservation.state == "committed":
-        if any(each.state == "starting" for each in case.tries()):
+    if reservation.due_at is None:
+        duties = [each for each in case.duties() if each.due_at is not None]
+        moves = (each.move.reservation for each in case.instances.values() if each.move)
+        if reservation.id in moves or any(each.state == "starting" for each in duties):
             return now - reservation.since >= timing.confirm_ms
-        failed = {id for id, each in case.instances.items() if each.state == "failed"}
-        return not any(
-            each.state == "dropping" and each.instance_id in failed and now - each.since < GRACE_MS
-            for each in case.tries()
-        )
+        return not any(c.state == "dropping" and now - c.since < GRACE_MS for c in duties)
     return reservation.state == reservation.goal and reservation.owner is None
 
 
 def waits_for(case: Case, now: int, timing: Timing) -> views.Waiting | None:
-    owed = [each for each in case.tries() if each.due_at is not None]
+    owed = [each for each in case.duties() if each.due_at is not None]
     for_hosts = _for_hosts(case, owed, now, timing) if owed else None
     if case.reservation.due_at is None:
         return for_hosts
@@ -61,7 +58,7 @@ def _undecided(case: Case, now: int, timing: Timing) -> views.Waiting:
         what = f"a worker to take it over from {owner}, whose lease lapsed" if owner else "cleanup"
         then = f"any worker or reserver-cleanup will {'revert' if ends else 'resume'} it"
     elif reservations.queued(reservation):
-        what, command = "room, in the queue", f"reserver cancel {id}"
+        what, command = "room or quota, in the queue", f"reserver cancel {id}"
         then = (
             f"it starts when room appears, and is refused at {timestamp(reservation.due_at or 0)}"
         )
@@ -75,6 +72,17 @@ def _undecided(case: Case, now: int, timing: Timing) -> views.Waiting:
         then = f"the order is sent again until {timestamp(gives_up)}; then {instead}"
         stuck = now - since >= timing.order_seconds * 1000
         command = f"reserver cancel {id}" if stuck else None
+    elif stopping := [each for each in case.duties() if each.state == "stopping"]:
+        since, what = min(each.since for each in stopping), f"{_hosts(stopping)} to stop the guest"
+        then = f"the move is given up at {timestamp(since + timing.confirm_ms)}"
+        stuck = now - since >= timing.order_seconds * 1000 and reservation.last_error is not None
+        command = f"reserver host fence {shlex.quote(stopping[0].host)}" if stuck else None
+    elif owner and reservation.kind != "boot" and reservation.state == "reserved":
+        down = any(each.state == "stopped" for each in case.duties())
+        what = "the last destination to let go of the disk" if down else "its turn on both hosts"
+        if not down and any(each.move and each.move.lanes for each in case.instances.values()):
+            what = f"{_hosts(case.standing())} to say that it has room and reaches the disk"
+        then = "the move goes on" if down else "the guest is then stopped and moved"
     elif owner is None:
         what, command = "its caller to commit or cancel it", f"reserver commit {id}"
         then = f"it expires at {deadline}, and what it holds is freed"
@@ -93,13 +101,20 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
     alike = [each for each in owed if each.state == oldest.state]
     due = min(each.due_at or now for each in owed)
     late = now - oldest.since >= timing.order_seconds * 1000 and oldest.state != "running"
+    what, command = (
+        f"{_hosts(alike)} to {_ORDERS[oldest.state]}",
+        f"reserver retry {case.reservation.id}",
+    )
+    if case.instances[oldest.instance_id].state == "moving":
+        what += ". The instance is down meanwhile"
+        command = f"reserver host fence {shlex.quote(oldest.host)}"
     return views.Waiting(
-        waits_for=f"{_hosts(alike)} to {_ORDERS[oldest.state]}",
+        waits_for=what,
         since=timestamp(oldest.since),
         owner=None,
         last_error=oldest.error and f"{oldest.host}: {oldest.error}",
-        next=f"any worker or reserver-cleanup sends the order again at {timestamp(due)}",
-        help=f"reserver retry {case.reservation.id}",
+        next=f"the order is sent again at {timestamp(due)}, until the host answers or is fenced",
+        help=command,
         stuck=late or any(each.resends for each in owed),
     )
 

@@ -30,7 +30,8 @@ def test_a_dry_run_changes_nothing(make_world):
 def test_a_lowered_ceiling_blocks_new_claims_and_shows_in_audit(make_world):
     world = make_world(flat(4))
     world.client.boot(vcpu(3))
-    world.admin.fleet_import({"hosts": flat(2)})
+    (warning,) = world.admin.fleet_import({"hosts": flat(2)}).warnings
+    assert warning.startswith("a VCPU: 3 are in use")
     assert world.client.boot(vcpu()).cause == "no-capacity"
     assert kinds(world) == ["over-ceiling"]
 

@@ -147,7 +147,11 @@ def test_the_queue_starts_the_oldest_that_fits_when_room_appears(make_world):
         world.client.boot(vcpu(size, key=key, queue_for=1000, ttl=5), wait=False)
     world.run(100)
     waiting = world.admin.show("old").waiting
-    assert (waiting.waits_for, waiting.owner, waiting.stuck) == ("room, in the queue", None, False)
+    assert (waiting.waits_for, waiting.owner, waiting.stuck) == (
+        "room or quota, in the queue",
+        None,
+        False,
+    )
 
     world.workers[1].client.instance_release("one")
     world.run(2)
@@ -212,6 +216,7 @@ def test_capacity_and_explain_count_the_quota(make_world):
     assert world.client.capacity(vcpu(2)).count == 2
     assert world.client.capacity(vcpu(2, project="other")).count == 8
     assert world.client.explain(vcpu(6)).cause == "quota"
+    assert world.client.explain(vcpu(2, count=3)).would_fit == vcpu(2, count=2)
     assert world.client.explain(vcpu(5)).fits
     assert world.admin.list() == []
 

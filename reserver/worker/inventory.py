@@ -1,6 +1,7 @@
 """Changes to the fleet. Each function is a decision for `Ledger.decide`."""
 
 import collections
+from collections.abc import Iterator
 
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
@@ -9,6 +10,8 @@ from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.host import Host
 from reserver.model.records import ClaimRecord, HostRecord
+from reserver.model.reservations import some
+from reserver.model.states import GIVEN_UP
 from reserver.worker.queries import host_record
 
 
@@ -39,12 +42,15 @@ def import_fleet(reader: Reader, hosts: list[Host], dry_run: bool) -> tuple[Chan
     _carry_claims(case, upheaved, reader.now())
     change = case.change()
     change.unguarded = ("",)  # an import records what is, even past a ceiling
+    warnings = tuple(_overfull(reader, changed, change))
     for host in added:
         add(change, host)
     for host in changed:
         _update(change, records[host.name], host, alone=host.name in upheaved)
     names = [tuple(each.name for each in some) for some in (added, changed)]
-    result = views.Imported(names[0], names[1], len(hosts) - len(added) - len(changed), dry_run)
+    result = views.Imported(
+        names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings
+    )
     return Change() if dry_run else change, result
 
 
@@ -59,8 +65,57 @@ def set_disabled(
     return change, None
 
 
+def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[Change, None]:
+    change = Change()
+    for record in reader.records(HostRecord, names).values():
+        if not record.disabled:
+            record.disabled, record.disabled_reason = True, "it was evacuated"
+            change.edit(record)
+    return change, None
+
+
+def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
+    record, change = host_record(reader, name), Change()
+    if record.fenced != fenced:
+        record.fenced, record.epoch = fenced, ids.new()
+        change.edit(record)
+    return change, None
+
+
+def delete(reader: Reader, name: str) -> tuple[Change, None]:
+    record = host_record(reader, name)
+    case = reader.case_of({claim.instance_id for claim in reader.live_claims([name])})
+    there = [each for each in case.all_claims() if each.host == name]
+    if held := [case.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
+        instances = some([f"{each.name!r} ({each.id})" for each in held], 10)
+        raise Refused(f"host {name!r} still holds {instances}: evacuate it first")
+    if any(each.state == "dropping" for each in there):
+        raise Refused(f"host {name!r} has not answered some drops: if it is off, fence it first")
+    for claim in there:
+        claim.unheard, claim.due_at = False, None  # there is nobody left to tell
+    change = case.change()
+    change.deletes.append(record)
+    counters = reader.counters([charges.HOST + name, charges.MOVES + name])
+    change.spent += [(scope, counter) for scope, each in counters.items() for counter in each]
+    return change, None
+
+
 def _counters(host: Host) -> dict[str, int]:
     return charges.host_counters(host.name, host.capacity())
+
+
+def _overfull(reader: Reader, hosts: list[Host], change: Change) -> Iterator[str]:
+    counters = reader.counters(charges.HOST + each.name for each in hosts)
+    for host in hosts:
+        scope = charges.HOST + host.name
+        for name, ceiling in _counters(host).items():
+            counter = counters[scope].get(name)
+            used = (counter.used if counter else 0) + change.deltas.get((scope, name), 0)
+            if used > ceiling:
+                yield (
+                    f"{charges.label(scope, name)}: {used} are in use, above the new capacity of "
+                    f"{ceiling}; nothing is stopped, and nothing more is placed there"
+                )
 
 
 def _set_ceilings(change: Change, host: Host) -> None:

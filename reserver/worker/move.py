@@ -1,0 +1,213 @@
+"""A move or a resize: what the steps of `flows.move` do, up to the commit.
+
+What comes after it, and the way back to the source, is in `model.settling`.
+"""
+
+import functools
+
+from msgspec.structs import replace
+
+from flows.signals import TryAnotherHost
+from reserver.model import charges, claims, reservations, settling
+from reserver.model.case import Case
+from reserver.model.records import ClaimRecord, InstanceRecord
+from reserver.model.request import Request
+from reserver.model.reservations import some
+from reserver.worker.courier import Parcel
+from reserver.worker.desk import File
+from reserver.worker.job import Job
+from reserver.worker.lease import Tools, step
+from reserver.worker.loop import Signal
+from reserver.worker.round import Choice, Mover, No, Wish
+
+_LANE_POLL_SECONDS = 0.25
+_DROP_POLL_SECONDS = 1
+
+
+def wish_for(movers: list[Mover], within: Request, exclude: dict[str, str]) -> Wish:
+    return Wish(movers[0].spec, 1, 1, exclude, movers=movers, within=within)
+
+
+def mover(instance: InstanceRecord, home: ClaimRecord) -> Mover:
+    return Mover(instance.id, instance.spec, home.host, home.allocations, home.domain)
+
+
+class MoveJob(Job):
+    def __init__(self, tools: Tools, file: File, planned: dict[str, str] | None = None) -> None:
+        super().__init__(tools, file)
+        self._planned = planned or {}
+        self._turn: Signal | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._leave_lane()
+
+    @step
+    def check(self) -> None:
+        if self.reservation.state != "reserved":
+            return
+        self._take_lanes()
+        began, resends = self.tools.desk.now(), 0
+        ready: set[str] = set()
+        while unchecked := [c for c in self.file.case.standing() if c.id not in ready]:
+            parcel = self._ask(unchecked)
+            self._write(functools.partial(self._record_check, parcel, began, not resends))
+            if self._failed:
+                raise TryAnotherHost
+            ready |= {each.id for each in unchecked if parcel.answer(each)}
+            if any(each.id not in ready for each in unchecked):
+                self._pause(parcel, resends)
+                resends += 1
+
+    @step
+    def stop_source(self) -> None:
+        if self.reservation.state != "reserved":
+            return
+        self._write(self._order_stops)
+        resends = 0
+        while stopping := self._stopping():
+            parcel = self._ask(stopping)
+            self._write(functools.partial(self._record_stops, parcel, not resends))
+            if self._stopping():
+                self._pause(parcel, min(resends, 3))
+                resends += 1
+        pause = 0.02
+        while any(each.state == "dropping" for each in self.file.case.tries()):
+            self._wait(Signal(), pause)
+            self.file.reload()
+            pause = min(pause * 2, _DROP_POLL_SECONDS)
+
+    def _members(self) -> list[InstanceRecord]:
+        id, instances = self.reservation.id, self.file.case.instances.values()
+        return [each for each in instances if each.move and each.move.reservation == id]
+
+    def _sources(self) -> list[ClaimRecord]:
+        return [settling.source(self.file.case, each) for each in self._members()]
+
+    def _stopping(self) -> list[ClaimRecord]:
+        return [each for each in self._sources() if each.state == "stopping"]
+
+    def _review(self, now: int) -> None:
+        super()._review(now)
+        if not self._members():
+            reason = "its instance was released, or failed, meanwhile"
+            reservations.give_up(self.reservation, "cancelled", reason, now, self.tools.name)
+
+    def _wish(self) -> Wish | None:
+        case, reservation, members = self.file.case, self.reservation, self._members()
+        if reservation.state not in ("pending", "reserved") or case.standing() or not members:
+            return None
+        movers = [
+            replace(mover(each, settling.source(case, each)), planned=self._planned.get(each.id))
+            for each in members
+        ]
+        if reservation.kind == "move":
+            return wish_for(movers, reservation.request, self._tried())
+        wish = wish_for([replace(movers[0], spec=reservation.request)], Request(), self._tried())
+        wish.resize = True
+        if reservation.state == "pending":
+            old, new = members[0].spec.size(), reservation.request.size()
+            wish.quota = {r: n - old.get(r, 0) for r, n in new.items() if n > old.get(r, 0)}
+        return wish
+
+    def _hold(self, wish: Wish, answer: Choice | No, case: Case, now: int) -> None:
+        reservation, by = case.reservation, self.tools.name
+        if isinstance(answer, No):
+            self._refuse(answer, now)
+            return
+        case.extra = answer.guards
+        case.routes |= answer.routes
+        for who, placed, domain in zip(wish.movers, answer.placements, answer.domains, strict=True):
+            instance = case.instances[who.instance]
+            home = settling.source(case, instance)
+            claim = claims.hold(
+                case, instance, placed.host, placed.allocations, placed.mappings, domain, now
+            )
+            claim.disk, claim.inherit, claim.source = home.disk, True, home.number
+            claim.replaces = home.id if placed.host == home.host else None
+            if wish.resize and instance.move:
+                instance.move = replace(instance.move, spec=reservation.request)
+        detail = f"held on {some(list(answer.routes))}"
+        if reservation.state == "pending":
+            reservations.move(reservation, "reserve", now, by, detail)
+        else:
+            reservations.note(reservation, now, by, detail)
+
+    def _undo(self, case: Case, now: int) -> None:
+        for instance in self._members():
+            settling.turn_back(case, instance, now)
+
+    def _drop_failed(self, case: Case, now: int) -> None:
+        # The members of a group must agree on a domain, so all of them choose again.
+        for claim in case.standing():
+            if claim.id not in self._failed:
+                claims.drop(claim, now, erase=False)
+        self._set_lanes(case, {})
+        self._leave_lane()
+        super()._drop_failed(case, now)
+
+    def _take_lanes(self) -> None:
+        """Wait until both ends have a lane free, unless the guest is already down."""
+        case, lanes = self.file.case, self.tools.lanes
+        ends = {c.host: c.instance_id for c in (*self._sources(), *case.standing())}
+        down = any(each.state in ("stopping", "stopped") for each in self._sources())
+        if not down:
+            self._turn = turn = lanes.enter(set(ends))
+            while not turn.is_set:
+                self._wait_in_line(turn, self.tools.timing.lease_ms / 3000)
+
+        def take(case: Case, now: int) -> None:
+            self._set_lanes(case, ends)
+            case.extra.unguarded = (charges.MOVES,) if down else ()
+            for host in ends:
+                case.extra.ceilings[charges.MOVES + host, charges.IN_FLIGHT] = lanes.per_host
+
+        while not self._try_undecided(take):
+            self._wait_in_line(Signal(), _LANE_POLL_SECONDS)
+        self._leave_if_given_up()
+
+    def _wait_in_line(self, turn: Signal, seconds: float) -> None:
+        """Nothing has stopped yet, so time in the line does not count against the deadline."""
+        ttl = self.tools.timing.ttl_ms + round(seconds * 1000)
+
+        def wait_longer(case: Case, now: int) -> None:
+            if (case.reservation.expires_at or 0) - now < ttl * 3 // 4:
+                case.reservation.expires_at = now + ttl
+
+        self._write(wait_longer)
+        self.tools.loop.wait(turn, seconds)
+
+    def _set_lanes(self, case: Case, ends: dict[str, str]) -> None:
+        for instance in self._members():
+            own = tuple(host for host, id in ends.items() if id == instance.id)
+            instance.move = instance.move and replace(instance.move, lanes=own)
+
+    def _leave_lane(self) -> None:
+        if self._turn:
+            self.tools.lanes.leave(self._turn)
+            self._turn = None
+
+    def _record_check(self, parcel: Parcel, began: int, first: bool, case: Case, now: int) -> None:
+        for claim in case.standing():
+            if claim.id in parcel.orders:
+                self._judge(parcel, claim, began, first, now)
+
+    def _order_stops(self, case: Case, now: int) -> None:
+        running = [c for c in self._sources() if c.state in ("running", "starting")]
+        for claim in running:
+            claims.move(claim, "stop", now)
+            claim.inherit, claim.steward_id = True, case.reservation.id
+            case.instances[claim.instance_id].state = "moving"
+        if running:
+            detail = f"stopping on {some(sorted({each.host for each in running}))}"
+            reservations.note(case.reservation, now, self.tools.name, detail)
+        settling.settle(case, now)
+
+    def _record_stops(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:
+        settling.settle(case, now)
+        for claim in self._stopping():
+            self._judge(parcel, claim, claim.since, first, now)
+            if claim.id in self._failed:
+                reason = f"the guest could not be stopped: {claim.host} {self._failed[claim.id][0]}"
+                reservations.give_up(case.reservation, "refused", reason, now, self.tools.name)
+        self._failed.clear()

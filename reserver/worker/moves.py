@@ -1,0 +1,202 @@
+"""Begins moves, resizes and evacuations. It runs on the runner's loop."""
+
+import functools
+import itertools
+
+import msgspec
+from msgspec.structs import replace
+
+from reserver.errors import BadInput, NotFound, Refused
+from reserver.ledger.reader import Reader
+from reserver.model import ids, limits, outcomes, reservations, views
+from reserver.model.case import Case
+from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
+from reserver.model.request import Request, Resources, parse_request
+from reserver.model.states import GIVEN_UP
+from reserver.worker import planner, queries
+from reserver.worker.desk import File
+from reserver.worker.move import MoveJob, mover, wish_for
+from reserver.worker.round import No
+from reserver.worker.runner import Runner
+
+# The moves of one reservation, or why some instances do not move.
+Outcome = tuple[str | None, list[views.Moved]] | list[views.NotMoved]
+
+
+class Moves:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._tools = runner, runner.tools
+
+    def begin(
+        self,
+        instance_ids: list[str],
+        within: Request,
+        goal: str | None,
+        token: str,
+        leaving: list[str],
+    ) -> views.Moves:
+        """Plan the moves; and with a `goal`, store them and wait until they hold their places."""
+        earlier = self._runner.ledger.read(functools.partial(_begun_with, token)) if goal else []
+        names = (ids.derived("move", token, number) for number in itertools.count(len(earlier)))
+        results = [_outcome(case) for case in earlier]
+        begun = {id for case in earlier for id in case.reservation.members}
+        cases, silent = self._runner.ledger.read(
+            functools.partial(self._look, [id for id in instance_ids if id not in begun])
+        )
+        wishes, exclude = [], dict.fromkeys(leaving, "is being evacuated")
+        for id, case in cases.items():
+            if reason := _obstacle(case, case.instances[id], silent, leaving):
+                results.append([views.NotMoved(id, reason)])
+            else:
+                wishes.append(
+                    wish_for([mover(case.instances[id], _home(case, id))], within, exclude)
+                )
+        to_begin = []
+        for wish, answer in self._tools.placer.rehearse(
+            wishes, functools.partial(planner.plan, wishes)
+        ):
+            if isinstance(answer, No):
+                results.append([views.NotMoved(m.instance, answer.reason) for m in wish.movers])
+                continue
+            pairs = zip(wish.movers, answer.placements, strict=True)
+            moved = [views.Moved(m.instance, m.host, placed.host) for m, placed in pairs]
+            if goal is None:
+                results.append((None, moved))
+            else:
+                members = [cases[each.instance] for each in moved]
+                to_begin.append((self._new_case(next(names), "move", within, goal, members), moved))
+        return _answer(results + self._store(to_begin))
+
+    def resize(self, instance_id: str, resources: Resources, id: str) -> str:
+        desk = self._tools.desk
+        while not desk.reservations(id):  # it is there if this call is a repeat
+            cases, silent = self._runner.ledger.read(functools.partial(self._look, [instance_id]))
+            if instance_id not in cases:
+                raise NotFound(f"no instance has the id {instance_id!r}")
+            instance = cases[instance_id].instances[instance_id]
+            spec = _resized(instance.spec, resources)
+            if reason := _obstacle(cases[instance_id], instance, silent, []):
+                raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
+            case = self._new_case(id, "resize", spec, "committed", [cases[instance_id]])
+            if desk.write(case.change()):
+                self._runner.run(MoveJob(self._tools, File(desk, case)))
+                break
+        return id
+
+    def _look(self, instance_ids: list[str], reader: Reader) -> tuple[dict[str, Case], set[str]]:
+        """The instances, and which of their hosts are silent and not fenced."""
+        cases = reader.instance_cases(instance_ids)
+        records = reader.records(HostRecord, {host for c in cases.values() for host in c.routes})
+        return cases, queries.unreachable(reader, list(records.values()), self._tools.timing)
+
+    def _new_case(
+        self, id: str, kind: str, request: Request, goal: str, members: list[Case]
+    ) -> Case:
+        tools, now = self._tools, self._tools.desk.now()
+        instances = [each for case in members for each in case.instances.values()]
+        ttl = request.ttl if kind == "move" else None
+        reservation = reservations.new(id, kind, request, goal, now, tools.timing.hold_ms(ttl))
+        reservation.project, reservation.key = instances[0].project, None
+        reservation.members = tuple(each.id for each in instances)
+        reservations.accept(reservation, now, tools.name, tools.timing.lease_ms)
+        claims = [claim for case in members for claim in case.all_claims()]
+        routes = {host: route for case in members for host, route in case.routes.items()}
+        case = Case(reservation, instances, claims, routes)
+        for instance in instances:
+            instance.move = Move(id, _home(case, instance.id).number)
+        return case
+
+    def _store(self, planned: list[tuple[Case, list[views.Moved]]]) -> list[Outcome]:
+        tools, jobs = self._tools, []
+        results: list[Outcome] = []
+        stored = tools.desk.write.many([case.change() for case, _ in planned])
+        for (case, moved), written in zip(planned, stored, strict=True):
+            if written:
+                hosts = {each.instance: each.to for each in moved}
+                jobs.append(self._runner.run(MoveJob(tools, File(tools.desk, case), hosts)))
+            else:
+                reason = "it changed while the move was planned; ask again"
+                results.append([views.NotMoved(each.instance, reason) for each in moved])
+        for job in jobs:
+            tools.loop.join(job.placed)
+        cases = tools.desk.reservations.many([job.reservation.id for job in jobs])
+        return results + [_outcome(case) for case in cases if case]
+
+
+def _begun_with(token: str, reader: Reader) -> list[Case]:
+    """The reservations that this call made, if it is a repeat."""
+    found: list[Case] = []
+    for first in itertools.count(0, limits.BATCH):
+        names = [ids.derived("move", token, n) for n in range(first, first + limits.BATCH)]
+        cases = reader.cases(names)
+        found += (cases[name] for name in names if name in cases)
+        if not cases:
+            break
+    return found
+
+
+def _home(case: Case, instance_id: str) -> ClaimRecord:
+    return next(each for each in case.claims[instance_id] if each.state not in GIVEN_UP)
+
+
+def _obstacle(
+    case: Case, instance: InstanceRecord, silent: set[str], leaving: list[str]
+) -> str | None:
+    if not instance.live:
+        return f"it is {instance.state}"
+    if instance.state == "held":
+        return f"it is only held: commit or cancel reservation {instance.reservation_id}"
+    if instance.move:
+        return f"it has one move at a time, and {instance.move.reservation} has not ended"
+    home = _home(case, instance.id)
+    if leaving and home.host not in leaving:
+        return f"it has meanwhile gone to {home.host}"
+    if home.host in silent:
+        return (
+            f"host {home.host} is silent, so its guest may still be running: once the host is "
+            f"surely off, run `reserver host fence {home.host}`"
+        )
+    if home.state != "running" and not (case.routes[home.host].fenced or home.returned):
+        return "it is still starting"
+    if any(c.state == "dropping" and c.id == home.replaces for c in case.claims[instance.id]):
+        return "its host has not yet answered the last step of its last resize"
+    return None
+
+
+def _outcome(case: Case) -> Outcome:
+    reservation, last = case.reservation, {each.instance_id: each for each in case.tries()}
+    if reservation.state in ("reverting", "reverted") or not last:
+        reason = reservation.reason or f"it has no place yet: see reserver show {reservation.id}"
+        return [views.NotMoved(id, reason) for id in reservation.members]
+    sources = {id: case.claims[id][claim.source or 0] for id, claim in last.items()}
+    return reservation.id, [views.Moved(id, sources[id].host, c.host) for id, c in last.items()]
+
+
+def _answer(results: list[Outcome]) -> views.Moves:
+    jobs = [each for each in results if isinstance(each, tuple)]
+    return views.Moves(
+        moved=tuple(move for _, moved in jobs for move in moved),
+        failed=tuple(miss for each in results if isinstance(each, list) for miss in each),
+        jobs=tuple(outcomes.job(moved) for _, moved in jobs),
+        reservations=tuple(id for id, _ in jobs if id),
+    )
+
+
+def _resized(spec: Request, amounts: Resources) -> Request:
+    """Each class changes where the request has it: at the top level, or in its one part."""
+    if not amounts:
+        raise BadInput("resources: name a class and its new amount, such as VCPU=8")
+    resources, parts = dict(spec.resources), dict(spec.parts)
+    for resource, amount in amounts.items():
+        within = [name for name, part in parts.items() if resource in part.resources]
+        if len(within) + (resource in resources) > 1:
+            raise BadInput(f"resources.{resource}: the instance has it in more than one part")
+        if within:
+            part = parts[within[0]]
+            if amount % part.count:
+                raise BadInput(f"resources.{resource}: must divide among {part.count} providers")
+            each = part.resources | {resource: amount // part.count}
+            parts[within[0]] = replace(part, resources=each)
+        else:
+            resources[resource] = amount
+    return parse_request(msgspec.to_builtins(replace(spec, resources=resources, parts=parts)))

@@ -1,0 +1,37 @@
+import pytest
+
+from reserver import conf
+from reserver.errors import BadInput
+
+
+def load(tmp_path, text):
+    (tmp_path / "reserver.conf").write_text(text)
+    return conf.load(tmp_path / "reserver.conf")
+
+
+def test_variables_win_over_files_and_cells_ignore_case(tmp_path, monkeypatch):
+    monkeypatch.setenv("OS_RESERVATION__TTL", "7")
+    monkeypatch.setenv("OS_CELL_WEST__TRANSPORT_URL", "rabbit://west")
+    settings = load(tmp_path, "[reservation]\nttl = 9\n[cell_East]\ntransport_url = rabbit://east")
+    assert settings.ttl == 7
+    buses = [settings.bus_of(cell) for cell in ("EAST", "west", "north")]
+    assert buses == ["rabbit://east", "rabbit://west", None]
+
+
+def test_a_misspelt_option_is_refused_and_another_programs_is_not(tmp_path):
+    with pytest.raises(BadInput, match="did you mean filters"):
+        load(tmp_path, "[scheduler]\nfilter = mine")
+    assert load(tmp_path, "[scheduler]\nworkers = 4").filters == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[database]\nconnection postgresql//u hunter2@h",
+        "[database]\nconnection = postgresql://u:$hunter2@h",
+    ],
+)
+def test_an_error_never_quotes_a_password(tmp_path, text):
+    with pytest.raises(BadInput) as raised:
+        load(tmp_path, text)
+    assert "hunter2" not in str(raised.value)
