@@ -76,6 +76,15 @@ class LibvirtHost:
                 for domain in connection.listAllDomains()
             }
 
+    def monitor(self, claim, command):
+        """Give a command to the guest's QEMU."""
+        import libvirt_qemu
+
+        with self.connect() as connection:
+            domain = connection.lookupByName(f"reserver-{claim}")
+            human = libvirt_qemu.VIR_DOMAIN_QEMU_MONITOR_COMMAND_HMP
+            return libvirt_qemu.qemuMonitorCommand(domain, command, human)
+
     def disks(self):
         return sorted(path.name for path in self.disk_path.iterdir())
 
