@@ -13,7 +13,7 @@ import msgspec
 from reserver import conf
 from reserver.errors import BadInput
 from reserver.model import limits, outcomes
-from reserver.model.request import DEFAULT_PROJECT, Request, parse_request
+from reserver.model.request import Request, parse_request
 from reserver.model.views import (
     Audit,
     Capacity,
@@ -262,7 +262,7 @@ class Client:
         """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one."""
         return self._call(Quota, "quota_set", project=project, limits=_plain(limits))
 
-    def quota_show(self, project: str = DEFAULT_PROJECT) -> Quota:
+    def quota_show(self, project: str | None = None) -> Quota:
         return self._call(Quota, "quota_show", project=project)
 
     def flavor_import(self, flavors: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
@@ -275,8 +275,9 @@ class Client:
     def flavor_show(self, name: str) -> Flavor:
         return self._call(Flavor, "flavor_show", name=name)
 
-    def audit(self) -> Audit:
-        return self._call(Audit, "audit")
+    def audit(self, *, fix: bool = False) -> Audit:
+        """Find drift. `fix` mends what is safe to mend, and marks those findings `fixed`."""
+        return self._call(Audit, "audit", fix=fix)
 
     def _call(self, kind: type[T], method: str, **arguments: Any) -> T:
         return msgspec.convert(self._channel.call(self._context, method, arguments), kind)

@@ -67,6 +67,11 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
     ],
     "cleanup": [
         _seconds("interval", 5, "Seconds between the passes of reserver-cleanup."),
+        _seconds(
+            "archive_after",
+            7 * 24 * 3600,
+            "Seconds that a reservation, and so its key, is kept after its last claim is dropped.",
+        ),
     ],
     "scheduler": [
         cfg.StrOpt(
@@ -149,6 +154,7 @@ class Settings:
     confirm_timeout: float
     lease: float
     per_host: int
+    archive_after: float
     interval: float
     scheduler_driver: str
     strategy: str

@@ -17,6 +17,10 @@ class NotFound(ReserverError):
     """No reservation, instance or host has that name."""
 
 
+class Forbidden(ReserverError):
+    """The request context may not make this call, or names another project."""
+
+
 class Unavailable(ReserverError):
     """The ledger, the bus or a worker cannot be reached, or is too busy. Trying again is safe."""
 

@@ -1,8 +1,8 @@
 """The real workers, ledger, agents and client in one thread, with time and mail under control."""
 
+import contextlib
 import dataclasses
-import functools
-import shutil
+import sqlite3
 import tempfile
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from reserver.compute.driver import Refusal
 from reserver.compute.journal import Journal
 from reserver.compute.simulated import SimulatedDriver
 from reserver.errors import Unavailable
-from reserver.ledger import migrate
+from reserver.ledger import migrate, schema
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.host import parse_fleet
 from reserver.model.request import parse_request
-from reserver.worker import api
+from reserver.worker import api, restore
 from reserver.worker.bookings import Bookings
 from reserver.worker.reports import Reports
 from reserver.worker.runner import Runner
@@ -40,11 +40,22 @@ def vcpu(amount=1, **fields):
     return {"resources": {"VCPU": amount}, **fields}
 
 
-@functools.cache
-def _template():
-    with tempfile.TemporaryDirectory() as folder:
-        migrate.upgrade(f"sqlite:///{folder}/ledger.sqlite")
-        return Path(folder, "ledger.sqlite").read_bytes()
+class _Store:
+    """A ledger that is emptied and used again, since compiling its statements takes a while."""
+
+    idle = []
+
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory(dir=_FAST_DISK)
+        self.file, self.clock = Path(self._folder.name, "ledger.sqlite"), None
+        migrate.upgrade(f"sqlite:///{self.file}")
+        self.database = Database(f"sqlite:///{self.file}", clock=lambda: self.clock())
+        self.statements = Ledger(self.database)._statements
+        self.sql = sqlite3.connect(self.file, isolation_level=None)
+
+    def empty(self):
+        for table in schema.metadata.tables:
+            self.sql.execute(f"DELETE FROM {table}")
 
 
 class Crash(BaseException):
@@ -57,9 +68,11 @@ class Hypervisor(SimulatedDriver):
     def __init__(self):
         # With no locks on disks, only the protocol keeps two copies of a guest from running.
         super().__init__(None, locks=False)
-        self.broken = set()
+        self.broken, self.before_acting = set(), None
 
     def _check(self, verb, order):
+        if self.before_acting:
+            self.before_acting(order)
         if (order.host, verb) in self.broken:
             raise Refusal(f"{verb} is broken")
 
@@ -78,6 +91,9 @@ class Hypervisor(SimulatedDriver):
     def drop(self, order):
         self._check("drop", order)
         super().drop(order)
+
+    def rows(self):
+        return self._db.execute("SELECT * FROM guests").fetchall()
 
     def wipe(self, host):
         self._db.execute("DELETE FROM guests WHERE host = ?", (host,))
@@ -100,9 +116,9 @@ class _Ledger(Ledger):
     """Each write takes a millisecond, and its worker's hooks may cut it short."""
 
     def __init__(self, world, worker=None):
-        super().__init__(world.database, world.seconds)
+        super().__init__(world.store.database, world.seconds)
         self._world, self._worker = world, worker
-        self._checked, self._statements = True, world.statements
+        self._checked, self._statements = True, world.store.statements
 
     def read(self, query):
         if self._worker and self._worker.cut_off:
@@ -117,7 +133,7 @@ class _Ledger(Ledger):
         if worker and worker.cut_off:
             raise Unavailable("the connection was cut")
         written = super().write(changes)
-        self._world.after_write(changes, written)
+        self._world.after_write(worker and worker.name)
         if worker and worker.after_write:
             worker.after_write(changes)
         return written
@@ -178,11 +194,8 @@ class World:
         self.ms = 1_800_000_000_000
         self.settings = conf.defaults(**settings)
         self.timing = Timing.of(self.settings)
-        self.folder = Path(tempfile.mkdtemp(dir=_FAST_DISK))
-        self.file = self.folder / "ledger.sqlite"
-        self.file.write_bytes(_template())
-        self.database = Database(f"sqlite:///{self.file}", clock=self.seconds)
-        self.statements = Ledger(self.database)._statements
+        self.store = _Store.idle.pop() if _Store.idle else _Store()
+        self.store.clock = self.seconds
         self.ledger = _Ledger(self)
         self.upstream = Reports(self.ledger)
         self.hypervisor = Hypervisor()
@@ -202,8 +215,8 @@ class World:
     def __exit__(self, *_):
         for worker in list(self.workers):
             worker.kill()
-        self.database.close()
-        shutil.rmtree(self.folder)
+        self.store.empty()
+        _Store.idle.append(self.store)
 
     @property
     def client(self):
@@ -233,6 +246,24 @@ class World:
         self.off.discard(host)
         self.agents[host].register()
 
+    def back_up(self):
+        backup = sqlite3.connect(":memory:")
+        with self.sql() as ledger:
+            ledger.backup(backup)
+        return backup
+
+    def restore(self, backup):
+        """Stop the workers, put the backup back, run `db restored`, and start a new worker."""
+        for worker in list(self.workers):
+            worker.kill()
+        with self.sql() as ledger:
+            backup.backup(ledger)
+        restore.restored(self.ledger)
+        self.add_worker()
+
+    def sql(self):
+        return contextlib.nullcontext(self.store.sql)
+
     def power_off(self, host):
         self.off.add(host)
         self.hypervisor.reboot(host)
@@ -251,7 +282,7 @@ class World:
     def used(self, resource="VCPU"):
         return {host.name: host.used.get(resource, 0) for host in self.admin.host_list()}
 
-    def after_write(self, changes, written):
+    def after_write(self, writer):
         """For a subclass to look at every write."""
 
     def send(self, route, orders, reply):

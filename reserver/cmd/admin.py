@@ -1,5 +1,8 @@
 """The commands that act on a whole installation."""
 
+import contextlib
+from argparse import ArgumentParser
+
 from reserver.cmd.command import DONE, NO, Args, Command
 from reserver.cmd.screen import Column, Screen
 from reserver.model import views
@@ -14,29 +17,35 @@ class Demo(Command):
     formats = ()
 
     def take_action(self, args: Args) -> int | None:
-        from reserver.cmd import demo
+        from reserver.cmd.demo import run
 
-        return demo.run()
+        return run()
 
 
 class Audit(Command):
     """Check the ledger's counters against its claims and hosts.
 
-    Changes nothing. Exits 3 if it finds anything.
+    Changes nothing without --fix. Exits 3 if it finds anything that it did not mend.
     """
 
     view = views.Audit
     formats = ("table", "json", "yaml")
 
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--fix", action="store_true", help="mend what is safe to mend")
+
     def take_action(self, args: Args) -> int:
-        result = self.client.audit()
+        result = self.client.audit(fix=args.fix)
         self.emit(result)
-        return NO if result.findings else DONE
+        return DONE if all(each.fixed for each in result.findings) else NO
 
     def describe(self, screen: Screen, result: views.Audit) -> None:
         screen.table(
             [Column("kind"), Column("subject"), Column("detail", "prose")],
-            [(each.kind, each.subject, each.detail) for each in result.findings],
+            [
+                (each.kind, each.subject, "fixed: " * each.fixed + each.detail)
+                for each in result.findings
+            ],
         )
         if not result.findings:
             screen.say("The audit found nothing wrong.")
@@ -67,3 +76,30 @@ class Upgrade(Command):
             screen.say(f"The ledger is up to date, at revision {result.after}.")
         else:
             screen.say(f"Upgraded the ledger from revision {result.before} to {result.after}.")
+
+
+class Restored(Command):
+    """Make a ledger that was restored from a backup safe to use.
+
+    Run it before any daemon starts. No hold expires, and no order is sent,
+    until the host concerned has reported and agrees. `reserver audit` lists
+    the rest.
+    """
+
+    view = views.Restored
+
+    def take_action(self, args: Args) -> None:
+        from reserver.worker.restore import restored
+        from reserver.worker.service import open_ledger
+
+        with contextlib.closing(open_ledger(self.settings)) as ledger:
+            result = restored(ledger)
+        if self.settings.transport_url is None:
+            self.client.audit()  # embedded hosts report only when asked
+        self.emit(result)
+
+    def describe(self, screen: Screen, result: views.Restored) -> None:
+        screen.say(
+            f"{result.claims:,} claims on {result.hosts:,} hosts wait for their hosts' word."
+        )
+        screen.say("Start the daemons, then run: reserver audit")

@@ -47,6 +47,7 @@ COMMANDS = {
     "flavor show": "flavors:Show",
     "audit": "admin:Audit",
     "db upgrade": "admin:Upgrade",
+    "db restored": "admin:Restored",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from reserver.cmd import wording
 from reserver.cmd.screen import Column, Screen
 from reserver.model.host import totals
+from reserver.model.states import GIVEN_UP
 from reserver.model.views import Imported, Instance, Reservation, Waiting
 
 
@@ -18,6 +19,7 @@ def reservation(screen: Screen, one: Reservation) -> None:
             ("state", _state(one)),
             ("cause", one.cause),
             ("reason", one.reason),
+            ("turned back", turned_back(one)),
             ("key", one.key),
             ("project", one.project),
             ("created", wording.moment(one.created_at)),
@@ -28,6 +30,15 @@ def reservation(screen: Screen, one: Reservation) -> None:
         screen.heading("Stuck" if one.waiting.stuck else "Waiting")
         screen.fields(_waiting(one.waiting))
     instances(screen, one.instances, "Instances")
+
+
+def turned_back(one: Reservation) -> str | None:
+    """Why a committed move or resize did not arrive, if its guest could not start."""
+    if one.kind == "boot" or one.state != "committed":
+        return None
+    last = {claim.instance: claim for claim in one.claims}.values()
+    failed = (f"{c.host} {c.error}" for c in last if c.error and c.state in GIVEN_UP)
+    return wording.some(failed, 3) or None
 
 
 def story(screen: Screen, one: Reservation, names: Mapping[str, str]) -> None:
@@ -170,6 +181,8 @@ def imported(screen: Screen, result: Imported, noun: str) -> None:
     screen.fields(
         [("new", wording.some(result.added, 10)), ("changed", wording.some(result.changed, 10))]
     )
+    for warning in result.warnings[:20]:
+        screen.say(f"Warning: {warning}.")
 
 
 def _branches(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -217,6 +230,8 @@ def _detail(one: Reservation) -> str:
         return f"waits for {one.waiting.waits_for}{deadline}"
     if one.cause:
         return one.cause
+    if why := turned_back(one):
+        return f"turned back: {why}"
     states = [each.state for each in one.instances]
     hosts = wording.some((each.host for each in one.instances if each.state == "running"), 3)
     return "; ".join(

@@ -181,8 +181,9 @@ class Agent:
 
 
 def _guests(counted: list[Entry], found: list[Found]) -> tuple[Guest, ...]:
-    guests = {each.claim: Guest(each.claim, each.instance, "missing") for each in counted}
-    guests |= {each.claim: Guest(each.claim, each.instance, each.state) for each in found}
+    versions = {each.claim: each.version for each in counted}
+    guests = {e.claim: Guest(e.claim, e.instance, "missing", e.version) for e in counted}
+    guests |= {g.claim: Guest(g.claim, g.instance, g.state, versions.get(g.claim)) for g in found}
     return tuple(guests.values())
 
 

@@ -130,6 +130,17 @@ class Reader:
         # Sorted here: the database would walk the whole table in that order to find these few.
         return sorted(codec.decode(ReservationRecord, rows), key=lambda each: each.serial)
 
+    def quiet_reservations(self, since: int, limit: int) -> list[str]:
+        quiet = sa.select(_r.id).where(_r.quiet_since <= since).order_by(_r.quiet_since)
+        return self._ids(quiet.limit(limit))
+
+    def orphaned_claims(self) -> list[ClaimRecord]:
+        orphaned = ~sa.exists().where(_i.id == _c.instance_id)
+        return codec.decode(ClaimRecord, self._connection.execute(_LIVE_CLAIMS.where(orphaned)))
+
+    def hosts_of(self, agent: str) -> list[str]:
+        return self._ids(sa.select(_h.id).where(_h.agent == agent))
+
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""
         due = sa.select(_c.instance_id).where(_c.due_at <= now).order_by(_c.due_at)

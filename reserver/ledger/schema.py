@@ -45,6 +45,7 @@ reservations = sa.Table(
     sa.Column("owner", sa.String(255)),
     _needs("token", sa.BigInteger),
     sa.Column("due_at", sa.BigInteger),
+    sa.Column("quiet_since", sa.BigInteger),
     _needs("rev", sa.BigInteger),
     sa.UniqueConstraint("key", "project", name="reservations_key"),
     # Whatever has not ended is due some time, so cleanup cannot overlook it.
@@ -52,6 +53,7 @@ reservations = sa.Table(
         "(due_at IS NULL) = (state IN ('committed', 'reverted'))", name="reservations_due"
     ),
     sa.Index("reservations_due_at", "due_at"),
+    sa.Index("reservations_quiet_since", "quiet_since"),
     sa.Index("reservations_serial", "serial", "id"),
 )
 
@@ -92,6 +94,8 @@ claims = sa.Table(
     sa.Column("source", sa.Integer),
     _needs("returned", sa.Boolean),
     _needs("unheard", sa.Boolean),
+    sa.Column("doubt", _WORD),
+    _needs("keep", sa.Boolean),
     _needs("started", sa.Boolean),
     _needs("state", _WORD),
     _needs("version", sa.Integer),
@@ -142,6 +146,15 @@ flavors = sa.Table(
     _needs("rev", sa.BigInteger),
 )
 
+archive = sa.Table(
+    "archive",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("project", _NAME),
+    _needs("at", sa.BigInteger),
+    _needs("document", _JSON),
+)
+
 agents = sa.Table(
     "agents",
     metadata,
@@ -167,6 +180,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.HostRecord: hosts,
     records.GroupRecord: groups,
     records.FlavorRecord: flavors,
+    records.ArchiveRecord: archive,
     records.AgentRecord: agents,
 }
 

@@ -94,6 +94,14 @@ class Case:
             self._write(reservation, change)
         return change
 
+    def recount(self) -> Change:
+        """Charge each instance what its claims call for, whatever it was charged before."""
+        for instance in self.instances.values():
+            self._stored[instance.id] = Record(id=instance.id)
+        change = self.change()
+        change.unguarded = ("",)
+        return change
+
     def _write(self, record: Record, change: Change) -> None:
         (change.updates if record.id in self._stored else change.inserts).append(record)
         self._stored[record.id] = record.__copy__()

@@ -35,6 +35,7 @@ class Change(msgspec.Struct):
     passages: dict[GateKey, Passage] = {}
     deltas: dict[CounterKey, int] = {}
     ceilings: dict[CounterKey, int] = {}
+    expected: dict[CounterKey, int] = {}  # what these counters must show beforehand
     spent: list[CounterKey] = []  # counters to delete, unless in use
     # Prefixes of the scopes whose counters this change may raise past their ceilings.
     unguarded: tuple[str, ...] = ()
@@ -47,6 +48,7 @@ class Change(msgspec.Struct):
             or self.edits
             or self.passages
             or self.ceilings
+            or self.deltas
         )
 
     def charge(self, charges: Charges, sign: int) -> None:

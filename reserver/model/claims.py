@@ -109,7 +109,7 @@ def order(case: Case, claim: ClaimRecord) -> Order:
         disk=claim.disk,
         image=instance.spec.image,
         inherit=claim.inherit or claim.state == "running",
-        erase=claim.erase,
+        erase=claim.erase and not any(each.keep for each in case.claims[instance.id]),
         replaces=claim.replaces,
     )
 

@@ -13,6 +13,7 @@ TREE_DEPTH = 8
 PROVIDERS = 1024  # in one host
 SECONDS = 30 * 24 * 3600  # ttl and queue_for
 QUEUED = 10_000  # requests that wait for room, in all
+FLOWS = 5000  # running at once in one worker
 BATCH = 1000  # requests or ids in one call
 FILE_BYTES = 256 * 2**20
 REQUEST_BYTES = 2**20

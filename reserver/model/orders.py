@@ -52,6 +52,7 @@ class Guest(Message, frozen=True):
     claim: str
     instance: str
     state: GuestState
+    version: int | None = None  # of the last order that the agent carried out for it
 
 
 class Report(Message, frozen=True):

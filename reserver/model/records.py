@@ -4,7 +4,7 @@ A field that holds a tuple or dict is replaced, never changed in place: a change
 comparing a record with a shallow copy of it.
 """
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -54,6 +54,8 @@ class ReservationRecord(Record, kw_only=True):
     token: int = 0  # the fencing token: raised by each new owner
     # When anyone may take it: the end of the lease, or of its parking. None once it has ended.
     due_at: int | None = None
+    # Once it has ended: since when nothing is known to have happened. The archive goes by this.
+    quiet_since: int | None = None
     rev: int = 0
 
     @property
@@ -106,6 +108,8 @@ class ClaimRecord(Record, kw_only=True):
     source: int | None = None  # the number of the claim that a move leaves for this one
     returned: bool = False  # a move came back to it, so its start is repeated until it works
     unheard: bool = False  # dropped on a fence's word: its host has still to be told
+    doubt: str | None = None  # see model.doubt
+    keep: bool = False  # it was in doubt, so another guest may have its disk: never erase that
     started: bool = False  # its reservation was committed
     state: str = "held"
     version: int = 0  # of its order
@@ -164,6 +168,14 @@ class FlavorRecord(Record, kw_only=True):
 
     size: Request
     rev: int
+
+
+class ArchiveRecord(Record, kw_only=True):
+    """Its id is the reservation's, and the document is what `show` last gave."""
+
+    project: str
+    at: int
+    document: dict[str, Any]
 
 
 class AgentRecord(Record, kw_only=True):

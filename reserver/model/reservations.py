@@ -44,6 +44,7 @@ def move(reservation: ReservationRecord, event: str, now: int, by: str, detail: 
     note(reservation, now, by, detail)
     if reservation.state in ENDED:
         reservation.owner = reservation.due_at = reservation.expires_at = None
+        reservation.quiet_since = now
 
 
 def undecided(reservation: ReservationRecord) -> bool:

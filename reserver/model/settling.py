@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reserver.model import claims
+from reserver.model import claims, doubt
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord
 
@@ -12,7 +12,7 @@ def settle(case: Case, now: int) -> None:
     for instance in case.instances.values():
         if fenced:
             _stand_in(case, instance, now)
-        if instance.move:
+        if instance.move and not doubt.any_in(case.claims[instance.id]):
             _advance(case, instance, now)
             if fenced:
                 _stand_in(case, instance, now)
@@ -44,6 +44,7 @@ def _stand_in(case: Case, instance: InstanceRecord, now: int) -> None:
             continue
         # The word must still stand when this is written.
         case.extra.passage(HostRecord, claim.host).shape = route.shape
+        doubt.lift(claim, now, there=False)
         if claim.state == "starting" and claim in destinations(case, instance):
             claims.drop(claim, now, erase=False, error="was fenced before it started the guest")
         if claim.state in ("stopping", "dropping"):

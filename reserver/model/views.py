@@ -174,6 +174,11 @@ class Flavor(View, frozen=True):
     request: dict[str, Any]  # the fields that it gives a request
 
 
+class Restored(View, frozen=True):
+    hosts: int
+    claims: int  # in doubt until their hosts report
+
+
 class Finding(View, frozen=True):
     kind: str
     subject: str

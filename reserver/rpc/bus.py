@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import oslo_messaging as messaging
 from oslo_config import cfg
+from oslo_messaging.rpc.server import RPCServer
 
 from reserver import conf, errors
 from reserver.errors import BadInput, ReserverError, Unavailable
@@ -34,6 +35,22 @@ logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(
 
 class Unanswered(Unavailable):
     """The call was sent. It may have been lost, or may still run."""
+
+
+class _Bounded(RPCServer):
+    """Takes a message only when a thread is free. The rest wait at the broker, and expire there."""
+
+    room: threading.Semaphore
+
+    def _on_incoming(self, incoming: Any) -> None:
+        self.room.acquire()
+        super()._on_incoming(incoming)
+
+    def _process_incoming(self, incoming: Any) -> None:
+        try:
+            super()._process_incoming(incoming)
+        finally:
+            self.room.release()
 
 
 class Bus:
@@ -89,7 +106,10 @@ class Bus:
     def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Any:
         """Start an RPC server, and give it."""
         target = messaging.Target(EXCHANGE, topic, server=server)
-        rpc_server = messaging.get_rpc_server(self.transport(), target, [endpoint])
+        rpc_server = messaging.get_rpc_server(
+            self.transport(), target, [endpoint], server_cls=_Bounded
+        )
+        rpc_server.room = threading.Semaphore(threads)
         rpc_server.start(override_pool_size=threads)
         return rpc_server
 
@@ -131,6 +151,7 @@ class Bus:
             return first
         # A caller that died must not keep one of the server's threads for a minute.
         options.set_default("kombu_missing_consumer_retry_timeout", 5, _RABBIT)
+        options.set_default("rabbit_qos_prefetch_count", 16, _RABBIT)
         # The only way to one attempt at connecting, with the configured TLS and log-in.
         with first._driver._get_connection(retry=0) as probe:
             version = probe.connection.connection.connection.server_properties["version"]

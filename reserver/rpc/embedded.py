@@ -24,7 +24,7 @@ class Onlooker:
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = open_ledger(settings)
-        self._api = api.Api(self._ledger, Timing.of(settings), _only_looks)
+        self._api = api.Api(self._ledger, Timing.of(settings), _only_looks, settings.files)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         return api.call(self._api, context, method, arguments)
@@ -42,15 +42,17 @@ class Embedded:
         self._service = Service(
             "embedded", settings, timing, ledger, lambda: self._link, _SWEEP_SECONDS
         )
-        self._onlooker = api.Api(ledger, Timing.of(settings), _only_looks)
+        self._onlooker = api.Api(ledger, Timing.of(settings), _only_looks, settings.files)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         if method not in _FOLLOW_UPS:
             if self._served_elsewhere():
                 return api.call(self._onlooker, context, method, arguments)
             self._catch_up()
+        if method == "audit" and (hosts := self._ledger.read(lambda r: r.hosts_of(self._agent))):
+            self._link.report(hosts)  # no agent runs between commands to do it
         result = api.call(self._service.api, context, method, arguments)
-        if method == "host_unfence":  # no agent runs between commands to notice it
+        if method == "host_unfence":
             self._link.report([arguments["name"]])
             self._service.settle()
         return result
@@ -59,6 +61,8 @@ class Embedded:
         if self._served_elsewhere():
             _only_looks()
         self._catch_up()
+        while self._service.archive():
+            pass
 
     def _served_elsewhere(self) -> bool:
         """Answering in a real host's place would free a share that its guest still uses."""
@@ -68,6 +72,7 @@ class Embedded:
         if self._agent == _LIBVIRT:
             self._link.report_if_due()
         self._service.settle()
+        self._service.archive()
 
     def close(self) -> None:
         self._service.close(_GRACE_SECONDS)

@@ -54,7 +54,8 @@ def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     if _patiently(service.ledger.now, stop):
         service.start()
         LOG.info("%s is ready", service.name)
-        stop.wait()
+        while not stop.wait(settings.interval):
+            _patiently(functools.partial(_archive, service, stop), stop)
     service.close(_GRACE_SECONDS)
     buses.close()
 
@@ -70,6 +71,7 @@ def clean_once(settings: Settings) -> None:
         service = _service("cleanup", settings, buses, None)
         try:
             service.settle()
+            _archive(service, threading.Event())
         finally:
             service.close(_GRACE_SECONDS)
 
@@ -103,6 +105,11 @@ def run_agent(
                 _patiently(agent.report, stop)
     servers.stop()
     agent.close()
+
+
+def _archive(service: "Service", stop: threading.Event) -> None:
+    while service.archive() and not stop.wait(0.05):
+        pass
 
 
 def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -> "Service":

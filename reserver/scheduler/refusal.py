@@ -32,6 +32,10 @@ def in_words(attempt: Attempt, counts: list[Removed], advice: Advice) -> Refusal
         )
     if ask.request.host is not None and ask.request.host not in attempt.snapshot:
         return Refusal("no-capacity", f"No host is named {ask.request.host!r}.")
+    for kind in ("cell", "zone"):
+        name = getattr(ask.request, kind) or (ask.within and getattr(ask.within, kind))
+        if name and not attempt.snapshot.in_domain(kind, name).any():
+            return Refusal("no-capacity", f"No host is in the {kind} {name!r}.")
     lead = "No host fits:"
     if placed and group and group.policy == "affinity":
         lead = (

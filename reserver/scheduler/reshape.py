@@ -70,7 +70,12 @@ def refit(host: Host, tenants: list[Tenant]) -> dict[str, tuple[Allocations, Map
                 mover.lost.append((piece, options))
             else:
                 why = "has the classes, traits and unit sizes for"
-                return Misfit(tenant.id, f"no provider in the new tree {why} {piece}")
+                parts = tenant.request.parts.values()
+                named = (*tenant.request.traits, *(t for each in parts for t in each.traits))
+                traits = (
+                    f" (its request has the traits {listed})" if (listed := " ".join(named)) else ""
+                )
+                return Misfit(tenant.id, f"no provider in the new tree {why} {piece}{traits}")
         if mover.lost:
             movers.append(mover)
 

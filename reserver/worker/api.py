@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -15,8 +15,8 @@ from reserver.model.flavor import parse_flavors
 from reserver.model.host import parse_fleet
 from reserver.model.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
-from reserver.worker import admission, audit, catalogue, describe, inventory, queries
-from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked
+from reserver.worker import access, admission, audit, catalogue, describe, inventory, queries
+from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked, takes
 from reserver.worker.timing import Timing
 
 if TYPE_CHECKING:
@@ -32,10 +32,15 @@ _ROUND_SECONDS = 3
 
 class Api:
     def __init__(
-        self, ledger: Ledger, timing: Timing, on_loop: Callable[[Callable[[Bookings], T]], T]
+        self,
+        ledger: Ledger,
+        timing: Timing,
+        on_loop: Callable[[Callable[[Bookings], T]], T],
+        files: Sequence[str] = (),
     ) -> None:
         """`on_loop` runs a function on the flow runner's loop, and gives its result."""
         self._ledger, self._timing = ledger, timing
+        self._access = access.Access(files, METHODS)
         self._on_loop: Callable[[Callable[[Bookings], Any]], Any] = on_loop
 
     def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
@@ -84,17 +89,25 @@ class Api:
 
         return self._on_loop(submit)
 
-    def wait_many(self, ids: Names, wait: Wait = True) -> dict[str, str]:
+    def wait_many(
+        self, ids: Names, wait: Wait = True, project: Name | None = None
+    ) -> dict[str, str]:
         """The states of those that have their outcome."""
         seconds = _seconds(wait)
+        if project:
+            self.show_many(ids, project)
         results = self._on_loop(lambda bookings: bookings.wait(ids, seconds))
         return {case.reservation.id: case.reservation.state for case, done in results if done}
 
     def show(self, id: Name, project: Name | None = None) -> views.Reservation:
-        return self.show_many([self._reservation_id(id, project)])[0]
+        return self._ledger.read(lambda r: queries.reservation(r, id, project, self._timing))
 
-    def show_many(self, ids: Names) -> builtins.list[views.Reservation]:
-        return self._ledger.read(lambda reader: queries.reservations(reader, ids, self._timing))
+    def show_many(
+        self, ids: Names, project: Name | None = None
+    ) -> builtins.list[views.Reservation]:
+        return self._ledger.read(
+            lambda reader: queries.reservations(reader, ids, self._timing, project)
+        )
 
     def list(
         self,
@@ -243,8 +256,8 @@ class Api:
         self._ledger.write([change])
         return self.quota_show(project)
 
-    def quota_show(self, project: Name = DEFAULT_PROJECT) -> views.Quota:
-        return self._ledger.read(lambda reader: catalogue.quota(reader, project))
+    def quota_show(self, project: Name | None = None) -> views.Quota:
+        return self._ledger.read(lambda reader: catalogue.quota(reader, project or DEFAULT_PROJECT))
 
     def flavor_import(self, flavors: Any, dry_run: bool = False) -> views.Imported:
         parsed = parse_flavors(flavors)
@@ -256,8 +269,8 @@ class Api:
     def flavor_show(self, name: Name) -> views.Flavor:
         return self._ledger.read(lambda reader: catalogue.flavor(reader, name))
 
-    def audit(self) -> views.Audit:
-        return views.Audit(tuple(self._ledger.read(audit.findings)))
+    def audit(self, fix: bool = False) -> views.Audit:
+        return audit.audit(self._ledger, fix)
 
     def _move(
         self,
@@ -308,7 +321,11 @@ METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
 def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
     """Check the arguments, make the call, and give the result as plain values."""
     function = getattr(Api, method)
-    return msgspec.to_builtins(function(api, **checked(function, arguments)))
+    project, confined = api._access.project_of(context, method)
+    arguments = checked(function, arguments)
+    if project:
+        arguments = access.scoped(arguments, takes(function, "project"), project, confined)
+    return msgspec.to_builtins(function(api, **arguments))
 
 
 def _seconds(wait: float, most: float = _LONGEST_WAIT_SECONDS) -> float:

@@ -30,8 +30,8 @@ def _parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]
 def checked(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     kinds, required = _parameters(function)
     if unknown := sorted(arguments.keys() - kinds):
-        takes = ", ".join(kinds) or "none"
-        raise BadInput(f"{function.__name__}: unknown argument {unknown[0]!r}; it takes {takes}")
+        known = ", ".join(kinds) or "none"
+        raise BadInput(f"{function.__name__}: unknown argument {unknown[0]!r}; it takes {known}")
     if missing := sorted(required - arguments.keys()):
         raise BadInput(f"{function.__name__}: the argument {missing[0]!r} is missing")
     values = {name: checks.convert(raw, kinds[name], name) for name, raw in arguments.items()}
@@ -41,3 +41,7 @@ def checked(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str
                 if isinstance(each, str):
                     checks.name(each, name, len(each))
     return values
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    return name in _parameters(function)[0]

@@ -1,44 +1,130 @@
-"""Checks the ledger against itself and against the hosts' last reports, all at one moment."""
+"""Checks the ledger against itself and against the hosts' last reports.
+
+It reads at one moment, and every write keeps the ledger whole, so work in flight is no finding.
+"""
 
 import collections
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from reserver.ledger.reader import Reader
-from reserver.model import charges
+from reserver.ledger.store import Ledger
+from reserver.model import charges, doubt, views
+from reserver.model.case import Case
 from reserver.model.change import Change
-from reserver.model.records import Counter, GroupRecord, HostRecord, InstanceRecord
+from reserver.model.records import (
+    ClaimRecord,
+    Counter,
+    Counters,
+    GroupRecord,
+    HostRecord,
+    InstanceRecord,
+)
+from reserver.model.states import GIVEN_UP
 from reserver.model.views import Finding
 
+# A finding, and the change that mends it where one is safe.
+Found = tuple[Finding, Change | None]
 
-def findings(reader: Reader) -> list[Finding]:
+_FIX_ROUNDS = 3
+_NO_COUNTER = Counter(0, charges.UNLIMITED)
+
+
+def audit(ledger: Ledger, fix: bool) -> views.Audit:
+    found, fixed = ledger.read(_findings), []
+    # A mend that loses a race, or brings another fault to light, is followed by another round.
+    for _ in range(_FIX_ROUNDS if fix else 0):
+        mends = [(finding, change) for finding, change in found if change]
+        if not mends:
+            break
+        for finding, change in mends:
+            if ledger.write([change])[0]:
+                fixed.append(replace(finding, fixed=True))
+        found = ledger.read(_findings)
+    return views.Audit((*fixed, *(finding for finding, _ in found)))
+
+
+def _findings(reader: Reader) -> list[Found]:
     counters, sums, at_rest = reader.counters(), Change(), Change()
-    found = list(_instances(reader, sums, at_rest))
-    for scope, name in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
-        counter = counters[scope].get(name, Counter(0, charges.UNLIMITED))
-        charged, subject = sums.deltas.get((scope, name), 0), charges.label(scope, name)
-        if counter.used != charged:
-            detail = f"counts {counter.used}, but its charges sum to {charged}"
-            found.append(Finding("counter-drift", subject, detail))
-        if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
-            detail = f"{charged} are in use, and the ceiling is {counter.ceiling}"
-            found.append(Finding("over-ceiling", subject, detail))
-    return [*found, *_groups(reader, at_rest), *_strangers(reader)]
+    hosts: set[str] = set()
+    found = list(_hosts(reader, counters, hosts))
+    found += _instances(reader, hosts, sums, at_rest)
+    return [*found, *_counters(counters, sums), *_groups(reader, at_rest)]
 
 
-def _instances(reader: Reader, sums: Change, at_rest: Change) -> Iterator[Finding]:
+def _hosts(reader: Reader, counters: Counters, names: set[str]) -> Iterator[Found]:
+    for page in reader.scan(HostRecord):
+        for host in page:
+            names.add(host.id)
+            for guest in host.strangers:
+                detail = (
+                    f"has a {guest.state} guest that the ledger does not know: "
+                    f"claim {guest.claim} of instance {guest.instance}"
+                )
+                yield Finding("unknown-guest", host.id, detail), None
+            scope = charges.HOST + host.id
+            for name, capacity in charges.host_counters(host.id, host.spec().capacity()).items():
+                if counters[scope].get(name, _NO_COUNTER).ceiling != capacity:
+                    mend = Change(ceilings={(scope, name): capacity})
+                    mend.passage(HostRecord, host.id).shape = host.shape
+                    detail = f"its ceiling is not the inventory's capacity of {capacity}"
+                    yield Finding("ceiling-drift", charges.label(scope, name), detail), mend
+
+
+def _instances(reader: Reader, hosts: set[str], sums: Change, at_rest: Change) -> Iterator[Found]:
     for page in reader.scan(InstanceRecord):
-        claims = collections.defaultdict(list)
+        by_instance = collections.defaultdict(list)
         for claim in reader.claims_of(each.id for each in page):
-            claims[claim.instance_id].append(claim)
+            by_instance[claim.instance_id].append(claim)
         for instance in page:
+            claims, subject = by_instance[instance.id], f"{instance.name} ({instance.id})"
             sums.charge(instance.charges, +1)
             if instance.spec.group and not instance.move:  # a moving group holds two pins
                 at_rest.charge(instance.charges, +1)
-            if instance.charges != charges.charges_of(instance, claims[instance.id]):
-                yield Finding("charge-drift", instance.id, "its charges do not match its claims")
+            if instance.charges != charges.charges_of(instance, claims):
+                mend = Case(None, [instance], claims).recount()
+                yield Finding("charge-drift", subject, "its charges do not match its claims"), mend
+            for kind, detail in _against_hosts(instance, claims, hosts):
+                yield Finding(kind, subject, detail), None
+    for claim in reader.orphaned_claims():
+        yield Finding("orphan", claim.id, f"this claim on {claim.host} has no instance"), None
 
 
-def _groups(reader: Reader, sums: Change) -> Iterator[Finding]:
+def _against_hosts(
+    instance: InstanceRecord, claims: list[ClaimRecord], hosts: set[str]
+) -> Iterator[tuple[str, str]]:
+    if instance.live and instance.state != "held" and all(c.state in GIVEN_UP for c in claims):
+        yield "orphan", f"it is {instance.state}, but has no claim"
+    for claim in claims:
+        if claim.state != "dropped" and claim.host not in hosts:
+            yield "orphan", f"it has a claim on {claim.host}, which is not in the fleet"
+        elif claim.doubt == doubt.UNREPORTED:
+            yield "unreported", f"{claim.host} has not reported since the ledger was restored"
+        elif claim.doubt == doubt.DISPUTED:
+            yield "disputed", f"on {claim.host}, {claim.error}"
+        elif claim.state in ("prepared", "running") and claim.due_at and claim.error:
+            yield "guest-differs", f"{claim.host}: {claim.error}; its order is sent again"
+
+
+def _counters(counters: Counters, sums: Change) -> Iterator[Found]:
+    for key in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
+        scope, name = key
+        counter, charged = counters[scope].get(name, _NO_COUNTER), sums.deltas.get(key, 0)
+        if counter.used != charged:
+            # Only from the value that was seen, so that two audits cannot both mend it.
+            mend = Change(deltas={key: charged - counter.used}, expected={key: counter.used})
+            mend.unguarded = ("",)
+            if scope.startswith(charges.HOST):
+                mend.passage(HostRecord, scope.removeprefix(charges.HOST))
+            detail = f"counts {counter.used}, but its charges sum to {charged}"
+            yield Finding("counter-drift", charges.label(*key), detail), mend
+        if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
+            detail = f"{charged} are in use, and the ceiling is {counter.ceiling}"
+            yield Finding("over-ceiling", charges.label(*key), detail), None
+
+
+def _groups(reader: Reader, sums: Change) -> Iterator[Found]:
     members: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for (scope, domain), count in sums.deltas.items():
         if scope.startswith(charges.GROUP):
@@ -47,16 +133,8 @@ def _groups(reader: Reader, sums: Change) -> Iterator[Finding]:
         rule, subject = group.rule, f"group {group.rule.name} of {group.project}"
         if rule.policy == "affinity" and len(members[id]) > 1:
             detail = f"its members are in more than one {rule.domain}: {sorted(members[id])}"
-            yield Finding("group-policy", subject, detail)
+            yield Finding("group-policy", subject, detail), None
         for domain, count in sorted(members[id].items()):
             if rule.ceiling and count > rule.ceiling:
                 detail = f"{count} members share the {rule.domain} {domain!r}; {rule.ceiling} may"
-                yield Finding("group-policy", subject, detail)
-
-
-def _strangers(reader: Reader) -> Iterator[Finding]:
-    for page in reader.scan(HostRecord):
-        for host in page:
-            for guest in host.strangers:
-                detail = f"has a {guest.state} guest that the ledger does not know: {guest.claim}"
-                yield Finding("unknown-guest", host.id, detail)
+                yield Finding("group-policy", subject, detail), None

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
-from reserver.model import claims, limits, reservations, views
+from reserver.model import claims, doubt, limits, reservations, views
 from reserver.model.case import Case
 from reserver.model.request import Request
 from reserver.worker import admission, advice, waiting
@@ -19,12 +19,14 @@ from reserver.worker.runner import Runner
 from reserver.worker.timing import ms
 
 _SHORT_QUEUE = 200  # a longer one is not looked through for each newcomer
+_BUSY_SECONDS = 2
 _POLL_SECONDS = (0.01, 0.25)  # at first, and at most
 
 
 class Bookings:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._tools = runner, runner.tools
+        self._admitting = 0
         self.moves = Moves(runner)
         self._desk, self._loop = runner.tools.desk, runner.loop
         self._look_up: Batch[admission.Named, admission.Verdict] = runner.loop.batch(
@@ -33,8 +35,16 @@ class Bookings:
 
     def accept(self, named: list[admission.Named], ids: list[str], goal: str) -> list[str]:
         """Store the requests under these ids, unless repeats, and start their flows in order."""
-        ids, todo = list(ids), list(range(len(named)))
         _refuse_clashing_keys(named)
+        self._await_room(len(named))
+        self._admitting += len(named)
+        try:
+            return self._accept(named, list(ids), goal)
+        finally:
+            self._admitting -= len(named)
+
+    def _accept(self, named: list[admission.Named], ids: list[str], goal: str) -> list[str]:
+        todo = list(range(len(named)))
         while todo:
             found = [admission.passed(v) for v in self._look_up.many([named[i] for i in todo])]
             new = {
@@ -64,9 +74,14 @@ class Bookings:
             if job := self._runner.jobs.get(id):
                 self._loop.join(job.placed)
 
-    def raise_goal(self, id: str, goal: str) -> None:
+    def raise_goal(self, id: str, goal: str, adopt: bool = True) -> None:
         def raise_goal(case: Case, now: int) -> bool:
             reservation = case.reservation
+            if adopt and reservations.undecided(reservation) and doubt.any_in(case.tries()):
+                # Its expiry was suspended by a restore, and now its caller has spoken.
+                doubt.overrule(case, now, keep_disks=True)
+                reservation.expires_at = now + self._tools.timing.ttl_ms
+                reservation.due_at = now
             reservations.raise_goal(reservation, goal, now, self._tools.name)
             # A live owner finds the new goal when its next write fails its guard.
             parked = reservation.owner is None and reservation.state not in (
@@ -81,7 +96,10 @@ class Bookings:
         def cancel(case: Case, now: int) -> bool:
             by = self._tools.name
             reservations.give_up(case.reservation, "cancelled", "its caller cancelled it", now, by)
-            return case.reservation.state == "reverting"
+            if case.reservation.state != "reverting":
+                return False
+            doubt.overrule(case, now, keep_disks=True)
+            return True
 
         self._runner.take(self._desk.open(id), cancel)
 
@@ -105,8 +123,12 @@ class Bookings:
 
     def retry(self, id: str, seconds: float) -> Case:
         def hasten(case: Case, now: int) -> bool:
+            # Not for a hold: its next step may be to expire, and take a running guest with it.
+            disputed = any(each.doubt == doubt.DISPUTED for each in case.duties())
+            if disputed and (case.reservation.due_at is None or case.reservation.kind != "boot"):
+                doubt.overrule(case, now, keep_disks=True)
             for claim in case.all_claims():
-                if claim.due_at is not None:
+                if claim.due_at is not None and not claim.doubt:
                     claim.due_at = now
             return case.reservation.due_at is not None
 
@@ -125,6 +147,7 @@ class Bookings:
             instance = case.instances[instance_id]
             if instance.state == "held":
                 return None
+            doubt.overrule(case, now, keep_disks=True)
             claims.release(case, instance, now)
             return self._tools.courier.book(case, now)
 
@@ -194,6 +217,14 @@ class Bookings:
             cases[id] = case
         return cases
 
+    def _await_room(self, flows: int) -> None:
+        """An overloaded worker delays new work a little, then refuses it. Recovery goes on."""
+        until = self._loop.monotonic() + _BUSY_SECONDS
+        while len(self._runner.jobs) + self._admitting + flows > limits.FLOWS:
+            if self._loop.monotonic() >= until:
+                raise Unavailable(f"the worker is running {limits.FLOWS} flows; try again later")
+            self._loop.sleep(0.05)
+
     def _let_the_queue_go_first(self, newcomers: int) -> None:
         queue = self._runner.queue
         queue.look(now=queue.length < _SHORT_QUEUE)
@@ -213,7 +244,7 @@ class Bookings:
         for id, case in zip(ids, self._desk.reservations.many(ids), strict=True):
             if case and case.reservation.due_at is not None:
                 with contextlib.suppress(NotFound):
-                    self.raise_goal(id, goal)
+                    self.raise_goal(id, goal, adopt=False)
 
     def _release_hold(self, reservation_id: str, seconds: float) -> None:
         members = len(self._desk.open(reservation_id).case.instances)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from reserver.model import checks, claims, settling
+from reserver.model import checks, claims, doubt, settling
 from reserver.model.case import Case
 from reserver.model.orders import Answer, Order
 from reserver.model.records import ClaimRecord, Route
@@ -72,7 +72,7 @@ class Courier:
         due = [c for c in case.all_claims() if c.due_at is not None and c.due_at <= now]
         for claim in due:
             claim.due_at = now + self._timing.lease_ms
-        return {claim.id for claim in due}
+        return {c.id for c in due if not doubt.any_in(case.claims[c.instance_id])}
 
     def deliver(self, file: File, booked: set[str]) -> None:
         """Send these claims' orders, then any that the answers call for."""

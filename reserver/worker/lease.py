@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from flows.signals import GivenUp, Suspended
 from reserver.errors import NotFound, Unavailable
-from reserver.model import reservations
+from reserver.model import doubt, reservations
 from reserver.model.case import Case
 from reserver.model.records import ReservationRecord
 from reserver.worker.courier import Courier
@@ -19,6 +19,8 @@ from reserver.worker.placer import Placer
 from reserver.worker.timing import Timing
 
 LOG = logging.getLogger(__name__)
+
+_DOUBT_POLL_MS = 5000
 
 P = ParamSpec("P")
 Rule = Callable[[Case, int], object]
@@ -62,6 +64,12 @@ class Lease:
 
     @step
     def open(self) -> None:
+        def put_off(case: Case, now: int) -> None:
+            case.reservation.owner, case.reservation.due_at = None, now + _DOUBT_POLL_MS
+
+        while self.reservation.due_at and doubt.any_in(list(self.file.case.all_claims())):
+            if self._try(put_off):
+                raise Suspended
         self._write(lambda case, now: None)
 
     @step

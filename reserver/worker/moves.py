@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
-from reserver.model import ids, limits, outcomes, reservations, views
+from reserver.model import doubt, ids, limits, outcomes, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
 from reserver.model.request import Request, Resources, parse_request
@@ -146,6 +146,8 @@ def _obstacle(
         return f"it is {instance.state}"
     if instance.state == "held":
         return f"it is only held: commit or cancel reservation {instance.reservation_id}"
+    if doubt.any_in(case.claims[instance.id]):
+        return "the ledger was restored, and is in doubt about it: see reserver audit"
     if instance.move:
         return f"it has one move at a time, and {instance.move.reservation} has not ended"
     home = _home(case, instance.id)

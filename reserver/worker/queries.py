@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound
 from reserver.ledger.reader import Reader
 from reserver.model import charges, condition, views
 from reserver.model.host import host_entry
-from reserver.model.records import HostRecord, InstanceRecord, ReservationRecord
+from reserver.model.records import ArchiveRecord, HostRecord, InstanceRecord, ReservationRecord
 from reserver.model.request import DEFAULT_PROJECT
 from reserver.model.reservations import some
 from reserver.model.states import GIVEN_UP
@@ -65,11 +66,27 @@ def _likeliest(found: list[Found]) -> list[Found]:
     return found
 
 
-def reservations(reader: Reader, ids: list[str], timing: Timing) -> list[views.Reservation]:
+def reservations(
+    reader: Reader, ids: list[str], timing: Timing, project: str | None = None
+) -> list[views.Reservation]:
     cases, now = reader.cases(ids), reader.now()
-    if missing := [id for id in ids if id not in cases]:
-        raise NotFound(f"no reservation has the id {missing[0]!r}")
+    for id in ids:
+        if id not in cases or project not in (None, cases[id].reservation.project):
+            raise NotFound(f"no reservation has the id {id!r}")
     return [describe.reservation(cases[id], now, timing) for id in ids]
+
+
+def reservation(
+    reader: Reader, text: str, project: str | None, timing: Timing
+) -> views.Reservation:
+    """One that has been archived is found by its whole id."""
+    try:
+        return reservations(reader, [reservation_id(reader, text, project)], timing)[0]
+    except NotFound:
+        old = reader.records(ArchiveRecord, [text]).get(text)
+        if old is None or project not in (None, old.project):
+            raise
+        return msgspec.convert(old.document, views.Reservation)
 
 
 def stuck(

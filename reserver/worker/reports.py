@@ -5,9 +5,9 @@ import functools
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
-from reserver.model import claims, ids
+from reserver.model import claims, doubt, ids
 from reserver.model.change import Change
-from reserver.model.orders import Guest, Order, Report, Standing
+from reserver.model.orders import Guest, GuestState, Order, Report, Standing
 from reserver.model.records import ClaimRecord, HostRecord
 from reserver.model.states import GIVEN_UP
 from reserver.worker import inventory
@@ -57,20 +57,35 @@ def _compare(
     known = {each.id: each for each in reader.live_claims(records)}
     known |= reader.records(ClaimRecord, {id for _, id in guests} - known.keys())
     to_order, to_resend = [], []
+    to_hear: list[tuple[ClaimRecord, GuestState]] = []
     for claim in known.values():
-        guest = guests.get((claim.host, claim.id))
+        guest, host = guests.get((claim.host, claim.id)), records.get(claim.host)
+        if host is None:
+            continue
+        if claim.doubt:
+            to_hear.append((claim, guest.state if guest else "missing"))
+            continue
         if guest and _must_halt(claim, guest):
             to_order.append(claim)
-        serves = claim.host in records and not records[claim.host].fenced
-        if serves and _must_resend(claim, guest, restarted, now):
-            to_resend.append(claim)
-    cases = reader.instance_cases({each.instance_id for each in to_order + to_resend})
+        if not host.fenced and _must_resend(claim, guest, restarted, now):
+            to_resend.append((claim, guest))
+    concerned = [*to_order, *(each for each, _ in to_resend), *(each for each, _ in to_hear)]
+    cases = reader.instance_cases({each.instance_id for each in concerned})
+
+    def working(claim: ClaimRecord) -> ClaimRecord:
+        return cases[claim.instance_id].claims[claim.instance_id][claim.number]
+
     orders: dict[str, list[Order]] = collections.defaultdict(list)
     for claim in to_order:
-        if claim.host in records:
-            orders[claim.host].append(claims.order(cases[claim.instance_id], claim))
-    for claim in to_resend:
-        cases[claim.instance_id].claims[claim.instance_id][claim.number].due_at = now
+        orders[claim.host].append(claims.order(cases[claim.instance_id], claim))
+    for claim, guest in to_resend:
+        working(claim).due_at = now
+        # Any other report may have been made before the guest's last order.
+        certain = restarted or (guest is not None and guest.version == claim.version)
+        if certain and claim.due_at is None and claim.state in ("prepared", "running"):
+            working(claim).error = f"its guest is {guest.state if guest else 'missing'}"
+    for claim, state in to_hear:
+        doubt.hear(working(claim), state, now)
     changes = [change for case in cases.values() if (change := case.change())]
     standings = []
     for report in reports:

@@ -10,6 +10,7 @@ from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
+from reserver.worker import archive
 from reserver.worker.api import Api
 from reserver.worker.timing import Timing
 
@@ -43,7 +44,7 @@ class Service:
     ) -> None:
         self.name = f"{role}-{settings.host[:200]}-{os.getpid()}"
         self.ledger = ledger
-        self.api = Api(ledger, timing, self._on_loop)
+        self.api = Api(ledger, timing, self._on_loop, settings.files)
         self._settings, self._timing = settings, timing
         self._link, self._sweep_every = link, sweep_every
         self._lock = threading.Lock()
@@ -71,6 +72,10 @@ class Service:
         ):
             runner, _ = self.start()
             runner.call(runner.settle)
+
+    def archive(self) -> bool:
+        """One batch. Whether there may be more."""
+        return archive.archive_some(self.ledger, self._timing)
 
     def stop_waiting(self) -> None:
         """Answer the calls that are waiting for an outcome with what there is."""

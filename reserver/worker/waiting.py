@@ -3,7 +3,7 @@
 import shlex
 import time
 
-from reserver.model import reservations, views
+from reserver.model import doubt, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord
 from reserver.model.reservations import some
@@ -38,6 +38,8 @@ def has_outcome(case: Case, now: int, timing: Timing) -> bool:
 
 
 def waits_for(case: Case, now: int, timing: Timing) -> views.Waiting | None:
+    if doubted := [each for each in case.duties() if each.doubt]:
+        return _in_doubt(case, doubted)
     owed = [each for each in case.duties() if each.due_at is not None]
     for_hosts = _for_hosts(case, owed, now, timing) if owed else None
     if case.reservation.due_at is None:
@@ -117,6 +119,18 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
         help=command,
         stuck=late or any(each.resends for each in owed),
     )
+
+
+def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
+    disputed = [each for each in doubted if each.doubt == doubt.DISPUTED]
+    first, reservation = (disputed or doubted)[0], case.reservation
+    what, then = f"{_hosts(doubted)} to report, after a restore", "it goes on if the report agrees"
+    command = f"reserver host show {shlex.quote(first.host)}"
+    if disputed:
+        what, then = "an operator to settle what a restore left in dispute", "nothing"
+        verb = "commit" if reservation.due_at and reservation.kind == "boot" else "retry"
+        command = f"reserver {verb} {reservation.id}"
+    return views.Waiting(what, timestamp(first.since), None, first.error, then, command, True)
 
 
 def _hosts(claims: list[ClaimRecord]) -> str:

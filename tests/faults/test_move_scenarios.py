@@ -1,4 +1,4 @@
-"""Faults that other schedulers' users met with moves and dead hosts, each with the right outcome."""
+"""Faults that other schedulers' users met with moves and dead hosts, and the right outcomes."""
 
 import pytest
 

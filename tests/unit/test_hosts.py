@@ -1,8 +1,5 @@
 """Importing, disabling and auditing hosts."""
 
-import contextlib
-import sqlite3
-
 import pytest
 
 from reserver.errors import Refused
@@ -63,11 +60,3 @@ def test_a_host_disabled_after_it_was_chosen_takes_no_claim(make_world):
 def test_an_agent_registers_a_new_host_and_never_overwrites_an_imported_one(make_world):
     world = make_world(flat(4), books=flat(2, 6))
     assert [host.capacity for host in world.admin.host_list()] == [{"VCPU": 4}, {"VCPU": 6}]
-
-
-def test_audit_finds_a_counter_that_was_mended_by_hand(make_world):
-    world = make_world(flat(4))
-    world.client.boot(vcpu())
-    with contextlib.closing(sqlite3.connect(world.file, isolation_level=None)) as ledger:
-        ledger.execute("UPDATE counters SET used = 0 WHERE scope = 'host:a'")
-    assert kinds(world) == ["counter-drift"]

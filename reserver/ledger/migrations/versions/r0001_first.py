@@ -45,12 +45,14 @@ def upgrade() -> None:
         sa.Column("owner", sa.String(255)),
         sa.Column("token", sa.BigInteger, nullable=False),
         sa.Column("due_at", sa.BigInteger),
+        sa.Column("quiet_since", sa.BigInteger),
         sa.Column("rev", sa.BigInteger, nullable=False),
         sa.CheckConstraint(
             "(due_at IS NULL) = (state IN ('committed', 'reverted'))", name="reservations_due"
         ),
         sa.UniqueConstraint("key", "project", name="reservations_key"),
         sa.Index("reservations_due_at", "due_at"),
+        sa.Index("reservations_quiet_since", "quiet_since"),
         sa.Index("reservations_serial", "serial", "id"),
     )
     _table(
@@ -87,6 +89,8 @@ def upgrade() -> None:
         sa.Column("source", sa.Integer),
         sa.Column("returned", sa.Boolean, nullable=False),
         sa.Column("unheard", sa.Boolean, nullable=False),
+        sa.Column("doubt", sa.String(20)),
+        sa.Column("keep", sa.Boolean, nullable=False),
         sa.Column("started", sa.Boolean, nullable=False),
         sa.Column("state", sa.String(20), nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
@@ -133,6 +137,13 @@ def upgrade() -> None:
         sa.Column("id", sa.String(200), primary_key=True),
         sa.Column("size", JSON, nullable=False),
         sa.Column("rev", sa.BigInteger, nullable=False),
+    )
+    _table(
+        "archive",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("project", sa.String(200), nullable=False),
+        sa.Column("at", sa.BigInteger, nullable=False),
+        sa.Column("document", JSON, nullable=False),
     )
     _table(
         "agents",

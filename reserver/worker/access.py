@@ -1,0 +1,96 @@
+"""Who may make which call. The bus is the trust boundary: a context is taken at its word."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from reserver import conf
+from reserver.errors import BadInput, Forbidden
+from reserver.model import checks
+
+_ADMIN = "role:admin or is_admin:True"
+ANY_PROJECT = "any_project"
+# The rule of each call that a project's members may make. Every other needs the admin role.
+_FOR_MEMBERS = {
+    *("boot", "reserve", "confirm", "commit", "cancel", "wait", "retry", "extend", "show", "list"),
+    *("check", "submit", "wait_many", "show_many", "explain", "capacity", "quota_show"),
+    *("instance_list", "instance_show", "instance_release", "instance_resize"),
+    *("flavor_list", "flavor_show"),
+}
+_IDENTITY = ("project_id", "project", "tenant", "user_id", "user", "roles")
+
+
+def default_rules(methods: Sequence[str]) -> dict[str, str]:
+    rules = {name: "@" if name in _FOR_MEMBERS else _ADMIN for name in (*methods, ANY_PROJECT)}
+    return {f"reserver:{name}": rule for name, rule in rules.items()}
+
+
+class Access:
+    def __init__(self, files: Sequence[str], methods: Sequence[str]) -> None:
+        self._files, self._methods = files, methods
+        self._lock = threading.Lock()
+
+    def project_of(self, context: dict[str, Any], method: str) -> tuple[str | None, bool]:
+        """The caller's project, and whether it is confined to that. Raises if it may not call."""
+        if not any(context.get(each) for each in _IDENTITY):
+            return None, False  # it names nobody: the operator's own command line, say
+        project = context.get("project_id") or context.get("project") or context.get("tenant")
+        project = checks.name(project, "context.project_id") if project else None
+        roles = checks.convert(context.get("roles") or [], list[str], "context.roles")
+        if not self._allows(method, context, project, roles):
+            raise Forbidden(f"{method}: the policy does not allow it; by default it needs admin")
+        confined = not self._allows(ANY_PROJECT, context, project, roles)
+        if confined and project is None:
+            raise Forbidden(f"{method}: the request context names no project")
+        return project, confined
+
+    def _allows(
+        self, rule: str, context: dict[str, Any], project: str | None, roles: list[str]
+    ) -> bool:
+        from oslo_context.context import RequestContext
+
+        user = context.get("user_id") or context.get("user")
+        caller = RequestContext(user_id=user, project_id=project, roles=roles, overwrite=False)
+        credentials = dict(caller.to_policy_values(), is_admin=context.get("is_admin") is True)
+        with self._lock:
+            try:
+                return self._enforcer.authorize(
+                    f"reserver:{rule}", {"project_id": project}, credentials
+                )
+            except ValueError as error:
+                raise BadInput(
+                    f"[oslo_policy] policy_file: {checks.storable(str(error))}"
+                ) from None
+
+    @functools.cached_property
+    def _enforcer(self) -> Any:
+        from oslo_policy import policy
+
+        enforcer = policy.Enforcer(conf.read(self._files))
+        for name, rule in default_rules(self._methods).items():
+            enforcer.register_default(policy.RuleDefault(name, rule))
+        return enforcer
+
+
+def scoped(
+    arguments: dict[str, Any], takes_project: bool, project: str, confined: bool
+) -> dict[str, Any]:
+    """The arguments with the caller's project filled in. A confined caller may name no other."""
+
+    def own(named: object) -> Any:
+        if confined and named not in (None, project):
+            raise Forbidden(f"project: the caller is of {project!r}, not of {checks.quoted(named)}")
+        return project if named is None else named
+
+    def request(raw: Any) -> Any:
+        return raw | {"project": own(raw.get("project"))} if isinstance(raw, dict) else raw
+
+    arguments = dict(arguments)
+    if takes_project and confined:
+        arguments["project"] = own(arguments.get("project"))
+    if "request" in arguments:
+        arguments["request"] = request(arguments["request"])
+    if "requests" in arguments:
+        arguments["requests"] = [request(each) for each in arguments["requests"]]
+    return arguments
