@@ -9,13 +9,17 @@ BASE := $(VENV)/.stamp-base
 TOOLS := $(VENV)/.stamp-tools$(LIBVIRT)
 EXTRAS := test,postgresql,mysql$(LIBVIRT:-%=,%)
 
-.PHONY: demo test lint docs sample
+.PHONY: simulate demo test lint docs sample
 
 demo: $(BASE)
 	@$(BIN)/reserver demo
 
 test: lint
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
+
+SEEDS ?= 10000
+simulate: $(TOOLS)
+	$(BIN)/python -m tests.faults.simulation 0 $(SEEDS)
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .
@@ -30,7 +34,7 @@ docs: $(TOOLS)
 sample: $(BASE)
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf
 
-.PHONY: compare-placement
+.PHONY: simulate compare-placement
 PLACEMENT_VENV ?= .venv-placement
 compare-placement: $(TOOLS)
 	@test -x $(PLACEMENT_VENV)/bin/placement-manage || { $(PYTHON) -m venv $(PLACEMENT_VENV) && \

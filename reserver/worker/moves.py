@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
-from reserver.model import doubt, ids, limits, outcomes, reservations, views
+from reserver.model import doubt, ids, outcomes, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
 from reserver.model.request import Request, Resources, parse_request
@@ -36,7 +36,8 @@ class Moves:
         leaving: list[str],
     ) -> views.Moves:
         """Plan the moves; and with a `goal`, store them and wait until they hold their places."""
-        earlier = self._runner.ledger.read(functools.partial(_begun_with, token)) if goal else []
+        begun_before = functools.partial(_begun_with, token, len(instance_ids) + 16)
+        earlier = self._runner.ledger.read(begun_before) if goal else []
         names = (ids.derived("move", token, number) for number in itertools.count(len(earlier)))
         results = [_outcome(case) for case in earlier]
         begun = {id for case in earlier for id in case.reservation.members}
@@ -123,11 +124,11 @@ class Moves:
         return results + [_outcome(case) for case in cases if case]
 
 
-def _begun_with(token: str, reader: Reader) -> list[Case]:
+def _begun_with(token: str, step: int, reader: Reader) -> list[Case]:
     """The reservations that this call made, if it is a repeat."""
     found: list[Case] = []
-    for first in itertools.count(0, limits.BATCH):
-        names = [ids.derived("move", token, n) for n in range(first, first + limits.BATCH)]
+    for first in itertools.count(0, step):
+        names = [ids.derived("move", token, n) for n in range(first, first + step)]
         cases = reader.cases(names)
         found += (cases[name] for name in names if name in cases)
         if not cases:
