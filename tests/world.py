@@ -346,11 +346,14 @@ class World:
 
     def settled(self):
         """Assert that nothing is left to do, and that the ledger and the hosts agree."""
-        assert [r for r in self.admin.list() if r.waiting] == []
-        assert self.admin.audit().findings == ()
+        waiting = [r for r in self.admin.list() if r.waiting]
+        assert not waiting, waiting
+        findings = self.admin.audit().findings
+        assert not findings, findings
         running = {(i.host, i.id, "running") for i in self.admin.instance_list()}
         there = [
             (h, g) for h in self.agents if h not in self.off for g in self.hypervisor.guests(h)
         ]
-        assert sorted((h, g.instance, g.state) for h, g in there) == sorted(running)
+        guests = sorted((h, g.instance, g.state) for h, g in there)
+        assert guests == sorted(running), (guests, running)
         return True

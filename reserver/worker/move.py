@@ -151,7 +151,8 @@ class MoveJob(Job):
         case, lanes = self.file.case, self.tools.lanes
         ends = {c.host: c.instance_id for c in (*self._sources(), *case.standing())}
         down = any(each.state in ("stopping", "stopped") for each in self._sources())
-        if not down:
+        # A resumed move already has its lanes, and must not wait behind one that waits for them.
+        if not down and not any(each.move and each.move.lanes for each in self._members()):
             self._turn = turn = lanes.enter(set(ends))
             while not turn.is_set:
                 self._wait_in_line(turn, self.tools.timing.lease_ms / 3000)

@@ -277,15 +277,18 @@ class Storm(World):
             self._restart(host)
         self.mail += self.late
         self._report_at = self.ms
+        unsettled = ("reservations WHERE due_at", "claims WHERE due_at", "instances WHERE move")
         for _ in range(40):
             self.run(3)
-            unsettled = ("reservations WHERE due_at", "claims WHERE due_at", "instances WHERE move")
             if not any(self._ids(f"{each} IS NOT NULL") for each in unsettled):
-                break
-        try:
-            self.settled()
-        except AssertionError as error:
-            raise Broken(f"6: it did not settle: {error}") from error
+                with contextlib.suppress(AssertionError):
+                    if self.settled():
+                        break
+        else:
+            try:
+                self.settled()
+            except AssertionError as error:
+                raise Broken(f"6: it did not settle: {error}") from error
         self._nothing_lost()
 
     def _nothing_lost(self):

@@ -167,10 +167,10 @@ def test_a_worker_that_lost_its_lease_stops_without_writing(make_world):
     before = world.admin.show(id).history
     sleeper.paused = False
     world.mute.clear()
-    world.run()
+    world.run(2)
     assert world.admin.show(id).history == before
     heir.paused = False
-    world.run()
+    world.run(2)
     assert {each.by for each in world.admin.show(id).history[len(before) :]} == {heir.name}
     assert world.settled()
 
@@ -255,3 +255,16 @@ def test_replay_places_in_order_and_repeats_nothing(make_world):
         assert (done.requests, done.committed, done.reverted) == (6, 4, 2)
     assert {r.key for r in world.admin.list(state="committed")} == {"k0", "k2", "k4"}
     assert [r.key for r in world.admin.list()] == ["k0", "k1", "k2", "k3", "k4"]
+
+
+def test_a_late_answer_to_an_older_order_frees_nothing(make_world):
+    world = make_world(flat(4))
+    world.client.boot(vcpu(), wait=False)
+    world.until(lambda: world.guests("a") == ["running"])
+    world.mute.add("a")
+    world.deaf.add("a")
+    (id,) = [each.id for each in world.admin.instance_list()]
+    world.client.instance_release(id, wait=False)
+    world.mute.clear()  # the answer to the start arrives; the drop has not
+    world.run(1)
+    assert (world.used(), world.guests("a")) == ({"a": 1}, ["running"])

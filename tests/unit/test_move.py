@@ -201,3 +201,16 @@ def test_a_fence_frees_a_silent_hosts_share_and_the_host_hears_of_it_later(make_
     world.run(2)
     assert (world.guests("a"), world.hypervisor.disks()) == ([], set())
     assert world.ledger.read(lambda reader: reader.live_claims(["a"])) == []
+
+
+def test_a_resumed_move_does_not_wait_behind_one_that_waits_for_its_lane(make_world):
+    world = make_world(flat(9, 8), workers=2, per_host=1)
+    world.client.boot(vcpu(name="vm", host="a", count=2))
+    world.deaf.add("b")
+    for worker, name in zip(world.workers, ["vm-1", "vm-2"], strict=True):
+        worker.client.instance_move(name, wait=False)
+        world.run(1)
+    world.workers[0].kill()
+    world.deaf.clear()
+    world.run(30)
+    assert where(world) == {"vm-1": "b", "vm-2": "b"}
