@@ -112,7 +112,7 @@ class Fence(_OneHost):
     """Give your word that a host is off, so it can be evacuated.
 
     Reserver does not switch it off: do that first. If its guests still run,
-    evacuating it starts a second copy of each on the same disk.
+    evacuating it may start a second copy of each on the same disk.
     """
 
     def take_action(self, args: Args) -> None:

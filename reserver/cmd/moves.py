@@ -189,6 +189,8 @@ class Resize(Command):
         )
         self.emit(result)
         self.note_if_simulated()
+        if any(each.state == "released" for each in result.instances):
+            return NO
         return reservations.status([result], waited=args.wait)
 
     def describe(self, screen: Screen, result: Reservation) -> None:

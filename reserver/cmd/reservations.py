@@ -19,11 +19,8 @@ def status(results: list[Reservation], *, waited: bool = False) -> int:
 
 
 def _fell_short(one: Reservation) -> bool:
-    """A move stays committed though its guest could not start and went back."""
-    if one.kind == "boot" or one.state != "committed":
-        return False
-    last = {claim.instance: claim for claim in one.claims}
-    return any(claim.error or claim.state == "starting" for claim in last.values())
+    unanswered = one.kind != "boot" and any(claim.state == "starting" for claim in one.claims)
+    return unanswered or bool(describe.turned_back(one))
 
 
 class _Reserving(Command):
@@ -51,7 +48,7 @@ class Boot(_Asking):
 
     def take_action(self, args: Args) -> int:
         request = arguments.request_from(args)
-        self.note_if_slow("room or a host")
+        self.note_if_slow("the outcome")
         result = self.client.boot(request, wait=args.wait)
         self.emit(result)
         self.note_if_simulated()
@@ -69,7 +66,7 @@ class Reserve(_Asking):
 
     def take_action(self, args: Args) -> int:
         request = arguments.request_from(args)
-        self.note_if_slow("room or a host")
+        self.note_if_slow("the outcome")
         result = self.client.reserve(request, wait=args.wait)
         self.emit(result)
         return status([result])
