@@ -1,12 +1,12 @@
 """Random fleets, evacuated. The rules are checked here from plain dicts, with no scheduler code."""
 
 import collections
-import contextlib
 import itertools
 import random
-import sqlite3
 
 import pytest
+
+from reserver.ledger import schema
 
 POLICIES = ("affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity")
 
@@ -143,10 +143,11 @@ def check_rules(instances, requests, hosts):
 
 
 def ledger_rows(world):
-    path = world.folder / "ledger.sqlite"
-    assert path.exists()
-    with contextlib.closing(sqlite3.connect(path)) as database:
-        return list(database.iterdump())
+    def dump(reader):
+        connection, tables = reader._connection, schema.counters.metadata.sorted_tables
+        return [connection.execute(table.select()).all() for table in tables]
+
+    return world.ledger.read(dump)
 
 
 def routes(moves):
