@@ -21,6 +21,15 @@ SEEDS ?= 10000
 simulate: $(TOOLS)
 	$(BIN)/python -m tests.faults.simulation 0 $(SEEDS)
 
+.PHONY: faults
+DATABASES ?= postgresql mariadb
+SEED ?= 1
+REQUESTS ?= 10000
+FAULTS ?= 150
+faults: $(TOOLS)
+	set -e; for each in $(DATABASES); do $(BIN)/python -m tests.faults.campaign $$each \
+	  --seed $(SEED) --requests $(REQUESTS) --faults $(FAULTS); done
+
 lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,81 @@
+"""The faults, and a seeded storm of them."""
+
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from tests.integration.cloud import until
+
+# Of every 100 faults. Pauses are the most because a daemon takes seconds of CPU to start.
+MIX = {
+    ("pause", "worker"): 34,
+    ("pause", "agent"): 28,
+    ("pause", "cleanup"): 16,
+    ("kill", "worker"): 7,
+    ("kill", "agent"): 6,
+    ("kill", "cleanup"): 3,
+    ("restart", "database"): 2,
+    ("kill", "database"): 2,
+    ("restart", "broker"): 1,
+    ("kill", "broker"): 1,
+}
+_GAP_SECONDS = 0.9
+
+
+class Fault(NamedTuple):
+    action: str
+    role: str
+    seconds: float  # of a pause
+
+    @property
+    def kind(self):
+        return f"{self.action} {self.role}"
+
+    def inflict(self, victim):
+        """Returns once the victim serves again."""
+        if self.action == "pause":
+            with victim.frozen():
+                time.sleep(self.seconds)
+        elif self.role in ("database", "broker"):
+            victim.stop(kill=self.action == "kill")
+            victim.start()
+        else:
+            victim.is_ready()  # raises if it has died by itself
+            victim.restart(signal.SIGKILL)
+            until(victim.is_ready, 180, f"{victim.name} to start again")
+
+
+def plan(seed, lease):
+    """Faults without end. A quarter of the pauses outlast the lease."""
+    dice = random.Random(seed)
+    deck = [kind for kind, share in MIX.items() for _ in range(share)]
+    while True:
+        dice.shuffle(deck)
+        for action, role in deck:
+            leases = dice.uniform(1.1, 3) if dice.random() < 0.25 else dice.uniform(0.05, 0.5)
+            yield Fault(action, role, leases * lease), dice.random(), dice.random()
+
+
+def storm(victims, seed, lease, enough):
+    """Inflict overlapping faults until `enough(count)`, and give them once all have ended."""
+    faults, latest = [], {}
+    with ThreadPoolExecutor(sum(map(len, victims.values()))) as pool:
+        for fault, which, gap in plan(seed, lease):
+            if enough(len(faults)):
+                break
+
+            def free(role=fault.role):
+                return [v for v in victims[role] if v not in latest or latest[v].done()]
+
+            choice = until(free, 300, f"a {fault.role} to come back")
+            victim = choice[int(which * len(choice))]
+            if victim in latest:
+                latest[victim].result()
+            latest[victim] = pool.submit(fault.inflict, victim)
+            faults.append(fault)
+            time.sleep(2 * gap * _GAP_SECONDS)
+    for each in latest.values():
+        each.result()
+    return faults

@@ -1,0 +1,150 @@
+"""A database and a broker of the campaign's own, which it is free to restart and to kill."""
+
+import contextlib
+import os
+import pwd
+import random
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import amqp
+import sqlalchemy as sa
+
+from tests import services
+from tests.integration.cloud import until
+
+_PATH = f"{os.environ['PATH']}:/usr/sbin"
+
+
+class Server:
+    """A foreground process. Root hands it to the server's own account."""
+
+    def __init__(self, folder, account):
+        self.folder, self._process, self._as = folder, None, {}
+        folder.mkdir()
+        if os.getuid() == 0:
+            user = pwd.getpwnam(account)
+            os.chown(folder, user.pw_uid, user.pw_gid)
+            self._as = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        self.env = {"PATH": _PATH, "HOME": str(folder), "LANG": "C.UTF-8"}
+
+    def spawn(self, *command):
+        with (self.folder / "server.log").open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return subprocess.Popen(command, env=self.env, cwd=self.folder, **streams, **self._as)
+
+    def run(self, *command):
+        if self.spawn(*command).wait():
+            raise RuntimeError(f"{command[0]} failed: see {self.folder}/server.log")
+
+    def start(self):
+        def answers():
+            # PostgreSQL exits for as long as the children of a killed server live.
+            if self._process is None or self._process.poll() is not None:
+                self._process = self.spawn(*self.command)
+            try:
+                self.probe()
+            except (OSError, sa.exc.DBAPIError, amqp.AMQPError):
+                return False
+            return True
+
+        until(answers, 120, f"the server in {self.folder}")
+
+    def stop(self, kill=False):
+        if self._process:
+            self._process.send_signal(signal.SIGKILL if kill else self.clean_stop)
+            self._process.wait(120)
+
+    def close(self):
+        self.stop(kill=True)
+
+
+class PostgreSQL(Server):
+    clean_stop = signal.SIGINT
+
+    def __init__(self, folder):
+        super().__init__(folder, "postgres")
+        port, data = _free_port(), folder / "data"
+        found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        programs = Path(found).resolve().parent
+        self.run(programs / "initdb", "-D", data, "-U", "postgres", "-A", "trust", "--no-sync")
+        self.command = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", str(port)]
+        self.command += ["-k", folder]
+        self.url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+
+    def probe(self):
+        services.engine(self.url).connect().close()
+
+
+class MariaDB(Server):
+    clean_stop = signal.SIGTERM
+
+    def __init__(self, folder):
+        super().__init__(folder, "mysql")
+        port, own = _free_port(), ["--no-defaults", f"--datadir={folder}/data"]
+        self.run("mariadb-install-db", *own, "--auth-root-authentication-method=normal")
+        self.command = ["mariadbd", *own, "--bind-address=127.0.0.1", f"--port={port}"]
+        self.command += [f"--socket={folder}/socket", f"--pid-file={folder}/pid"]
+        self._server = f"mysql://root@127.0.0.1:{port}/"
+        self.url = f"{self._server}reserver"
+
+    def probe(self):
+        with services.engine(self._server).connect() as connection:
+            connection.exec_driver_sql("CREATE DATABASE IF NOT EXISTS reserver")
+
+
+class RabbitMQ(Server):
+    """Its port mapper, cookie and settings are its own too, so it can meet no other node."""
+
+    clean_stop = signal.SIGTERM
+
+    def __init__(self, folder):
+        super().__init__(folder, "rabbitmq")
+        self._port = _free_port()
+        (folder / "rabbitmq.conf").write_text(f"listeners.tcp.local = 127.0.0.1:{self._port}\n")
+        (folder / "rabbitmq-env.conf").touch()
+        (folder / "plugins").write_text("[].\n")
+        self.env |= {
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(_free_port()),
+            "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_NODENAME": f"campaign{self._port}@localhost",
+            "RABBITMQ_DIST_PORT": str(_free_port()),
+            "RABBITMQ_CONF_ENV_FILE": f"{folder}/rabbitmq-env.conf",
+            "RABBITMQ_CONFIG_FILE": f"{folder}/rabbitmq.conf",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": f"{folder}/advanced.config",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": f"{folder}/plugins",
+            "RABBITMQ_MNESIA_BASE": f"{folder}/data",
+            "RABBITMQ_LOG_BASE": f"{folder}/log",
+            # Makes the script exec the server, so that the pid is the server's.
+            "RABBITMQ_ALLOW_INPUT": "1",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-noinput +sbwt none +sbwtdcpu none",
+        }
+        # Debian's script on the PATH would change to the machine's own account and folder.
+        script = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
+        self.command = [script if script.exists() else script.name]
+        self.url = f"rabbit://guest:guest@127.0.0.1:{self._port}/"
+        self._mapper = self.spawn("epmd")
+
+    def probe(self):
+        with amqp.Connection(f"127.0.0.1:{self._port}", connect_timeout=5):
+            pass
+
+    def close(self):
+        super().close()
+        self._mapper.kill()
+        self._mapper.wait()
+
+
+DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
+
+
+def _free_port():
+    """Below the ephemeral range, so that no client takes it while its server is down."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 25_000)))
+            return probe.getsockname()[1]
