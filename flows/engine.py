@@ -1,22 +1,33 @@
-"""Runs flows on taskflow's serial engine, which is compiled once and used again and again."""
+"""Runs flows on taskflow's serial engine, which is compiled once and used again and again.
+
+taskflow still decides what runs, what is retried and what is reverted. What is replaced here is
+work that it would repeat for every run. That reaches into the engine, so `setup.cfg` pins its
+version, and the flows' tests also run on `StockEngines`.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from taskflow import engines, flow, retry, states
+from taskflow import engines, flow
+from taskflow.engines.action_engine import compiler, deciders, executor
 from taskflow.engines.action_engine.engine import SerialActionEngine
 from taskflow.types.failure import Failure
 
+from flows.scratch import Scratch
 from flows.signals import GivenUp, Suspended
 
 
 class Engines:
-    """Engines for one kind of flow: as many as have ever run at once."""
+    """Engines for one kind of flow, which has no deciders: as many as have ever run at once."""
 
     def __init__(self, build: Callable[[], flow.Flow]) -> None:
         self._build = build
         self._idle: list[_ReusedEngine] = []
+        # Tasks keep no state, so every engine can share the graph, and the ways through it.
+        self._flow = build()
+        self._compiler = compiler.PatternCompiler(self._flow)
+        self._ways: dict[object, list[Any]] = {}
 
     def run(self, job: object) -> None:
         """Run until the flow succeeds, is reverted or is suspended."""
@@ -24,18 +35,19 @@ class Engines:
             self._run(job)
 
     def _run(self, job: object) -> None:
-        engine = self._idle.pop() if self._idle else _ReusedEngine(self._build())
+        idle = self._idle
+        engine = idle.pop() if idle else _ReusedEngine(self._flow, self._compiler, self._ways)
         engine.storage.begin(job)
         try:
             for _ in engine.run_iter():
                 pass
         finally:
-            engine.storage.begin(None)
-            self._idle.append(engine)
+            engine.forget()
+            idle.append(engine)
 
 
 class StockEngines(Engines):
-    """A new engine on taskflow's own storage for each run: the reference for the one above."""
+    """A new, unchanged engine for each run: the reference for the one above."""
 
     def _run(self, job: object) -> None:
         engine = engines.load(self._build(), engine="serial")
@@ -44,132 +56,77 @@ class StockEngines(Engines):
 
 
 class _ReusedEngine(SerialActionEngine):
-    def __init__(self, flow: flow.Flow) -> None:
-        self._scratch = _Scratch(flow.name)
+    def __init__(self, flow: flow.Flow, shared: Any, ways: dict[object, list[Any]]) -> None:
+        self._scratch, self._ways = Scratch(flow.name), ways
         super().__init__(flow, None, None, {"gather_statistics": False})
+        self._compiler = shared
+        self._task_executor = self._retry_executor = _Inline()
         self.compile()
         self.prepare()
         super().validate()
+        selector, builder = self._runtime.selector, self._runtime.builder
+        self._search, selector.iter_next_atoms = selector.iter_next_atoms, self._next_atoms
+        builder._waiter = lambda futures, timeout: (futures, set())  # an inline call is done
+        built = builder.build({}, gather_statistics=False)
+        self._memory, builder.build = built[1], lambda *args, **options: built
 
     @property
-    def storage(self) -> "_Scratch":
+    def storage(self) -> Scratch:
         return self._scratch
 
     def validate(self) -> None:
         """Done once, above: every run has the same arguments."""
 
+    def forget(self) -> None:
+        self._scratch.begin(None)
+        self._memory.__init__()
 
-class _NoLock:
-    _free = contextlib.nullcontext()
+    def _next_atoms(self, atom: Any = None) -> Iterator[Any]:
+        """taskflow's own answer, remembered: finding it walks the graph once for each atom."""
+        key = (atom, self._scratch.position())
+        if (way := self._ways.get(key)) is None:
+            way = self._ways[key] = [(each, _ALWAYS) for each, _ in self._search(atom)]
+        return iter(way)
 
-    def read_lock(self) -> contextlib.nullcontext[None]:
-        return self._free
 
-    write_lock = read_lock
+_ALWAYS = deciders.NoOpDecider()
 
 
-class _Scratch:
-    """The part of taskflow's Storage that the serial engine uses, for one run, in memory.
+class _Done:
+    """As much of a future as the engine uses."""
 
-    What must outlive a run is in the reservation's row. The stock Storage copies and locks at
-    every step, which costs several times the rest of a boot.
-    """
+    __slots__ = ("_outcome", "atom")
 
-    lock = _NoLock()
+    def __init__(self, atom: Any, kind: str, call: Callable[..., Any], arguments: Any) -> None:
+        self.atom = atom
+        try:
+            self._outcome = kind, call(**arguments)
+        except Exception:
+            self._outcome = kind, Failure()
 
-    def __init__(self, name: str) -> None:
-        self.flow_name = self.flow_uuid = name
-        self._atoms: list[str] = []
-        self._retries: set[str] = set()
-        self.begin(None)
+    def result(self) -> tuple[str, Any]:
+        return self._outcome
 
-    def begin(self, job: object) -> None:
-        self._job = job
-        self._flow_state = states.PENDING
-        self._states = dict.fromkeys(self._atoms, states.PENDING)
-        self._intentions = dict.fromkeys(self._atoms, states.EXECUTE)
-        self._results: dict[str, Any] = {}
-        self._tries: dict[str, list[tuple[Any, dict[str, Failure]]]] = {}
-        self._failures: dict[str, Failure] = {}
-        self._revert_failures: dict[str, Failure] = {}
 
-    def ensure_atoms(self, atoms: Iterable[Any]) -> None:
-        for atom in atoms:
-            self._atoms.append(atom.name)
-            if isinstance(atom, retry.Retry):
-                self._retries.add(atom.name)
-        self.begin(None)
+class _Inline:
+    """Calls each atom at once, as the serial executors do, without their locks and statistics."""
 
-    def fetch_unsatisfied_args(self, name: str, mapping: Mapping[str, str], **_: Any) -> set[str]:
-        return set(mapping.values()) - {"job"}
+    def start(self) -> None:
+        pass
 
-    def fetch_mapped_args(self, mapping: Mapping[str, str], **_: Any) -> dict[str, Any]:
-        return dict.fromkeys(mapping, self._job)
+    stop = start
 
-    def get_flow_state(self) -> str:
-        return self._flow_state
+    def execute_task(self, task: Any, _: str, arguments: Any, **progress: Any) -> _Done:
+        return _Done(task, executor.EXECUTED, task.execute, arguments)
 
-    def change_flow_state(self, state: str) -> tuple[bool, str]:
-        before = self._flow_state
-        moved = states.check_flow_transition(before, state)
-        if moved:
-            self._flow_state = state
-        return moved, before
+    def revert_task(
+        self, task: Any, _: str, arguments: Any, result: Any, failures: Any, **progress: Any
+    ) -> _Done:
+        arguments = arguments | {"result": result, "flow_failures": failures}
+        return _Done(task, executor.REVERTED, task.revert, arguments)
 
-    def get_atom_uuid(self, name: str) -> str:
-        return name
+    def execute_retry(self, retry: Any, arguments: Any) -> _Done:
+        return _Done(retry, executor.EXECUTED, retry.execute, arguments)
 
-    def get_atom_state(self, name: str) -> str:
-        return self._states[name]
-
-    def set_atom_state(self, name: str, state: str) -> None:
-        self._states[name] = state
-
-    def get_atom_intention(self, name: str) -> str:
-        return self._intentions[name]
-
-    def set_atom_intention(self, name: str, intention: str) -> None:
-        self._intentions[name] = intention
-
-    def get_atoms_states(self, names: Iterable[str]) -> dict[str, tuple[str, str]]:
-        return {name: (self._states[name], self._intentions[name]) for name in names}
-
-    def get_task_progress(self, name: str) -> None:
-        return None
-
-    def set_task_progress(self, name: str, progress: float, details: Any = None) -> None:
-        """The reservation's state is the only progress that anyone reads."""
-
-    def save(self, name: str, result: Any, state: str) -> None:
-        self._states[name] = state
-        if state == states.REVERT_FAILURE:
-            self._revert_failures[name] = result
-        elif state == states.FAILURE:
-            self._results[name] = self._failures[name] = result
-        elif state == states.SUCCESS:
-            self._results[name] = result
-            self._failures.pop(name, None)
-            if name in self._retries:
-                self._tries.setdefault(name, []).append((result, {}))
-                self._failures.clear()  # they were the last try's
-
-    def get(self, name: str) -> Any:
-        return self._results.get(name)
-
-    def get_execute_failures(self) -> dict[str, Failure]:
-        return dict(self._failures)
-
-    get_failures = get_execute_failures
-
-    def get_revert_failures(self) -> dict[str, Failure]:
-        return dict(self._revert_failures)
-
-    def get_retry_history(self, name: str) -> retry.History:
-        return retry.History(self._tries.get(name, []), self._failures.get(name))
-
-    def save_retry_failure(self, name: str, atom: str, failure: Failure) -> None:
-        self._tries[name][-1][1].setdefault(atom, failure)
-
-    def cleanup_retry_history(self, name: str, state: str) -> None:
-        self._states[name] = state
-        self._tries.pop(name, None)
+    def revert_retry(self, retry: Any, arguments: Any) -> _Done:
+        return _Done(retry, executor.REVERTED, retry.revert, arguments)

@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import gc
 import logging
 import os
 import signal
@@ -116,6 +117,9 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 def _live(lives: list[Life]) -> None:
     """Run each on a thread until SIGTERM or SIGINT, or until one of them fails."""
+    # Flows in flight are many small objects that soon go by themselves. At the default, looking
+    # for cycles among them takes a fifth of a worker's time.
+    gc.set_threshold(50_000, 20, 20)
     stop, failures = threading.Event(), []
 
     def live(life: Life) -> None:
