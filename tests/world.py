@@ -66,8 +66,7 @@ class Hypervisor(SimulatedDriver):
     """`broken` holds the (host, verb) pairs that fail."""
 
     def __init__(self):
-        # With no locks on disks, only the protocol keeps two copies of a guest from running.
-        super().__init__(None, locks=False)
+        super().__init__(None)
         self.broken, self.before_acting = set(), None
 
     def _check(self, verb, order):

@@ -31,15 +31,13 @@ _decode = msgspec.json.Decoder(Allocations).decode
 
 
 class SimulatedDriver:
-    """It takes any load, so an overbooking stays there to see.
+    """It takes any load and locks no disk, so an overbooking or a double start stays there to see.
 
     All simulated hosts share their disks, so an inherited disk that it has never seen is taken to
-    be another simulator's. As in QEMU, a prepared or running guest locks its disk, unless `locks`
-    is off. No lock reaches another simulator.
+    be another simulator's.
     """
 
-    def __init__(self, folder: Path | None, *, locks: bool = True) -> None:
-        self.locks = locks
+    def __init__(self, folder: Path | None) -> None:
         self._store = Store(folder / "guests.sqlite" if folder else None, _SCHEMA, durable=False)
         self._db = self._store.db
         with self.batch():
@@ -106,8 +104,6 @@ class SimulatedDriver:
         try:
             if before != "missing" or order.inherit:
                 self._reach(order)
-            if self.locks:
-                self._lock(order)
         except Refusal:
             if state == "prepared":
                 self._remove(order)
@@ -127,13 +123,6 @@ class SimulatedDriver:
         ).fetchone()
         if not there and (erased or not order.inherit):
             raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
-
-    def _lock(self, order: Order) -> None:
-        holder = self._db.execute(
-            "SELECT host FROM guests WHERE disk = ? AND state != 'stopped'", (order.disk,)
-        ).fetchone()
-        if holder:
-            raise Refusal(f"the disk {order.disk} is locked by a guest on {holder[0]}")
 
     def _remember(self, order: Order) -> None:
         """Forget old drops too: a disk that moved to another simulator is erased only there."""

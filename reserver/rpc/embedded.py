@@ -52,7 +52,7 @@ class Embedded:
         if method == "audit" and (hosts := self._ledger.read(lambda r: r.hosts_of(self._agent))):
             self._link.report(hosts)  # no agent runs between commands to do it
         result = api.call(self._service.api, context, method, arguments)
-        if method == "host_unfence":
+        if method in ("host_fence", "host_unfence"):
             self._link.report([arguments["name"]])
             self._service.settle()
         return result

@@ -16,6 +16,7 @@ from reserver.worker.loop import Signal
 from reserver.worker.round import Choice, No, Wish
 
 MOST_FAILED_TRIES = 100  # for one instance
+_QUICK_PICKS = 20
 
 
 class Job(Lease, abc.ABC):
@@ -60,9 +61,11 @@ class Job(Lease, abc.ABC):
 
     @step
     def reserve(self) -> None:
-        again = False
+        tries = 0
         while wish := self._wish():
-            wish.again, again = again, True
+            wish.again, tries = tries > 0, tries + 1
+            if tries > _QUICK_PICKS:  # no race is lost this often: the ledger may have drifted
+                self.tools.loop.sleep(min(0.5, tries / 1000))
             answer = self.tools.placer.choose(wish)
             stored = False
             try:

@@ -149,6 +149,8 @@ def _obstacle(
         return f"it is only held: commit or cancel reservation {instance.reservation_id}"
     if doubt.any_in(case.claims[instance.id]):
         return "the ledger was restored, and is in doubt about it: see reserver audit"
+    if instance.move and leaving and _home(case, instance.id).host not in leaving:
+        return f"it is on its way here: cancel reservation {instance.move.reservation}, or wait"
     if instance.move:
         return f"it has one move at a time, and {instance.move.reservation} has not ended"
     home = _home(case, instance.id)

@@ -52,7 +52,7 @@ def _hardest_first(wishes: list[Wish], round: Round) -> list[Wish]:
         spec = replace(mover.spec, key=None, name=None, host=None, group=None)
         if (key := repr(spec)) not in known:
             share = sum(amount / largest[resource] for resource, amount in spec.size().items())
-            known[key] = (round.scheduler.candidates(Ask(spec)), -share)
+            known[key] = (round.scheduler.candidates(Ask(spec, exclude=wishes[0].exclude)), -share)
         return known[key]
 
     for wish in wishes:

@@ -100,7 +100,6 @@ def _trap_the_hypervisor(folder):
 
     def trapped(verb, real):
         def call(self, order):
-            self.locks = False
             _spring(folder, order.instance, f"before-{verb}")
             # Noted early and late, so that the log can overstate an overlap but never hide one.
             if verb in ("prepare", "start"):

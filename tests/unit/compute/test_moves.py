@@ -52,19 +52,6 @@ def test_a_check_obeys_epochs_versions_and_fences(m):
     assert m.answer("c", "checked", 0, **HEIR).reason == "it is fenced"
 
 
-@pytest.mark.parametrize("holder", ["prepared", "running"])
-def test_a_guest_locks_its_disk_until_it_stops(m, holder):
-    m.obey("a", holder, 1)
-    assert m.obey("b", "checked", 0, host="g", **HEIR) == "done"
-    assert "locked by a guest on h" in m.answer("b", "prepared", 1, host="g", **HEIR).reason
-    m.obey("a", "stopped", 2)
-    assert m.obey("b", "prepared", 1, host="g", **HEIR) == "done"
-    assert m.obey("a", "running", 3, **HEIR) == "refused"
-    assert m.guests() == {"a": "stopped", "b": "prepared"}
-    m.driver.locks = False
-    assert m.obey("a", "running", 3, **HEIR) == "done"
-
-
 @pytest.mark.parametrize("rebuilt", [False, True])
 @pytest.mark.parametrize("survivor", ["a", "b"])
 @pytest.mark.parametrize(("old", "new"), [(5, 7), (7, 5)])
