@@ -155,7 +155,7 @@ class Command(command.Command):
                     names[id] = self.client.instance_show(id).name
         return names
 
-    def note_if_slow(self, what: str, seconds: float = 5) -> None:
+    def note_if_slow(self, what: str, seconds: float = 10) -> None:
         """Say what the command waits for, if it is still waiting by then."""
         text = f"Still waiting for {what}. Ctrl-C stops only the waiting; see reserver list."
         timer = threading.Timer(seconds, note, [text])

@@ -96,8 +96,7 @@ class Api:
         seconds = _seconds(wait)
         if project:
             self.show_many(ids, project)
-        results = self._on_loop(lambda bookings: bookings.wait(ids, seconds))
-        return {case.reservation.id: case.reservation.state for case, done in results if done}
+        return self._on_loop(lambda bookings: bookings.states(ids, seconds))
 
     def show(self, id: Name, project: Name | None = None) -> views.Reservation:
         return self._ledger.read(lambda r: queries.reservation(r, id, project, self._timing))

@@ -186,6 +186,13 @@ class Bookings:
         wish = first_wish(spec)
         return self._tools.placer.rehearse([wish], functools.partial(advice.capacity, wish, by))
 
+    def states(self, ids: Sequence[str], seconds: float) -> dict[str, str]:
+        """The state of each that has its outcome; once all have, or the time is up."""
+        ended = self._runner.ended
+        known = {id: ended[id] for id in ids if id in ended}
+        results = self.wait([id for id in ids if id not in known], seconds)
+        return known | {c.reservation.id: c.reservation.state for c, done in results if done}
+
     def wait(self, ids: Sequence[str], seconds: float) -> list[tuple[Case, bool]]:
         """Each reservation, and whether it has its outcome; once all have, or the time is up."""
         loop, timing = self._loop, self._tools.timing

@@ -1,5 +1,6 @@
 """Runs one flow for each reservation that this process owns, and takes up what is due."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -13,8 +14,10 @@ from flows.engine import Engines
 from reserver.conf import Settings
 from reserver.errors import NotFound, Unavailable
 from reserver.ledger.store import Ledger
-from reserver.model import reservations
+from reserver.model import limits, reservations
 from reserver.model.case import Case
+from reserver.model.states import ENDED
+from reserver.worker import waiting
 from reserver.worker.boot import BootJob
 from reserver.worker.courier import Courier, Link
 from reserver.worker.desk import Desk, File
@@ -50,6 +53,8 @@ class Runner:
         courier, lanes = Courier(desk, loop, link, timing), Lanes(loop, settings.per_host)
         self.tools = Tools(name, timing, loop, desk, placer, courier, lanes)
         self.jobs: dict[str, Job] = {}
+        # The states of the last few whose flows ended here with nothing left to wait for.
+        self.ended: collections.OrderedDict[str, str] = collections.OrderedDict()
         self.queue = Queue(ledger, self.tools, self.take)
         self.stopping = Signal()
         self._engines: dict[type[Job], Engines] = {
@@ -88,6 +93,7 @@ class Runner:
         def run() -> None:
             try:
                 self._engines[type(job)].run(job)
+                self._remember(job)
             except Exception:
                 job.intact = False
                 raise
@@ -147,6 +153,14 @@ class Runner:
                 started = []
             backlog = len(started) >= _SWEEP_BATCH
             self.loop.wait(started[0] if backlog else self.stopping, seconds)
+
+    def _remember(self, job: Job) -> None:
+        case, reservation = job.file.case, job.reservation
+        final = job.intact and reservation.state in ENDED
+        if final and waiting.has_outcome(case, self.ledger.now(), self.tools.timing):
+            self.ended[reservation.id] = reservation.state
+            if len(self.ended) > limits.FLOWS:
+                self.ended.popitem(last=False)
 
     def _once(self, id: str, job: Callable[[str], object]) -> Signal:
         def run() -> None:

@@ -20,6 +20,9 @@ def _table(name: str, *parts: Any) -> None:
         collation = "utf8mb4_nopad_bin" if mariadb else "utf8mb4_0900_bin"
         options = {"mysql_engine": "InnoDB", "mysql_charset": "utf8mb4", "mysql_collate": collation}
     op.create_table(name, *parts, **options)
+    if dialect.name == "postgresql" and name != "archive":
+        # Room on each page lets a row be rewritten there, without touching its indexes.
+        op.execute(f"ALTER TABLE {name} SET (fillfactor = 45)")
 
 
 def upgrade() -> None:
