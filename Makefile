@@ -45,11 +45,23 @@ sample: $(BASE)
 
 .PHONY: simulate compare-placement
 PLACEMENT_VENV ?= .venv-placement
-compare-placement: $(TOOLS)
-	@test -x $(PLACEMENT_VENV)/bin/placement-manage || { $(PYTHON) -m venv $(PLACEMENT_VENV) && \
-	  $(PLACEMENT_VENV)/bin/pip install -q --disable-pip-version-check \
-	  'openstack-placement==16.*' 'gunicorn>=27' psycopg2-binary; }
+PLACEMENT := $(PLACEMENT_VENV)/bin/placement-manage
+compare-placement: $(TOOLS) $(PLACEMENT)
 	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.compare
+
+# BENCH takes section names and flags: make bench BENCH=--help
+.PHONY: bench
+bench: $(VENV)/.stamp-bench $(PLACEMENT)
+	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.bench $(BENCH)
+
+$(PLACEMENT):
+	$(PYTHON) -m venv $(PLACEMENT_VENV)
+	$(PLACEMENT_VENV)/bin/pip install -q --disable-pip-version-check \
+	  'openstack-placement==16.*' 'gunicorn>=27' psycopg2-binary
+
+$(VENV)/.stamp-bench: setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --disable-pip-version-check -e '.[bench,postgresql]'
+	@touch $@ $(BASE)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
