@@ -14,6 +14,7 @@ from reserver.model import limits
 T = TypeVar("T")
 
 _CUSTOM = re.compile(r"CUSTOM_[A-Z0-9_]+\Z")
+_CUSTOM_HINT = "; one of your own looks like CUSTOM_NAME, within 255 characters"
 # No database stores a NUL or half of a surrogate pair.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _AT = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`\Z", re.DOTALL)
@@ -133,12 +134,12 @@ def _is_custom(value: object) -> bool:
 def resource_class(value: Any, where: str) -> str:
     if _is_custom(value) or (isinstance(value, str) and value in _standard_classes()):
         return value
-    hint = suggestion(value, _standard_classes()) or "; one of your own looks like CUSTOM_NAME"
+    hint = suggestion(value, _standard_classes()) or _CUSTOM_HINT
     raise BadInput(f"{where}: unknown resource class {quoted(value)}{hint}")
 
 
 def trait(value: Any, where: str) -> str:
     if _is_custom(value) or (isinstance(value, str) and value in _standard_traits()):
         return value
-    hint = suggestion(value, _standard_traits()) or "; one of your own looks like CUSTOM_NAME"
+    hint = suggestion(value, _standard_traits()) or _CUSTOM_HINT
     raise BadInput(f"{where}: unknown trait {quoted(value)}{hint}")

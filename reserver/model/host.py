@@ -120,6 +120,13 @@ def parse_host(raw: object, where: str) -> Host:
     return Host(entry.name, tree, entry.cell, entry.zone, entry.rack, tuple(sorted(aggregates)))
 
 
+def checked_host(host: Host, where: str) -> Host:
+    """A host that came from an agent, held to the rules of a fleet file."""
+    if any(path.count("/") > limits.TREE_DEPTH for path, _ in host.tree.walk("")):
+        raise BadInput(f"{where}: the tree is more than {limits.TREE_DEPTH} levels deep")
+    return parse_host(host_entry(host), where)
+
+
 def _provider(entry: _ProviderEntry, where: str, path: str, seen: list[str]) -> Provider:
     if "/" in checks.name(entry.name, f"{where}.name"):
         raise BadInput(f"{where}.name: must not hold '/', which separates the names in a path")

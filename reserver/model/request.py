@@ -148,7 +148,7 @@ def _part(raw: object, where: str) -> Part:
 def _check_traits(traits: tuple[str, ...], where: str) -> None:
     if not traits:
         return
-    checks.at_most(len(traits), where, limits.TRAITS)
+    checks.at_most(sum(each.count(",") + 1 for each in traits), where, limits.TRAITS)
     rule = trait_rule(traits)
     for each in sorted(rule.required.union(rule.forbidden, *rule.any_of)):
         checks.trait(each, where)

@@ -1,6 +1,7 @@
 """The serving side of each RPC."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,15 +9,27 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import oslo_messaging as messaging
 
-from reserver.errors import ReserverError, Unavailable
-from reserver.model import checks
-from reserver.model.orders import Order, Report
+from reserver.errors import BadInput, ReserverError, Unavailable
+from reserver.model import checks, limits
+from reserver.model.host import checked_host
+from reserver.model.orders import Message, Order, Report
 from reserver.rpc.bus import VERSION
 
 if TYPE_CHECKING:
     from reserver.compute.agent import Agent, Upstream
 
 _expected = messaging.expected_exceptions(ReserverError)
+# Drivers make file and domain names of these.
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+
+
+class _Reports(Message, frozen=True):
+    agent: str
+    reports: list[Report]
+
+
+class _Orders(Message, frozen=True):
+    orders: list[Order]
 
 
 class WorkerEndpoint:
@@ -41,16 +54,12 @@ class ReportEndpoint:
         self._upstream = upstream
 
     @_expected
-    def register(self, context: dict[str, Any], agent: Any, reports: Any) -> Any:
-        return msgspec.to_builtins(self._upstream.register(*_checked(agent, reports)))
+    def register(self, context: dict[str, Any], /, **arguments: Any) -> Any:
+        return msgspec.to_builtins(self._upstream.register(*_reports(arguments)))
 
     @_expected
-    def report(self, context: dict[str, Any], agent: Any, reports: Any) -> Any:
-        return msgspec.to_builtins(self._upstream.report(*_checked(agent, reports)))
-
-
-def _checked(agent: Any, reports: Any) -> tuple[str, list[Report]]:
-    return checks.name(agent, "agent", 255), checks.convert(reports, list[Report], "reports")
+    def report(self, context: dict[str, Any], /, **arguments: Any) -> Any:
+        return msgspec.to_builtins(self._upstream.report(*_reports(arguments)))
 
 
 class AgentEndpoint:
@@ -60,8 +69,50 @@ class AgentEndpoint:
         self._agent, self._registered = agent, registered
 
     @_expected
-    def obey(self, context: dict[str, Any], orders: Any) -> Any:
+    def obey(self, context: dict[str, Any], /, **arguments: Any) -> Any:
+        orders = _orders(arguments)
         # A returning agent reconciles before it serves.
         if not self._registered.wait(5):
             raise Unavailable("its agent is still registering")
-        return msgspec.to_builtins(self._agent.obey(checks.convert(orders, list[Order], "orders")))
+        return msgspec.to_builtins(self._agent.obey(orders))
+
+
+def _reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
+    call = checks.convert(arguments, _Reports, "arguments")
+    reports: dict[str, Report] = {}
+    for index, report in enumerate(call.reports):
+        where = f"reports[{index}]"
+        if checks.name(report.host, f"{where}.host") in reports:
+            raise BadInput(f"{where}: duplicate host {report.host!r}")
+        if report.load is not None and not 0 <= report.load <= 1:
+            raise BadInput(f"{where}.load: expected a number from 0 to 1, got {report.load}")
+        for guest in report.guests:
+            checks.name(guest.claim, f"{where}.guests.claim")
+            checks.name(guest.instance, f"{where}.guests.instance")
+            checks.whole(guest.version or 0, f"{where}.guests.version", least=-1)
+        spec = report.spec and checked_host(report.spec, f"{where}.spec")
+        if spec and spec.name != report.host:
+            raise BadInput(f"{where}.spec: describes {spec.name!r}, not {report.host!r}")
+        reports[report.host] = msgspec.structs.replace(report, spec=spec)
+    return checks.name(call.agent, "agent", 255), list(reports.values())
+
+
+def _orders(arguments: dict[str, Any]) -> list[Order]:
+    orders = checks.convert(arguments, _Orders, "arguments").orders
+    for index, order in enumerate(orders):
+        where = f"orders[{index}]"
+        for field in ("claim", "instance", "disk", "replaces"):
+            if (id := getattr(order, field)) is not None and not _ID.fullmatch(id):
+                raise BadInput(f"{where}.{field}: expected an id, got {checks.quoted(id)}")
+        for field in ("host", "epoch", "name", "image"):
+            if (text := getattr(order, field)) is not None:
+                checks.name(text, f"{where}.{field}", limits.IMAGE_LENGTH)
+        checks.whole(order.version, f"{where}.version", least=0)
+        at = f"{where}.allocations"
+        for path, resources in order.allocations.items():
+            checks.name(path, at, limits.NAME_LENGTH + limits.PATH_LENGTH)
+            for resource, amount in resources.items():
+                checks.name(resource, at, 255)
+                # Several parts may draw on one provider.
+                checks.whole(amount, at, least=0, most=limits.AMOUNT * limits.ALLOCATION_RATIO)
+    return orders

@@ -30,8 +30,8 @@ def _parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]
 def checked(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     kinds, required = _parameters(function)
     if unknown := sorted(arguments.keys() - kinds):
-        known = ", ".join(kinds) or "none"
-        raise BadInput(f"{function.__name__}: unknown argument {unknown[0]!r}; it takes {known}")
+        given, known = checks.quoted(unknown[0]), ", ".join(kinds) or "none"
+        raise BadInput(f"{function.__name__}: unknown argument {given}; it takes {known}")
     if missing := sorted(required - arguments.keys()):
         raise BadInput(f"{function.__name__}: the argument {missing[0]!r} is missing")
     values = {name: checks.convert(raw, kinds[name], name) for name, raw in arguments.items()}
