@@ -70,6 +70,7 @@ class Database:
     def _run(self, engine: sa.Engine, work: Callable[[sa.Connection], T]) -> T:
         reconnected = False
         for _ in range(_TRIES):
+            connection = None
             try:
                 with engine.begin() as connection:
                     return work(connection)
@@ -78,7 +79,7 @@ class Database:
             except sa.exc.TimeoutError:
                 raise Unavailable("every connection to the ledger is busy") from None
             except sa.exc.DBAPIError as error:
-                if error.connection_invalidated and not reconnected:
+                if connection is not None and error.connection_invalidated and not reconnected:
                     reconnected = True
                 elif _code(error) not in _DEADLOCKS:
                     raise Unavailable(self._describe(error)) from error
@@ -96,6 +97,9 @@ class Database:
             options["isolation_level"] = isolation
             if "connect_timeout" not in self.url.query:
                 options["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
+                if self.url.get_driver_name() == "pymysql":
+                    # connect_timeout does not cover the server's greeting. `_set_up` lifts this.
+                    options["connect_args"]["read_timeout"] = _CONNECT_SECONDS
         try:
             engine = sa.create_engine(self.url, **options)
         except ImportError as error:
@@ -115,6 +119,8 @@ class Database:
 
     def _set_up(self, raw: Any, writes: bool) -> None:
         settings = []
+        if self.url.get_driver_name() == "pymysql":
+            raw._read_timeout = float(str(self.url.query.get("read_timeout", 0))) or None
         if self.dialect == "sqlite":
             raw.create_function("now_ms", 0, lambda: int(self._clock() * 1000))
             settings.append("PRAGMA synchronous = FULL")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shlex
 
 import msgspec
 from msgspec.structs import replace
@@ -159,7 +160,7 @@ def _obstacle(
     if home.host in silent:
         return (
             f"host {home.host} is silent, so its guest may still be running: once the host is "
-            f"surely off, run `reserver host fence {home.host}`"
+            f"surely off, run `reserver host fence {shlex.quote(home.host)}`"
         )
     if home.state != "running" and not (case.routes[home.host].fenced or home.returned):
         return "it is still starting"

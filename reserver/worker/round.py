@@ -96,7 +96,7 @@ class Round:
     def place(self, ask: Ask) -> list[Placement] | No:
         placed = self.scheduler.place(ask)
         if not isinstance(placed, list):
-            return No(placed.cause, placed.reason)
+            return No(placed.cause, placed.reason[:8000])  # MariaDB's TEXT holds 64 KiB
         self._charged += ((each.host, each.allocations, 1) for each in placed)
         return placed
 

@@ -20,7 +20,7 @@ from reserver.model.change import Change
 from reserver.model.host import parse_fleet
 from reserver.model.records import Event, HostRecord, ReservationRecord
 from reserver.model.request import parse_request
-from reserver.worker.hosts import add
+from reserver.worker.inventory import add
 from tests import services
 from tests.integration.cloud import Cloud, hosts
 

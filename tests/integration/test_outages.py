@@ -34,9 +34,7 @@ def complaint(folder, settings, words):
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "mysql"])
-def test_the_database_is_down(tmp_path, port, scheme, request):
-    if request.node.callspec.id == "silent-mysql":
-        pytest.xfail("PyMySQL's connect_timeout does not cover the server's greeting")
+def test_the_database_is_down(tmp_path, port, scheme):
     settings = f"[database]\nconnection = {scheme}://me:{PASSWORD}@127.0.0.1:{port}/ledger\n"
     said = complaint(tmp_path, settings, "host list")
     assert f"cannot use the ledger at {scheme}://127.0.0.1:{port}/ledger" in said

@@ -187,9 +187,7 @@ def test_the_longest_of_everything_fits_each_database(on_each_database, caplog):
     assert_unharmed(on_each_database, caplog)
 
 
-def test_the_longest_refusal_fits_each_database(on_each_database, ledger_url, caplog):
-    if ledger_url.startswith("mysql"):
-        pytest.xfail("a reason over 64 KiB does not fit its column, so the refusal is never stored")
+def test_the_longest_refusal_fits_each_database(on_each_database, caplog):
     traits = [f"CUSTOM_{number:X>248}" for number in range(limits.TRAITS)]
     for wanted in (traits, ["in:" + ",".join(traits)]):
         refused = on_each_database({}, "boot", {"request": vcpu(traits=wanted), "wait": 10})
