@@ -80,12 +80,19 @@ class Bus:
         method: str,
         arguments: dict[str, Any],
         seconds: float,
+        silence: int | None = None,
     ) -> Any:
+        """With `silence`, the callee sends heartbeats, and that long without one ends the call."""
         target = messaging.Target(EXCHANGE, topic, version=VERSION, server=server)
         # Without at_least_once, a call to a queue that does not exist waits out its timeout.
         options = messaging.TransportOptions(at_least_once=True)
         client = messaging.get_rpc_client(
-            self.transport(), target, timeout=seconds, retry=1, transport_options=options
+            self.transport(),
+            target,
+            timeout=seconds,
+            call_monitor_timeout=silence,
+            retry=1,
+            transport_options=options,
         )
         callee = f"agent {server}" if server else "reserver-worker"
         try:
@@ -99,7 +106,8 @@ class Bus:
         except messaging.MessageUndeliverable:
             raise Unavailable(f"no {callee} is listening on {self.name}") from None
         except (TimeoutError, messaging.MessagingTimeout):
-            raise Unanswered(f"no {callee} answered on {self.name} within {seconds:g} s") from None
+            waited = silence or seconds
+            raise Unanswered(f"no {callee} answered on {self.name} within {waited:g} s") from None
         except Exception as error:
             raise Unavailable(f"cannot use {self.name}: {self._problem(error)}") from None
 

@@ -45,10 +45,12 @@ class WorkerCaller:
         except (TypeError, ValueError, RecursionError, OverflowError) as error:
             raise BadInput(f"{method}: an argument cannot be sent: {error}") from None
         seconds = _SLOW.get(method, _ANSWER_SECONDS)
+        # A slow call that died with its worker is noticed as soon as any other.
+        silence = _ANSWER_SECONDS if method in _SLOW else None
         # More patience once a worker has been seen alive.
         for tries_left in reversed(range(4 if self._answered else 2)):
             try:
-                result = self._bus.call(WORKERS, None, context, method, arguments, seconds)
+                result = self._bus.call(WORKERS, None, context, method, arguments, seconds, silence)
             except Unanswered:
                 if not tries_left:
                     raise

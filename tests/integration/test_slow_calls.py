@@ -1,0 +1,43 @@
+"""A call that may take minutes is repeated once its worker falls silent, and not before."""
+
+import contextlib
+import threading
+import time
+import types
+
+import pytest
+
+from reserver.rpc import callers
+from reserver.rpc.bus import Bus
+from tests import services
+
+
+@pytest.mark.parametrize("first_is_lost", [False, True])
+def test_a_slow_call_is_repeated_only_after_silence(monkeypatch, first_is_lost):
+    monkeypatch.setattr(callers, "_ANSWER_SECONDS", 2)
+    calls, over = [], threading.Event()
+
+    def audit(context):
+        calls.append("answered")
+        time.sleep(3)  # longer than a caller bears silence
+        return "done"
+
+    with services.virtual_hosts() as (url,), contextlib.closing(Bus(url, ())) as bus:
+        server = bus.serve(callers.WORKERS, "worker", types.SimpleNamespace(audit=audit), 4)
+        dispatch = server.dispatcher.dispatch
+
+        def lose(_):
+            """Like a worker that is killed, take the call and say no more."""
+            server.dispatcher.dispatch = dispatch
+            calls.append("lost")
+            over.wait(30)
+
+        if first_is_lost:
+            server.dispatcher.dispatch = lose
+        try:
+            assert callers.WorkerCaller(bus).call({}, "audit", {}) == "done"
+        finally:
+            over.set()
+            server.stop()
+            server.wait()
+    assert calls == ["lost"] * first_is_lost + ["answered"]
