@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import shutil
+import signal
 import sqlite3
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from reserver.ledger import migrate
 from tests import services
 from tests.faults.campaign import checker, faults, servers
 from tests.faults.campaign.load import PROJECT_WITH_QUOTA, Load
-from tests.integration.cloud import Cloud, until
+from tests.integration.cloud import PROGRAMS, Cloud, until
 
 LEASE, SETTLE_SECONDS = 2, 90
 SETTINGS = {
@@ -35,6 +36,14 @@ LIMITS = {(f"host:{h}", f":{resource}"): n for h in HOSTS for resource, n in INV
 LIMITS |= {(f"project:{PROJECT_WITH_QUOTA}", resource): n for resource, n in QUOTA.items()}
 
 
+class Daemons(Cloud):
+    """Each has a session of its own, as a service does: Linux shares the CPU out by session."""
+
+    def start(self, name, program, *arguments, settings=None):
+        command = (shutil.which("setsid"), PROGRAMS / program, *arguments)
+        return super().start(name, *command, settings=settings)
+
+
 class Campaign:
     def __init__(self, stack, folder, options):
         self.options, self.broken, self.samples = options, {}, 0
@@ -45,7 +54,7 @@ class Campaign:
             list(pool.map(servers.Server.start, (broker, database)))
         migrate.upgrade(database.url)
         self.engine = services.engine(database.url)
-        self.cloud = cloud = Cloud(folder, database.url, broker.url, SETTINGS)
+        self.cloud = cloud = Daemons(folder, database.url, broker.url, SETTINGS)
         stack.callback(cloud.close)
         self.victims = {
             "worker": [cloud.worker(f"worker{n}") for n in range(3)],
@@ -58,10 +67,9 @@ class Campaign:
             "broker": [broker],
         }
         cloud.ready(*cloud.processes)
-        client = cloud.client()
-        client.quota_set(PROJECT_WITH_QUOTA, QUOTA)
-        self.load = Load(client, options.seed, len(HOSTS) * INVENTORY["VCPU"])
+        self.load = Load(cloud.client(), options.seed, len(HOSTS) * INVENTORY["VCPU"])
         stack.callback(setattr, self.load, "closed", True)
+        self.load.set_quota(QUOTA)
 
     def run(self):
         options, load, began = self.options, self.load, time.monotonic()
@@ -72,9 +80,12 @@ class Campaign:
                 count >= options.faults and load.counts()["requests"] >= options.requests
             )
 
+        def progress():
+            return load.counts()["requests"] * options.faults / max(1, options.requests)
+
         with self.sampling():
             load.running.set()
-            storm = faults.storm(self.victims, options.seed, LEASE, enough)
+            storm = faults.storm(self.victims, options.seed, LEASE, enough, progress)
             say("storm seconds", round(time.monotonic() - began))
             say("faults", len(storm), dict(collections.Counter(each.kind for each in storm)))
             long = sum(each.action == "pause" and each.seconds > LEASE for each in storm)
@@ -169,6 +180,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=3600, help="cut the storm short")
     parser.add_argument("--drills", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its servers end too
     folder = Path(tempfile.mkdtemp(prefix="reserver-campaign-"))
     folder.chmod(0o711)  # the servers' accounts must reach their folders
     logging.basicConfig(filename=folder / "clients.log", format="%(asctime)s %(message)s")

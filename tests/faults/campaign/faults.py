@@ -1,5 +1,6 @@
 """The faults, and a seeded storm of them."""
 
+import contextlib
 import random
 import signal
 import time
@@ -21,7 +22,7 @@ MIX = {
     ("restart", "broker"): 1,
     ("kill", "broker"): 1,
 }
-_GAP_SECONDS = 0.9
+_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.5, 2.5
 
 
 class Fault(NamedTuple):
@@ -58,8 +59,12 @@ def plan(seed, lease):
             yield Fault(action, role, leases * lease), dice.random(), dice.random()
 
 
-def storm(victims, seed, lease, enough):
-    """Inflict overlapping faults until `enough(count)`, and give them once all have ended."""
+def storm(victims, seed, lease, enough, progress):
+    """Inflict overlapping faults until `enough(count)`, and give them once all have ended.
+
+    Each fault waits a little for `progress()` to rise by one. Otherwise the faults would leave
+    no time for work, and would find none to disturb.
+    """
     faults, latest = [], {}
     with ThreadPoolExecutor(sum(map(len, victims.values()))) as pool:
         for fault, which, gap in plan(seed, lease):
@@ -75,7 +80,10 @@ def storm(victims, seed, lease, enough):
                 latest[victim].result()
             latest[victim] = pool.submit(fault.inflict, victim)
             faults.append(fault)
-            time.sleep(2 * gap * _GAP_SECONDS)
+            goal = progress() + 1
+            with contextlib.suppress(TimeoutError):
+                until(lambda goal=goal: progress() >= goal, _LONGEST_GAP_SECONDS)
+            time.sleep(gap * _GAP_SECONDS)
     for each in latest.values():
         each.result()
     return faults

@@ -9,7 +9,7 @@ import time
 
 from reserver.errors import Refused, Unavailable
 
-THREADS, BATCH = 12, 40
+THREADS, BATCH = 20, 60
 PROJECT_WITH_QUOTA = "capped"
 
 
@@ -35,6 +35,9 @@ class Load:
 
     def is_idle(self):
         return not self._busy
+
+    def set_quota(self, limits):
+        self._insist(self._client.quota_set, PROJECT_WITH_QUOTA, limits)
 
     def release_all(self, pool):
         live, self._live = self._live, []

@@ -34,7 +34,8 @@ class Server:
     def spawn(self, *command):
         with (self.folder / "server.log").open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            return subprocess.Popen(command, env=self.env, cwd=self.folder, **streams, **self._as)
+            options = {"start_new_session": True, **streams, **self._as}
+            return subprocess.Popen(command, env=self.env, cwd=self.folder, **options)
 
     def run(self, *command):
         if self.spawn(*command).wait():
