@@ -1,11 +1,9 @@
-"""Time the plan for 1,000 moves among 5,000 hosts: python -m tests.bench.evacuation
+"""Time the plan for 1,000 moves among 5,000 hosts: python -m tests.bench evacuation
 
 It runs embedded, on a throwaway SQLite ledger. Only the hosts to be emptied, and as many others,
 have instances: 10 each, of 12 sizes, some with GPUs and some in anti-affinity groups.
 """
 
-import argparse
-import os
 import random
 import statistics
 import tempfile
@@ -50,21 +48,14 @@ def timed_plan(client, hosts):
     plan = client.evacuate(hosts, plan=True)
     seconds = time.perf_counter() - started
     if len(plan.moved) != len(hosts) * PER_HOST:
-        raise SystemExit(f"only {len(plan.moved)} moves were planned: {plan.failed[:1]}")
+        raise RuntimeError(f"only {len(plan.moved)} moves were planned: {plan.failed[:1]}")
     return seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hosts", type=int, default=5000)
-    parser.add_argument("--moves", type=int, default=1000)
-    args = parser.parse_args()
-    fleet = [host(number) for number in range(args.hosts)]
-    names = [each["name"] for each in fleet[: 2 * (args.moves // PER_HOST)]]
+def measure(hosts, moves):
+    fleet = [host(number) for number in range(hosts)]
+    names = [each["name"] for each in fleet[: 2 * (moves // PER_HOST)]]
     emptied = names[: len(names) // 2]
-    # These would override the file, and could name a real ledger.
-    for name in [name for name in os.environ if name.startswith("OS_") and "__" in name]:
-        del os.environ[name]
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "reserver.conf")
         settings.write_text(f"[DEFAULT]\nstate_path = {folder}\n")
@@ -73,10 +64,9 @@ def main():
             client.replay(requests(names))
         with Client.from_config(settings) as client:
             cold, *warm = (timed_plan(client, emptied) for _ in range(6))
-    print(f"{len(emptied) * PER_HOST:,} moves among {args.hosts:,} hosts")
-    print(f"cold, reading the fleet first: {cold:.2f} s")
-    print(f"with the snapshot loaded:      {statistics.median(warm):.2f} s (median of 5)")
-
-
-if __name__ == "__main__":
-    main()
+    return {
+        "hosts": hosts,
+        "moves": len(emptied) * PER_HOST,
+        "cold_seconds": cold,
+        "warm_seconds": statistics.median(warm),
+    }

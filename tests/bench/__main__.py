@@ -1,0 +1,147 @@
+"""The benchmark: python -m tests.bench [SECTION ...]. doc/performance.rst gives the method."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import services
+from tests.bench import (
+    alibaba,
+    boots,
+    consistency,
+    evacuation,
+    peer,
+    plot,
+    startup,
+    tables,
+    workloads,
+)
+
+ROOT = Path(__file__).parents[2]
+SECTIONS = {
+    "flat": "boots on 1,000 flat hosts",
+    "trees": "boots on 1,000 hosts with NUMA nodes and GPUs",
+    "large": "boots on 10,000 flat hosts",
+    "crowded": "large, and then the same with 200,000 live instances",
+    "placement": "Placement on those of the fleets above that are named, or else on all",
+    "consistency": "consistent against optimistic",
+    "memory": "a worker at 100,000 hosts",
+    "startup": "reserver list",
+    "alibaba": "GPU packing",
+    "evacuation": "the plan for 1,000 moves",
+}
+FIGURE = """
+.. image:: performance.png
+   :alt: Boots a second: Reserver against Placement by fleet, and consistent against optimistic
+"""
+
+
+def main():
+    arguments = _arguments()
+    # These would override the daemons' files, and could name a real ledger.
+    for name in [name for name in os.environ if name.startswith("OS_") and "__" in name]:
+        del os.environ[name]
+    whole = not (arguments.sections or arguments.quick)
+    kind = "" if whole else "-quick" if arguments.quick else "-part"
+    raw = ROOT / "build" / f"bench{kind}.json"
+    if arguments.saved:
+        figures = json.loads(raw.read_text())
+    else:
+        scale = workloads.QUICK if arguments.quick else workloads.Scale()
+        figures = _run(set(arguments.sections or SECTIONS), scale, raw)
+
+    text = tables.render(figures)
+    print(f"\n{text}\nThe raw figures are in {raw}")
+    if "placement" in figures and not arguments.sections and not figures["broken"]:
+        folder = ROOT / ("doc" if whole else "build")
+        plot.draw(figures, folder / "performance.png")
+        (folder / "performance-figures.rst").write_text(
+            f".. Written by `make bench`.\n\n{text}{FIGURE}"
+        )
+        print(f"Wrote performance-figures.rst and performance.png in {folder}")
+    if (other := max((run["other_cores"] for _, run in tables.runs(figures)), default=0)) > 0.2:
+        print(f"Warning: other programs used up to {other:.1f} cores, so the figures are too low")
+    problems = [f"section {name} failed" for name in figures["broken"]]
+    if arguments.quick:
+        print("These sizes only show that the benchmark runs: the targets are not judged")
+    else:
+        problems += [f"missed: {t.measure}" for t in tables.targets(figures) if not t.holds]
+    sys.exit("\n".join(problems) or None)
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.bench",
+        description=__doc__,
+        epilog="sections:\n" + "\n".join(f"  {k:13}{v}" for k, v in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="the default is all")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--saved", action="store_true", help="report the last such run again")
+    arguments = parser.parse_args()
+    if unknown := [each for each in arguments.sections if each not in SECTIONS]:
+        parser.error(f"no section is named {unknown[0]!r}; there are {', '.join(SECTIONS)}")
+    return arguments
+
+
+def _run(chosen, scale, raw):
+    """A section that fails does not cost the others their figures."""
+    crowd, fleets = "crowded" in chosen, scale.workloads()
+    chosen |= {"large"} if crowd else set()
+    named = {name: each for name, each in fleets.items() if name in chosen}
+    sections = {
+        "flat": lambda: boots.measure(fleets["flat"], scale),
+        "trees": lambda: boots.measure(fleets["trees"], scale),
+        "placement": lambda: peer.measure(named or fleets, scale),
+        "consistency": lambda: consistency.measure(scale),
+        "startup": lambda: startup.measure(scale),
+        "alibaba": lambda: alibaba.measure(scale),
+        "evacuation": lambda: evacuation.measure(*scale.evacuation),
+        # Last, since they leave the most for the disk to catch up with.
+        "large": lambda: boots.measure(fleets["large"], scale, crowd),
+        "memory": lambda: boots.memory(scale),
+    }
+    figures = {"machine": _machine(), "broken": [], "section_seconds": {}}
+    raw.parent.mkdir(exist_ok=True)
+    for name in filter(chosen.__contains__, sections):
+        print(f"{name}: ", end="", flush=True)
+        started = time.monotonic()
+        try:
+            figures[name] = sections[name]()
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception):
+            traceback.print_exc()
+            figures["broken"].append(name)
+        figures["section_seconds"][name] = seconds = time.monotonic() - started
+        print(f"{seconds:.0f} s", flush=True)
+        raw.write_text(json.dumps(figures, indent=1))
+    return figures
+
+
+def _machine():
+    with services.engine(services.SERVERS["postgresql"]).connect() as db:
+        version, *durable = (
+            db.exec_driver_sql(f"SHOW {name}").scalar()
+            for name in ("server_version", "fsync", "synchronous_commit")
+        )
+    if "off" in durable:
+        sys.exit("PostgreSQL's commits must be durable: turn fsync and synchronous_commit on")
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"Measured on {os.cpu_count()} cores ({model[1] if model else platform.machine()}) with "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GB of memory, "
+        f"Python {platform.python_version()} and PostgreSQL {version.split()[0]}."
+    )
+
+
+if __name__ == "__main__":
+    main()

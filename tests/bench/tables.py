@@ -1,0 +1,152 @@
+"""The raw figures as tables, in reStructuredText, which also reads well in a terminal."""
+
+import dataclasses
+import operator
+
+FLEETS = ("large", "flat", "trees")
+TIMES = "\N{MULTIPLICATION SIGN}"
+BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    measure: str
+    figure: float
+    unit: str
+    bound: str
+    must: float
+    aim: float
+
+    @property
+    def holds(self):
+        return BOUNDS[self.bound](self.figure, self.must)
+
+    def row(self):
+        figure = f"{self.figure:,.0f}" if self.figure >= 100 else f"{self.figure:.2f}"
+        must, aim = f"{self.bound} {self.must:,g}{self.unit}", f"{self.aim:,g}{self.unit}"
+        return self.measure, figure + self.unit, must, aim, "yes" if self.holds else "NO"
+
+
+def targets(figures):
+    """Those that the sections which ran can answer."""
+    peer = figures.get("placement", {})
+    for name, must, aim in ("large", 200, 1000), ("flat", 25, 100), ("trees", 80, 300):
+        if name in figures and name in peer:
+            measure = f"boots a second against Placement's claims, {peer[name]['label']}"
+            ratio = figures[name]["best"]["rate"] / peer[name]["rate"]
+            yield Target(measure, ratio, TIMES, "at least", must, aim)
+    if large := figures.get("large"):
+        cost = large["runs"][0]["cost_ms"]
+        if flat := figures.get("flat"):
+            measure = f"cost of a boot, {large['label']} against {flat['label']}"
+            yield Target(measure, cost / flat["runs"][0]["cost_ms"], TIMES, "at most", 1.5, 1.1)
+        if crowded := large.get("crowded"):
+            measure = f"cost of a boot with {crowded['live_before']:,} live instances, against "
+            measure += f"{large['runs'][0]['live_before']:,}"
+            yield Target(measure, crowded["cost_ms"] / cost, TIMES, "at most", 1.5, 1.1)
+    if memory := figures.get("memory"):
+        measure = f"a worker's peak memory at {memory['hosts']:,} hosts"
+        yield Target(measure, memory["peak_mb"], " MB", "under", 1000, 300)
+    if startup := figures.get("startup"):
+        for key, name in ("sqlite", "SQLite"), ("postgresql", "PostgreSQL"):
+            measure = f"reserver list on {name}, against importing SQLAlchemy"
+            yield Target(measure, startup[key] / startup["import"], TIMES, "at most", 3, 2)
+    if alibaba := figures.get("alibaba"):
+        measure = "GPU capacity allocated after the Alibaba stream, with pack"
+        yield Target(measure, alibaba["percent"], "%", "at least", 94.5, 95.4)
+
+
+def render(figures):
+    tables = [
+        _table(
+            "Targets",
+            ("measure", "figure", "must", "aim", "holds"),
+            [each.row() for each in targets(figures)],
+        ),
+        _table(
+            "Rate, and latency in ms as median / 99th percentile (samples)",
+            ("fleet", "system", "a second", "one client", "under load"),
+            _rates(figures),
+        ),
+        _costs(figures),
+        _table(
+            "What consistency costs",
+            ("fleet", "workers", "driver", "boots a second", "latency, ms", "refusals", "failed"),
+            _races(figures),
+        ),
+        _table("Other times", ("measure", "seconds"), _times(figures)),
+    ]
+    return "\n".join([figures["machine"] + "\n", *filter(None, tables)])
+
+
+def runs(figures):
+    """Each timed replay, with its fleet's name."""
+    for fleet in filter(None, map(figures.get, FLEETS)):
+        yield from ((fleet["label"], run) for run in [*fleet["runs"], fleet.get("crowded")] if run)
+
+
+def _latency(each):
+    return f"{each['median_ms']:,.0f} / {each['p99_ms']:,.0f} ({each['samples']})"
+
+
+def _rates(figures):
+    for name in FLEETS:
+        if ours := figures.get(name):
+            workers = ours["best"]["workers"]
+            system = f"Reserver, {workers} worker{'s' * (workers > 1)}"
+            rate = f"{ours['best']['rate']:,.0f} boots"
+            yield ours["label"], system, rate, _latency(ours["alone"]), _latency(ours["loaded"])
+        if peer := figures.get("placement", {}).get(name):
+            system = f"Placement, {peer['busy_cores']:.1f} cores busy"
+            rate = f"{peer['rate']:.2f} claims"
+            yield peer["label"], system, rate, _latency(peer["alone"]), _latency(peer["loaded"])
+
+
+def _costs(figures):
+    parts = ("worker", "simulator", "cleanup", "client", "PostgreSQL", "RabbitMQ")
+    rows = [
+        (
+            label,
+            f"{run['live_before']:,}",
+            run["workers"],
+            f"{run['rate']:,.0f}",
+            f"{run['cost_ms']:.2f}",
+            *(f"{run['cpu_ms'].get(part, 0):.2f}" for part in parts),
+        )
+        for label, run in runs(figures)
+    ]
+    head = ("fleet", "live", "workers", "boots a second", "all", *parts)
+    return _table("CPU time of one boot, in ms", head, rows)
+
+
+def _races(figures):
+    order = operator.itemgetter("fleet", "workers", "driver")
+    for race in sorted(figures.get("consistency", ()), key=order):
+        failed = f"{race['failed']} of {race['requests']:,}"
+        rate = f"{race['rate']:,.0f}"
+        yield *order(race), rate, _latency(race["latency"]), race["refusals"], failed
+
+
+def _times(figures):
+    if startup := figures.get("startup"):
+        yield "importing SQLAlchemy", f"{startup['import']:.3f}"
+        yield "reserver list on SQLite", f"{startup['sqlite']:.3f}"
+        yield "reserver list on PostgreSQL", f"{startup['postgresql']:.3f}"
+    if memory := figures.get("memory"):
+        measure = f"a worker's first boot at {memory['hosts']:,} hosts"
+        yield measure, f"{memory['first_boot_seconds']:.2f}"
+    if alibaba := figures.get("alibaba"):
+        yield f"replaying {alibaba['requests']:,} Alibaba requests", f"{alibaba['seconds']:.1f}"
+    if plan := figures.get("evacuation"):
+        measure = f"planning {plan['moves']:,} moves among {plan['hosts']:,} hosts"
+        yield measure, f"{plan['warm_seconds']:.2f}"
+        yield "the same, reading the fleet first", f"{plan['cold_seconds']:.2f}"
+
+
+def _table(title, head, rows):
+    if not (rows := [[str(cell) for cell in row] for row in rows]):
+        return None
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    rule = ["=" * width for width in widths]
+    lines = ("  ".join(map(str.ljust, row, widths)) for row in [rule, head, rule, *rows, rule])
+    return f".. table:: {title}\n\n" + "".join(f"   {line.rstrip()}\n" for line in lines)
