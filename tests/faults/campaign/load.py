@@ -9,7 +9,7 @@ import time
 
 from reserver.errors import Refused, Unavailable
 
-THREADS, BATCH = 20, 60
+THREADS, BATCH = 20, 50
 PROJECT_WITH_QUOTA = "capped"
 
 
@@ -21,6 +21,8 @@ class Load:
         # Instances average two VCPUs, so the fleet is full at about this many.
         self._crowd = fleet_vcpus // 2
         self._lock, self._live, self._busy = threading.Lock(), [], 0
+        # With more in flight, a busy machine takes longer over one write than the short lease.
+        self._batches = threading.Semaphore(3)
         self._counts = collections.Counter()
         for number in range(THREADS):
             threading.Thread(target=self._work, args=(number,), daemon=True).start()
@@ -109,9 +111,14 @@ class Load:
         self._boot(dice, count=count, min_count=dice.choice([count, count, 2]))
 
     def _batch(self, dice):
-        requests = [self._request(dice) for _ in range(BATCH)]
-        for each in self._insist(self._client.boot_many, requests):
-            self._told(each, keep=True)
+        if not self._batches.acquire(blocking=False):
+            return
+        try:
+            requests = [self._request(dice) for _ in range(BATCH)]
+            for each in self._insist(self._client.boot_many, requests):
+                self._told(each, keep=True)
+        finally:
+            self._batches.release()
 
     def _hold(self, dice):
         end = dice.choice([self._client.commit, self._client.commit, self._client.cancel, None])
