@@ -78,7 +78,9 @@ class Attempt:
             bound = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_ASK - self._work))
             plan = plan_for(self.ranking.shape, layout)
             multipliers = self.ranking.strategy.multipliers
-            preference = Preference(plan, self.snapshot.capacities(row), multipliers)
+            fragments = self.ranking.fragments
+            losses = fragments.by_slot(row) if fragments and instances == 1 else {}
+            preference = Preference(plan, self.snapshot.capacities(row), multipliers, losses)
             search = Search(plan, free, instances, preference, bound)
             try:
                 if placements := search.run(self.snapshot.hosts[row].name):

@@ -9,7 +9,7 @@ from reserver.scheduler.shape import Shape
 from reserver.scheduler.snapshot import Column, Snapshot
 
 # Added to any host's start and clipped, this gives the snapshot's empty slot 0.
-_NO_SLOT = -(2**31)
+NO_SLOT = -(2**31)
 _CELLS_AT_ONCE = 2**16
 MOST_DEVICE_CLASSES = 8
 
@@ -52,7 +52,7 @@ class SlotTable:
             for layout in layouts
         ]
         width = max(old_width, *(len(slots) for each in found for slots in each))
-        table = np.full((demands, width, known + len(layouts)), _NO_SLOT, np.int32)
+        table = np.full((demands, width, known + len(layouts)), NO_SLOT, np.int32)
         table[:, :old_width, :known] = self.slots
         for number, each in enumerate(found, known):
             for demand, slots in enumerate(each):

@@ -7,6 +7,8 @@ from reserver.model.request import Request
 from reserver.scheduler.affinity import try_other_domains
 from reserver.scheduler.ask import Ask, Placement, Refusal
 from reserver.scheduler.attempt import Attempt
+from reserver.scheduler.demand import Demand
+from reserver.scheduler.outlook import Outlook
 from reserver.scheduler.ranking import OUT, Ranking
 from reserver.scheduler.refusal import EMPTY_FLEET, refuse
 from reserver.scheduler.shape import Shape, shape_key
@@ -29,18 +31,25 @@ class Scheduler:
         self.snapshot = snapshot
         self._strategy = Strategy(strategy, filters, weighers)
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
+        self._demand = Demand() if self._strategy.multipliers["fragments"] else None
+        self._outlook: Outlook | None = None
 
     def place(self, ask: Ask) -> list[Placement] | Refusal:
-        """Placements are already charged to the snapshot. A refusal leaves it unchanged."""
+        """Placements are already charged to the snapshot. A refusal leaves it unchanged.
+
+        Only this method teaches the scheduler what to expect.
+        """
         if not self.snapshot:
             return EMPTY_FLEET
         attempt = self.attempt(ask)
         if len(attempt.placed) >= ask.least:
+            self._learn(attempt, refused=False)
             return attempt.placed
         try:
             return refuse(attempt)
         finally:
             attempt.take_back()
+            self._learn(attempt, refused=True)
 
     def fit(self, ask: Ask) -> list[Placement] | None:
         """As `place`, without the cost of putting a refusal into words."""
@@ -72,12 +81,23 @@ class Scheduler:
             raise
         return attempt
 
+    def _learn(self, attempt: Attempt, refused: bool) -> None:
+        ask, shape, demand = attempt.ask, attempt.ranking.shape, self._demand
+        # A move, or a try after some host has failed, is no new demand.
+        if demand is None or not shape.device_needs or ask.exclude or ask.within:
+            return
+        demand.count(ask.request, shape, refused)
+        if demand.review(len(self.snapshot)):
+            self._outlook = Outlook(self.snapshot, demand.mix)
+
     def _ranking(self, request: Request) -> Ranking:
         key, rankings = shape_key(request), self._rankings
         if (ranking := rankings.get(key)) is not None:
             rankings.move_to_end(key)
+            if ranking.outlook is not self._outlook:
+                ranking.follow(self._outlook)
             return ranking
-        ranking = Ranking(self.snapshot, Shape(request), self._strategy)
+        ranking = Ranking(self.snapshot, Shape(request), self._strategy, self._outlook)
         ranking.refresh()
         size = ranking.nbytes + sum(each.nbytes for each in rankings.values())
         while rankings and (size > _MOST_RANKING_BYTES or len(rankings) >= _MOST_RANKINGS):

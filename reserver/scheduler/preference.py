@@ -14,7 +14,7 @@ from reserver.scheduler.plan import Plan, Step
 _TIE_BREAK = 1e-3
 
 # Sorts best first. The last entry is the provider.
-Ranked = list[tuple[float, float, int]]
+Ranked = list[tuple[float, float, float, int]]
 
 
 class _Local(NamedTuple):
@@ -28,7 +28,15 @@ class _Local(NamedTuple):
 class Preference:
     """For one search on one host."""
 
-    def __init__(self, plan: Plan, capacity: list[int], multipliers: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: list[int],
+        multipliers: Mapping[str, float],
+        losses: Mapping[int, float] = {},
+    ) -> None:
+        """`losses` is from `fragments`, by slot. It outranks the other weighers of devices."""
+        self._losses = losses
         self._plan = plan
         self._capacity = capacity
         self._multipliers = multipliers
@@ -65,22 +73,26 @@ class Preference:
             for slot, amount in takes:
                 if amount > free[slot] or amount > allowed[slot]:
                     return []
-            return [(0, 0, provider)]
+            return [(0, 0, 0, provider)]
         device = step.sort == "device"
         multiplier = self._multipliers["even_devices" if device else "spare"]
         follows, capacity, homes = self._follows(step), self._capacity, self._homes
+        losses = self._losses
         ranked: Ranked = []
         for provider, takes in step.options.items():
-            left = 0.0
+            left = loss = 0.0
             for slot, amount in takes:
                 if amount > free[slot] or amount > allowed[slot]:
                     break
+                if losses and device:
+                    loss += losses.get(slot, 0)
                 left += (free[slot] - amount) / capacity[slot]
             else:
                 weight = multiplier * left / (len(takes) or 1)
                 if device:
                     weight += self._memory[homes[provider]]
-                ranked.append((self._places[homes[provider]] if follows else 0, -weight, provider))
+                place = self._places[homes[provider]] if follows else 0
+                ranked.append((place, loss, -weight, provider))
         ranked.sort()
         return ranked
 

@@ -4,16 +4,21 @@ import numpy as np
 
 from reserver.scheduler.candidates import Candidates
 from reserver.scheduler.filters import FILTERS
+from reserver.scheduler.fragments import Fragments
 from reserver.scheduler.hosts import Hosts, SlotTable
+from reserver.scheduler.outlook import Outlook
 from reserver.scheduler.shape import Shape
 from reserver.scheduler.snapshot import Column, Snapshot
 from reserver.scheduler.strategy import Strategy
-from reserver.scheduler.weighers import BUILT_IN
+from reserver.scheduler.weighers import BUILT_IN, idle, spare
 
 # One float says all about a host. From 1 to 3 it may fit, and from -3 to -1 it may fit but is
 # avoided. `OUT - n` means that it was ruled out for reason number n.
 OUT = -4.0
 _BLOCK = 256
+# On a host that `fragments` weighs, these only break its ties.
+_YIELDING = (spare, idle)
+_TIE_BREAK = 2e-4
 
 
 class Scores:
@@ -45,23 +50,35 @@ class Scores:
 
 
 class Ranking:
-    def __init__(self, snapshot: Snapshot, shape: Shape, strategy: Strategy) -> None:
+    def __init__(
+        self, snapshot: Snapshot, shape: Shape, strategy: Strategy, outlook: Outlook | None
+    ) -> None:
         self.snapshot = snapshot
         self.shape = shape
         self.strategy = strategy
         self.table = SlotTable(snapshot, shape)
-        self.scores = Scores(np.zeros(0, np.float32))
         self._reasons = [reason for each in FILTERS for reason in each.reasons(shape)]
         self._outs = OUT - np.arange(len(self._reasons), dtype=np.float32)[:, None]
         self._reasons += [f"ruled out by the filter {each.name!r}" for each in strategy.filters]
         self._reasons.append("with no way to arrange the whole request on its providers")
+        self.follow(outlook)
+
+    def follow(self, outlook: Outlook | None) -> None:
+        """Start again under this outlook."""
+        shape, strategy = self.shape, self.strategy
+        self.outlook = outlook
+        self.fragments = Fragments(outlook, shape) if outlook else None
+        # Tie-breaks need the finer floats.
+        self.scores = Scores(np.zeros(0, np.float64 if outlook else np.float32))
         # Scaled so that the weights add up to no more than 1 either way.
         times = strategy.multipliers
         built_in = [each for each in BUILT_IN.values() if times[each.name] and each.reach(shape)]
         plugins = [each for each in strategy.weighers if times[each.name]]
         scale = sum(abs(times[each.name]) * each.reach(shape) for each in built_in)
         scale += sum(abs(times[each.name]) for each in plugins)
-        self._weighers = [(each.weigh, times[each.name] / scale) for each in built_in]
+        scale += times["fragments"] if outlook else 0
+        self._for_fragments = times["fragments"] / scale if outlook else 0
+        self._weighers = [(x.weigh, times[x.name] / scale, x in _YIELDING) for x in built_in]
         self._plugins = [(each.weigh, times[each.name] / scale) for each in plugins]
         self._version = 0
 
@@ -95,15 +112,29 @@ class Ranking:
     def _score(self, hosts: Hosts) -> Column:
         passes = np.concatenate([each.passes(hosts) for each in FILTERS])
         # The first check that a host fails is the one with the highest code.
-        out = np.maximum.reduce(np.where(passes, -np.inf, self._outs))
+        out: Column = np.maximum.reduce(np.where(passes, -np.inf, self._outs))
         score = np.where(self.snapshot.avoided[hosts.rows], -2.0, 2.0)
-        for weigh, multiplier in self._weighers:
+        fits = out == -np.inf
+        if not np.count_nonzero(fits):
+            return out
+        say = self._add_fragments(hosts, fits, score)
+        for weigh, multiplier, yields in self._weighers:
             if (weights := weigh(hosts)) is not None:
-                score += multiplier * weights
-        score = np.where(out == -np.inf, score, out)
+                score += (multiplier * say if yields else multiplier) * weights
+        score = np.where(fits, score, out)
         if self._plugins or self.strategy.filters:
             self._apply_plugins(hosts.rows, score)
         return score
+
+    def _add_fragments(self, hosts: Hosts, fits: Column, score: Column) -> Column | float:
+        """Returns the say that is left to the weighers that yield to it."""
+        if self.fragments is None:
+            return 1.0
+        weighed = fits & self.fragments.applies(hosts.layouts)
+        if not len(rows := hosts.rows[weighed]):
+            return 1.0
+        score[weighed] += self._for_fragments * self.fragments.weigh(rows)
+        return np.where(weighed, _TIE_BREAK, 1.0)
 
     def _apply_plugins(self, rows: Column, score: Column) -> None:
         """A plug-in sees only the hosts that are still in, and is not called with none."""

@@ -33,6 +33,18 @@ class Need(NamedTuple):
         return terms if self.part is None else f"part {self.part!r} ({times}{terms})"
 
 
+class DeviceNeed(NamedTuple):
+    """One class of device in a need."""
+
+    need: Need
+    resource: str
+    amount: int
+
+    @property
+    def total(self) -> int:
+        return self.amount * self.need.providers
+
+
 def shape_key(request: Request) -> Hashable:
     parts = tuple(
         (name, tuple(part.resources.items()), part.traits, part.count)
@@ -44,6 +56,7 @@ def shape_key(request: Request) -> Hashable:
 
 class Shape:
     def __init__(self, request: Request) -> None:
+        self.key = shape_key(request)
         self.traits = request.traits
         self.same_subtree = request.same_subtree
         self.isolate = request.isolate
@@ -74,6 +87,12 @@ class Shape:
         self.size: Counter[str] = Counter()
         for need in self.needs:
             self.size.update({name: amount * need.providers for name, amount in need.resources})
+        self.device_needs = [
+            DeviceNeed(need, name, amount)
+            for need in self.needs
+            for name, amount in need.resources
+            if sort_of(name) == "device"
+        ]
         # Positions in `sized`.
         sorts = [need.sort for need in self.sized]
         self.cpus = [at for at, sort in enumerate(sorts) if sort == "cpu"]

@@ -9,11 +9,11 @@ from reserver.scheduler.weighers import BUILT_IN
 
 _BOTH = {"idle": 0.1, "numa_memory": 0.5, "near_device": 2, "one_node": 2, "save_devices": 2}
 STRATEGIES: dict[str, dict[str, float]] = {
-    "spread": {"spare": 1, "even_devices": 1, **_BOTH},
-    "pack": {"spare": -1, "even_devices": -1, **_BOTH},
+    "spread": {"spare": 1, "even_devices": 1, "fragments": 0, **_BOTH},
+    "pack": {"spare": -1, "even_devices": -1, "fragments": 1, **_BOTH},
 }
 # These draw things together, and have no opposite.
-_NEVER_NEGATIVE = ("near_device", "one_node")
+_NEVER_NEGATIVE = ("near_device", "one_node", "fragments")
 
 
 class Strategy:

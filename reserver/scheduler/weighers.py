@@ -73,8 +73,8 @@ near_device = Weigher("near_device", _near_device, lambda shape: shape.may_be_fa
 one_node = Weigher("one_node", _one_node, lambda shape: shape.may_be_split)
 even_devices = Weigher("even_devices", reach=lambda shape: 0)
 numa_memory = Weigher("numa_memory", reach=lambda shape: 0)
+# It depends on the requests seen so far, so a ranking applies it itself: see fragments.py.
+fragments = Weigher("fragments", reach=lambda shape: 0)
 
-BUILT_IN = {
-    each.name: each
-    for each in (spare, idle, save_devices, near_device, one_node, even_devices, numa_memory)
-}
+_AMONG_HOSTS = (spare, idle, save_devices, near_device, one_node)
+BUILT_IN = {each.name: each for each in (*_AMONG_HOSTS, even_devices, numa_memory, fragments)}
