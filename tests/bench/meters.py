@@ -41,13 +41,27 @@ def cpu_seconds(daemons=()):
     for daemon in daemons:
         with contextlib.suppress(psutil.NoSuchProcess):
             parts[daemon.name.partition("-")[0]] += sum(psutil.Process(daemon.pid).cpu_times()[:2])
-    for process in psutil.process_iter(["name"]):
-        if part := SERVERS.get(process.info["name"]):
-            with contextlib.suppress(psutil.Error):
-                # With its dead children, so that a backend which ends is still counted.
-                parts[part] += sum(process.cpu_times()[:4])
+    for name, part in SERVERS.items():
+        parts[part] = _server_seconds(name)
     parts["other"] = busy_seconds() - sum(parts.values())
     return parts
+
+
+def _server_seconds(name):
+    """Of the oldest process of that name and its children, the dead ones included."""
+    named = [p for p in psutil.process_iter(["name", "create_time"]) if p.info["name"] == name]
+    if not named:
+        raise RuntimeError(f"no {name} runs on this machine, so its CPU time cannot be counted")
+    server = min(named, key=lambda process: (process.info["create_time"], process.pid))
+    while True:
+        # A child that ends meanwhile would be counted twice or not at all.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = server.children()
+            seconds = sum(sum(each.cpu_times()[:4]) for each in [server, *children])
+            if set(children) == set(server.children()):
+                return seconds
+        if not server.is_running():
+            raise RuntimeError(f"{name} has stopped")
 
 
 def busy_seconds():
