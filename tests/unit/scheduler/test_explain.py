@@ -84,7 +84,8 @@ def test_explain_agrees_with_place_and_what_would_fit_does():
             ask(parts={"gpu": part(1, A100, VGPU=1)}),
             "no GPU has the trait CUSTOM_A100.",
         ),
-        (host("a", VCPU=1), ask(zone="z"), "Host a has room, but is outside zone 'z'."),
+        (host("a", VCPU=1), ask(zone="z"), "No host is in the zone 'z'."),
+        (host("a", VCPU=1), ask(aggregate="g"), "Host a has room, but is outside aggregate 'g'."),
         (host("a", VCPU=3), ask(5), "A count of 3 would fit."),
     ],
 )
