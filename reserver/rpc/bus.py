@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import oslo_messaging as messaging
 from oslo_config import cfg
+from oslo_messaging._drivers import amqpdriver
 from oslo_messaging.rpc.server import RPCServer
 
 from reserver import conf, errors
@@ -22,6 +23,7 @@ EXCHANGE = "openstack"
 VERSION = "1.0"
 
 _CONNECT_SECONDS = 5
+_SHUN_SECONDS = 2
 _RABBIT = "oslo_messaging_rabbit"
 # From this version RabbitMQ refuses the transient queues that oslo.messaging makes by default.
 _QUORUM_ONLY = (4, 3)
@@ -30,6 +32,10 @@ _QUORUM_ONLY = (4, 3)
 # The choice of queues is made in `_connect`, so oslo.messaging's advice about it is only noise.
 logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(
     lambda record: not str(record.msg).startswith("Quorum queues are disabled")
+)
+# Many calls in flight are no sign of a leak here.
+logging.getLogger("oslo_messaging._drivers.amqpdriver").addFilter(
+    lambda record: not str(record.msg).startswith("Number of call queues")
 )
 
 
@@ -113,6 +119,9 @@ class Bus:
 
     def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Any:
         """Start an RPC server, and give it."""
+        # A server drops every reply to a queue that it once found missing, by default for a
+        # minute. After a restart of the broker, that is any caller who reconnects later than it.
+        amqpdriver.ObsoleteReplyQueuesCache.TTL = _SHUN_SECONDS
         target = messaging.Target(EXCHANGE, topic, server=server)
         rpc_server = messaging.get_rpc_server(
             self.transport(), target, [endpoint], server_cls=_Bounded

@@ -1,4 +1,4 @@
-"""A call that may take minutes is repeated once its worker falls silent, and not before."""
+"""Calls whose answer is slow or lost."""
 
 import contextlib
 import threading
@@ -41,3 +41,17 @@ def test_a_slow_call_is_repeated_only_after_silence(monkeypatch, first_is_lost):
             server.stop()
             server.wait()
     assert calls == ["lost"] * first_is_lost + ["answered"]
+
+
+def test_a_caller_whose_reply_queue_was_missing_is_soon_answered_again():
+    with services.virtual_hosts() as (url,), contextlib.closing(Bus(url, ())) as bus:
+        worker = types.SimpleNamespace(show=lambda context: "shown")
+        server = bus.serve(callers.WORKERS, "worker", worker, 4)
+        try:
+            # What a server notes when it is back at a restarted broker before its caller is.
+            missing = server.listener._poll_style_listener._obsolete_reply_queues
+            missing.add(bus.transport()._driver._get_reply_q(), "an earlier call")
+            assert callers.WorkerCaller(bus).call({}, "show", {}) == "shown"
+        finally:
+            server.stop()
+            server.wait()
