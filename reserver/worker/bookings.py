@@ -243,7 +243,7 @@ class Bookings:
         ttl = round((request.queue_for or 0) * 1000) + tools.timing.hold_ms(request.ttl)
         reservation = reservations.new(id, "boot", request, goal, now, ttl)
         reservation.flavored = spec if request.flavor else None
-        reservations.accept(reservation, now, tools.name, tools.timing.lease_ms)
+        reservations.accept(reservation, now, tools.name, tools.lease_ms())
         return Case(reservation)
 
     def _repeat(self, ids: list[str], goal: str) -> None:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from reserver.errors import NotFound
 from reserver.ledger.store import Ledger
 from reserver.model.case import Case
+from reserver.model.change import Change
 from reserver.worker.loop import Loop
 
 T = TypeVar("T")
@@ -15,7 +16,8 @@ class Desk:
     def __init__(self, ledger: Ledger, loop: Loop) -> None:
         self.now = ledger.now
         self._ledger = ledger
-        self.write = loop.batch(ledger.write)
+        self.write_ms = 0  # how long a batch of writes has lately taken
+        self.write = loop.batch(self._write)
         self.reservations = loop.batch(self._reservations)
         self.instances = loop.batch(self._instances)
 
@@ -24,6 +26,13 @@ class Desk:
 
     def open_instance(self, instance_id: str) -> "File":
         return File(self, _found(self.instances(instance_id), instance_id))
+
+    def _write(self, changes: list[Change]) -> list[bool]:
+        began = self._ledger.monotonic()
+        written = self._ledger.write(changes)
+        took = round((self._ledger.monotonic() - began) * 1000)
+        self.write_ms = max(took, self.write_ms * 3 // 4)
+        return written
 
     def _reservations(self, ids: list[str]) -> list[Case | None]:
         return self._ledger.read(lambda reader: _each(ids, reader.cases))

@@ -36,6 +36,11 @@ class Tools:
     courier: Courier
     lanes: Lanes
 
+    def lease_ms(self) -> int:
+        """Longer while writes are slow, or daemons would keep taking each other's work."""
+        usual = self.timing.lease_ms
+        return min(4 * usual, max(usual, 4 * self.desk.write_ms))
+
 
 def step(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Any, P], None]:
     """An outage is no reason to revert: leave, and let the lease lapse."""
@@ -129,7 +134,7 @@ class Lease:
         except Exception:
             self.file.reload()  # the undo must not store half a step
             raise
-        lease = self.tools.timing.lease_ms
+        lease = self.tools.lease_ms()
         # Renewing at every write would also rewrite the index on due_at at every write.
         if reservation.owner and (reservation.due_at or 0) - now <= lease * 3 // 4:
             reservation.due_at = now + lease

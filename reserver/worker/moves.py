@@ -100,7 +100,7 @@ class Moves:
         reservation = reservations.new(id, kind, request, goal, now, tools.timing.hold_ms(ttl))
         reservation.project, reservation.key = instances[0].project, None
         reservation.members = tuple(each.id for each in instances)
-        reservations.accept(reservation, now, tools.name, tools.timing.lease_ms)
+        reservations.accept(reservation, now, tools.name, tools.lease_ms())
         claims = [claim for case in members for claim in case.all_claims()]
         routes = {host: route for case in members for host, route in case.routes.items()}
         case = Case(reservation, instances, claims, routes)

@@ -14,7 +14,7 @@ from flows.engine import Engines
 from reserver.conf import Settings
 from reserver.errors import NotFound, Unavailable
 from reserver.ledger.store import Ledger
-from reserver.model import limits, reservations
+from reserver.model import ids, limits, reservations
 from reserver.model.case import Case
 from reserver.model.states import ENDED
 from reserver.worker import waiting
@@ -34,7 +34,9 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SWEEP_BATCH = 500
+# A sweep looks at many, and takes few: otherwise every daemon would fight over the same rows.
+_SWEEP_SIGHT, _SWEEP_BATCH = 1000, 100
+_BACKLOG_SECONDS = 0.05
 
 
 class Runner:
@@ -111,7 +113,7 @@ class Runner:
         def take(case: Case, now: int) -> bool:
             if wanted := should(case, now):
                 tools = self.tools
-                reservations.take(case.reservation, now, tools.name, tools.timing.lease_ms)
+                reservations.take(case.reservation, now, tools.name, tools.lease_ms())
             return wanted
 
         if not file.edit(take):
@@ -123,14 +125,14 @@ class Runner:
     def sweep(self) -> list[Signal]:
         """Start on what is due: lapsed leases, expired holds and unanswered orders."""
         now = self.ledger.now()
-        limit = _SWEEP_BATCH + len(self._sweeping)
+        limit = _SWEEP_SIGHT + len(self._sweeping)
         lapsed, unanswered = self.ledger.read(
             lambda r: (r.due_reservations(now, limit), r.due_instances(now, limit))
         )
-        work: list[tuple[str, Callable[[str], None]]]
-        work = [(id, self._resume) for id in lapsed if id not in self.jobs]
-        work += [(id, self.tools.courier.resend) for id in unanswered]
-        return [self._once(id, job) for id, job in work if id not in self._sweeping]
+        resend = self.tools.courier.resend
+        return [self._once(id, self._resume) for id in self._share(lapsed)] + [
+            self._once(id, resend) for id in self._share(unanswered)
+        ]
 
     def settle(self) -> None:
         """One pass of cleanup: start on all that is due, and wait for it."""
@@ -152,7 +154,13 @@ class Runner:
                 LOG.warning("cannot sweep: %s", error, exc_info=not isinstance(error, Unavailable))
                 started = []
             backlog = len(started) >= _SWEEP_BATCH
-            self.loop.wait(started[0] if backlog else self.stopping, seconds)
+            self.loop.wait(self.stopping, min(seconds, _BACKLOG_SECONDS) if backlog else seconds)
+
+    def _share(self, due: list[str]) -> list[str]:
+        free = [id for id in due if id not in self.jobs and id not in self._sweeping]
+        if len(free) > _SWEEP_BATCH:
+            free.sort(key=lambda id: ids.derived(self.tools.name, id))
+        return free[:_SWEEP_BATCH]
 
     def _remember(self, job: Job) -> None:
         case, reservation = job.file.case, job.reservation

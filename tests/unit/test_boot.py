@@ -268,3 +268,18 @@ def test_a_late_answer_to_an_older_order_frees_nothing(make_world):
     world.mute.clear()  # the answer to the start arrives; the drop has not
     world.run(1)
     assert (world.used(), world.guests("a")) == ({"a": 1}, ["running"])
+
+
+def test_daemons_that_find_a_large_backlog_at_once_take_different_parts_of_it(make_world):
+    world = make_world(flat(300))
+    world.at_once([vcpu(ttl=5)] * 300, goal="reserved")
+    world.workers[0].kill()
+    world.ms += 6000
+    daemons = [world.add_worker(sweep_every=None) for _ in range(2)]
+    for each in daemons:
+        each.runner.sweep()
+    one, other = (each.runner._sweeping for each in daemons)
+    assert len(one & other) < len(one) * 0.6
+    world.until(daemons[0].begin(lambda _: daemons[0].runner.settle()).done)
+    world.run()
+    assert world.used() == {"a": 0}
