@@ -43,7 +43,7 @@ class Audit(Command):
         screen.table(
             [Column("kind"), Column("subject"), Column("detail", "prose")],
             [
-                (each.kind, each.subject, "fixed: " * each.fixed + each.detail)
+                (each.kind, each.subject, each.detail + "; now mended" * each.fixed)
                 for each in result.findings
             ],
         )
@@ -102,4 +102,5 @@ class Restored(Command):
         screen.say(
             f"{result.claims:,} claims on {result.hosts:,} hosts wait for their hosts' word."
         )
-        screen.say("Start the daemons, then run: reserver audit")
+        first = "Start the daemons, then run" if self.settings.transport_url else "Now run"
+        screen.say(f"{first}: reserver audit")

@@ -144,9 +144,12 @@ class Evacuate(_Moving):
         if args.ttl is not None and not args.hold:
             raise BadInput("--ttl: goes only with --hold")
         hosts = list(dict.fromkeys([*args.hosts, *self._hosts_in(args.rack)]))
-        return self.carry_out(
+        status = self.carry_out(
             lambda **how: self.client.evacuate(hosts, hold=args.hold, ttl=args.ttl, **how)
         )
+        if not args.plan:
+            note("The hosts stay disabled until: reserver host enable HOST")
+        return status
 
     def _hosts_in(self, racks: list[str]) -> list[str]:
         fleet = self.client.host_list() if racks else []

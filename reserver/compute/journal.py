@@ -73,6 +73,10 @@ class Journal:
             return Account(host)
         return Account(host, row[0], bool(row[1]), _decode(row[2]), row[3])
 
+    def hosts(self) -> list[str]:
+        with self.transaction():
+            return [host for (host,) in self._db.execute("SELECT host FROM hosts")]
+
     def save(self, accounts: Iterable[Account]) -> None:
         self._db.executemany(
             "INSERT OR REPLACE INTO hosts VALUES (?, ?, ?, ?, ?)",

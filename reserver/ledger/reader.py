@@ -138,8 +138,8 @@ class Reader:
         orphaned = ~sa.exists().where(_i.id == _c.instance_id)
         return codec.decode(ClaimRecord, self._connection.execute(_LIVE_CLAIMS.where(orphaned)))
 
-    def hosts_of(self, agent: str) -> list[str]:
-        return self._ids(sa.select(_h.id).where(_h.agent == agent))
+    def hosts_with_due_claims(self) -> list[str]:
+        return self._ids(sa.select(_c.host).where(_c.due_at.is_not(None)).distinct())
 
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""

@@ -49,8 +49,8 @@ class Embedded:
             if self._served_elsewhere():
                 return api.call(self._onlooker, context, method, arguments)
             self._catch_up()
-        if method == "audit" and (hosts := self._ledger.read(lambda r: r.hosts_of(self._agent))):
-            self._link.report(hosts)  # no agent runs between commands to do it
+        if method == "audit":
+            self._link.report_all()  # no agent runs between commands to do it
         result = api.call(self._service.api, context, method, arguments)
         if method in ("host_fence", "host_unfence"):
             self._link.report([arguments["name"]])
@@ -76,8 +76,8 @@ class Embedded:
 
     def close(self) -> None:
         self._service.close(_GRACE_SECONDS)
-        if "_link" in vars(self):
-            self._link.close()
+        if link := vars(self).pop("_link", None):
+            link.close()
 
     @functools.cached_property
     def _link(self) -> "LocalLink":

@@ -33,11 +33,18 @@ class LocalLink:
 
             driver = LibvirtDriver(settings)
             self._books[settings.host] = driver.discover(settings.host)
-        self._agent = Agent(name, self._books, Journal(folder), driver, Reports(ledger))
+        self._journal = Journal(folder)
+        self._agent = Agent(name, self._books, self._journal, driver, Reports(ledger))
 
     def report(self, hosts: Collection[str]) -> None:
         self._open_books(hosts)
         self._agent.report(hosts)
+
+    def report_all(self) -> None:
+        """Every host that it has served, or that the ledger waits for. The rest hold nothing."""
+        waited_for = self._ledger.read(lambda reader: reader.hosts_with_due_claims())
+        if hosts := sorted({*self._journal.hosts(), *waited_for}):
+            self.report(hosts)
 
     def report_if_due(self) -> None:
         if (now := self._ledger.monotonic()) - self._reported_at >= self._interval:

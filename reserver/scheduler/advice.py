@@ -92,6 +92,8 @@ class Adviser:
             if study.obstacle is None:
                 reasons = [STATUSES[snapshot.status[row]]] if down[row] else []
                 reasons += [each.reason for each in constraints if not each.passes[row]]
+                if any(each.startswith("excluded") for each in reasons):
+                    continue  # the asker ruled it out, so it is no advice
                 return snapshot.hosts[row].name, " and ".join(reasons)
         return None
 

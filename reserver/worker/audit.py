@@ -117,7 +117,7 @@ def _counters(counters: Counters, sums: Change) -> Iterator[Found]:
             mend.unguarded = ("",)
             if scope.startswith(charges.HOST):
                 mend.passage(HostRecord, scope.removeprefix(charges.HOST))
-            detail = f"counts {counter.used}, but its charges sum to {charged}"
+            detail = f"counted {counter.used}, where its charges sum to {charged}"
             yield Finding("counter-drift", charges.label(*key), detail), mend
         if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
             detail = f"{charged} are in use, and the ceiling is {counter.ceiling}"

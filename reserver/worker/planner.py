@@ -84,8 +84,8 @@ def _place(wish: Wish, round: Round) -> list[Placement] | No:
             return placed
         round.undo(mark)
         if rule and affine and staying:
-            others = sum(staying.values())
-            hint = f" To leave its {rule.domain}, move it with the group's {others} other members."
+            everyone = f"all {sum(staying.values()) + len(wish.movers)} members of {rule.name!r}"
+            hint = f" To leave its {rule.domain}, move {everyone} in one command."
             return No(found.cause, found.reason + hint)
         if not (rule and affine and placed):
             return found

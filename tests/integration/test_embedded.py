@@ -47,3 +47,10 @@ def test_threads_share_one_client(cloud):
     assert collections.Counter(each.cause for each in results) == {None: 4, "no-capacity": 16}
     assert guests(cloud) == FULL
     assert client.audit().findings == ()
+
+
+def test_a_client_may_be_closed_twice():
+    with Client.from_config() as client:
+        client.fleet_import({"hosts": [{"name": "a", "inventory": {"VCPU": 1}}]})
+        assert client.boot({"resources": {"VCPU": 1}}).state == "committed"
+        client.close()

@@ -121,7 +121,7 @@ def test_an_affinity_group_moves_as_one_and_holds_two_pins_meanwhile(make_world,
     world = make_world(flat(9, 4, 3, 5), strategy=strategy)
     for name, size in [("big", 3), ("small", 2)]:
         world.client.boot(vcpu(size, name=name, host="a", group=TOGETHER))
-    assert "1 other members" in world.client.instance_move("big").failed[0].reason
+    assert "move all 2 members" in world.client.instance_move("big").failed[0].reason
 
     (id,) = world.client.evacuate("a", hold=True).reservations
     assert "is being moved" in world.client.boot(vcpu(group=TOGETHER)).reason

@@ -46,6 +46,6 @@ def test_only_fix_mends_drift(cli, ledger):
     before = cli.json("host show node-01")["used"]
     ledger.execute("UPDATE counters SET used = 1 WHERE scope = 'host:node-01' AND used > 0")
     assert findings(cli) == findings(cli) == [("counter-drift", False)]
-    assert "fixed: counts 1" in cli("audit --fix").out
+    assert "now mended" in cli("audit --fix").out
     assert findings(cli, status=0) == []
     assert cli.json("host show node-01")["used"] == before
