@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import getpass
 import os
+import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
@@ -23,6 +25,7 @@ from reserver.model.views import (
     Imported,
     Instance,
     Moves,
+    Overview,
     Quota,
     Replayed,
     Reservation,
@@ -39,6 +42,7 @@ __all__ = [
     "Imported",
     "Instance",
     "Moves",
+    "Overview",
     "Quota",
     "Replayed",
     "Reservation",
@@ -64,6 +68,8 @@ class Client:
     def __init__(self, transport: Any, context: Any = None) -> None:
         self._channel = channels.over(transport)
         self._context = context.to_dict() if hasattr(context, "to_dict") else dict(context or {})
+        # For the history, where the context names no user. It grants nothing.
+        self._context["operator"] = f"{_user()}@{socket.gethostname()}"
 
     @classmethod
     def from_config(cls, *files: str | os.PathLike[str], context: Any = None) -> Self:
@@ -95,13 +101,17 @@ class Client:
         """Confirm if that is still to do, then start the guests. Too late gives it reverted."""
         return self._drive("commit", wait, id=id, project=project)
 
-    def cancel(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+    def cancel(
+        self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
+    ) -> Reservation:
         """Give the hold up. If the commit came first, the result is still committed."""
-        return self._drive("cancel", wait, id=id, project=project)
+        return self._drive("cancel", wait, id=id, project=project, reason=reason)
 
-    def retry(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
+    def retry(
+        self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
+    ) -> Reservation:
         """Take the next automatic step now."""
-        return self._call(Reservation, "retry", id=id, wait=wait, project=project)
+        return self._call(Reservation, "retry", id=id, wait=wait, project=project, reason=reason)
 
     def extend(self, id: str, ttl: float, *, project: str | None = None) -> Reservation:
         """Move the deadline to `ttl` seconds from now. One that has ended is given unchanged."""
@@ -114,14 +124,22 @@ class Client:
         self,
         *,
         stuck: bool = False,
+        unsettled: bool = False,
         state: str | None = None,
         host: str | None = None,
         cell: str | None = None,
         project: str | None = None,
     ) -> builtins.list[Reservation]:
-        """Reservations, oldest first, ended ones included."""
+        """Reservations, oldest first. `unsettled`: only those that still wait for something."""
         return self._pages(
-            Reservation, "list", stuck=stuck, state=state, host=host, cell=cell, project=project
+            Reservation,
+            "list",
+            stuck=stuck,
+            unsettled=unsettled,
+            state=state,
+            host=host,
+            cell=cell,
+            project=project,
         )
 
     def boot_many(self, requests: Iterable[Mapping[str, Any]]) -> builtins.list[Reservation]:
@@ -275,12 +293,17 @@ class Client:
     def flavor_show(self, name: str) -> Flavor:
         return self._call(Flavor, "flavor_show", name=name)
 
+    def overview(self) -> Overview:
+        """Counts by state, capacity by cell, what is stuck or silent, and the daemons."""
+        return self._call(Overview, "overview")
+
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` mends what is safe to mend, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
 
     def _call(self, kind: type[T], method: str, **arguments: Any) -> T:
-        return msgspec.convert(self._channel.call(self._context, method, arguments), kind)
+        context = {"request_id": f"req-{uuid.uuid4()}"} | self._context
+        return msgspec.convert(self._channel.call(context, method, arguments), kind)
 
     def _drive(self, method: str, wait: bool, **arguments: Any) -> Reservation:
         hold = _HOLD_SECONDS if wait else 0
@@ -347,6 +370,13 @@ class Client:
 def _token() -> str:
     """Names one call, so that sending it again after a timeout doubles nothing."""
     return uuid.uuid4().hex
+
+
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
 
 
 def _several(names: str | Iterable[str]) -> list[str]:

@@ -73,6 +73,19 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "Seconds that a reservation, and so its key, is kept after its last claim is dropped.",
         ),
     ],
+    "notifications": [
+        cfg.BoolOpt(
+            "enabled",
+            default=False,
+            help="Store a notification with each change of a reservation's or instance's state, "
+            "and send it on the default bus. Set it alike on every worker and cleanup daemon.",
+        ),
+        cfg.StrOpt("topic", default="versioned_notifications", help="The notifications' topic."),
+    ],
+    "metrics": [
+        cfg.PortOpt("port", help="Serve Prometheus metrics on this port. Off unless set."),
+        cfg.StrOpt("address", default="127.0.0.1", help="The address to serve metrics on."),
+    ],
     "scheduler": [
         cfg.StrOpt(
             "driver",
@@ -156,6 +169,10 @@ class Settings:
     per_host: int
     archive_after: float
     interval: float
+    notifications_enabled: bool
+    notifications_topic: str
+    metrics_port: int | None
+    metrics_address: str
     scheduler_driver: str
     strategy: str
     filters: Sequence[str]
@@ -224,7 +241,8 @@ def defaults(**overrides: Any) -> Settings:
 def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
     for group, options in _OPTIONS.items():
         for option in options:
-            yield f"{group}_driver" if option.dest == "driver" else option.dest, group, option
+            vague = option.dest == "driver" or group in ("notifications", "metrics")
+            yield f"{group}_{option.dest}" if vague else option.dest, group, option
 
 
 def _refuse_misspellings(conf: cfg.ConfigOpts) -> None:

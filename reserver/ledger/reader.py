@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from reserver.ledger import codec, schema
+from reserver.model import charges
 from reserver.model.case import Case
 from reserver.model.records import (
     AgentRecord,
@@ -16,6 +17,7 @@ from reserver.model.records import (
     Counters,
     HostRecord,
     InstanceRecord,
+    NoticeRecord,
     Record,
     ReservationRecord,
     Route,
@@ -140,6 +142,34 @@ class Reader:
 
     def hosts_with_due_claims(self) -> list[str]:
         return self._ids(sa.select(_c.host).where(_c.due_at.is_not(None)).distinct())
+
+    def due_notices(self, now: int, limit: int) -> list[NoticeRecord]:
+        c = schema.notices.c
+        query = _ALL[NoticeRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
+        return codec.decode(NoticeRecord, self._connection.execute(query))
+
+    def count_notices(self) -> int:
+        query = sa.select(sa.func.count()).select_from(schema.notices)
+        return int(self._connection.execute(query).scalar_one())
+
+    def count_states(self, ended_since: int | None = None) -> dict[str, int]:
+        query = sa.select(_r.state, sa.func.count()).group_by(_r.state)
+        if ended_since is not None:
+            query = query.where(_r.quiet_since >= ended_since, _r.since >= ended_since)
+        return {state: count for state, count in self._connection.execute(query)}  # noqa: C416
+
+    def host_conditions(self) -> Iterable[Any]:
+        """Rows of name, cell, agent, fenced and disabled."""
+        return self._connection.execute(sa.select(_h.id, _h.cell, _h.agent, _h.fenced, _h.disabled))
+
+    def use_by_cell(self) -> list[tuple[str | None, str, int, int]]:
+        """Rows of cell, counter name, use and ceiling."""
+        c = schema.counters.c
+        query = sa.select(_h.cell, c.name, sa.func.sum(c.used), sa.func.sum(c.ceiling))
+        query = query.where(c.scope == sa.literal(charges.HOST) + _h.id).group_by(_h.cell, c.name)
+        return [
+            (cell, name, int(a), int(b)) for cell, name, a, b in self._connection.execute(query)
+        ]
 
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""

@@ -29,6 +29,7 @@ reservations = sa.Table(
     _needs("project", _NAME),
     sa.Column("key", _NAME),
     _needs("kind", _WORD),
+    sa.Column("request_id", _NAME),
     _needs("request", _JSON),
     sa.Column("flavored", _JSON),
     _needs("goal", _WORD),
@@ -94,6 +95,7 @@ claims = sa.Table(
     sa.Column("source", sa.Integer),
     _needs("returned", sa.Boolean),
     _needs("unheard", sa.Boolean),
+    _needs("imported", sa.Boolean),
     sa.Column("doubt", _WORD),
     _needs("keep", sa.Boolean),
     _needs("started", sa.Boolean),
@@ -155,6 +157,26 @@ archive = sa.Table(
     _needs("document", _JSON),
 )
 
+notices = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("serial", sa.BigInteger),
+    _needs("event", _WORD),
+    _needs("payload", _JSON),
+    _needs("due_at", sa.BigInteger),
+    _needs("rev", sa.BigInteger),
+    sa.Index("notices_serial", "serial"),
+)
+
+daemons = sa.Table(
+    "daemons",
+    metadata,
+    sa.Column("id", sa.String(255), primary_key=True),
+    _needs("role", _WORD),
+    _needs("seen_at", sa.BigInteger),
+)
+
 agents = sa.Table(
     "agents",
     metadata,
@@ -181,6 +203,8 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.GroupRecord: groups,
     records.FlavorRecord: flavors,
     records.ArchiveRecord: archive,
+    records.NoticeRecord: notices,
+    records.DaemonRecord: daemons,
     records.AgentRecord: agents,
 }
 

@@ -1,6 +1,7 @@
 """The ledger, as the rest of Reserver uses it: read at one moment, write guarded changes."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -12,6 +13,7 @@ from reserver.ledger import migrate
 from reserver.ledger.database import Database
 from reserver.ledger.reader import Reader
 from reserver.model.change import Change
+from reserver.model.news import News
 from reserver.model.records import AgentRecord
 
 if TYPE_CHECKING:
@@ -29,6 +31,9 @@ class Ledger:
     def __init__(self, database: Database, monotonic: Callable[[], float] = time.monotonic) -> None:
         self.database = database
         self.monotonic = monotonic
+        self.notifies = False  # store a notification with each change of state
+        # Each is told, on the writer's thread, the news of every change that has been committed.
+        self.watchers: list[Callable[[News], None]] = []
         self._checked = False
         self._synced: tuple[float, int] | None = None
 
@@ -59,7 +64,14 @@ class Ledger:
         from reserver.ledger.commit import commit
 
         self._check()
-        return commit(self.database, self._statements, changes)
+        for change in changes if self.notifies else ():
+            change.inserts += [each.notice(self.now()) for each in change.news]
+        written = commit(self.database, self._statements, changes)
+        for watcher in self.watchers:
+            for change in itertools.compress(changes, written):
+                for news in change.news:
+                    watcher(news)
+        return written
 
     def decide(self, decision: Callable[[Reader], tuple[Change, T]]) -> T:
         """Read, decide and write; and again, for as long as another writer comes between."""

@@ -1,9 +1,11 @@
 """A working copy of some of the ledger's records, which knows what has changed in it."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from reserver.model import charges
 from reserver.model.change import Change
+from reserver.model.news import News
 from reserver.model.records import (
     ClaimRecord,
     HostRecord,
@@ -86,12 +88,16 @@ class Case:
             if changed or instance != stored.get(id):
                 self._recharge(instance, change)
                 instance.rev += 1
+                was = stored.get(id)
                 for record in (instance, *changed):
                     self._write(record, change)
+                self._tell(was, instance, change)
         reservation = self._reservation
         if reservation and ((fenced and change) or reservation != stored.get(reservation.id)):
             reservation.rev += 1
+            was = stored.get(reservation.id)
             self._write(reservation, change)
+            self._tell(was, reservation, change)
         return change
 
     def recount(self) -> Change:
@@ -99,8 +105,14 @@ class Case:
         for instance in self.instances.values():
             self._stored[instance.id] = Record(id=instance.id)
         change = self.change()
-        change.unguarded = ("",)
+        change.unguarded, change.news = ("",), []
         return change
+
+    def _tell(self, was: Any, record: ReservationRecord | InstanceRecord, change: Change) -> None:
+        old_state = getattr(was, "state", None)
+        if old_state != record.state:
+            live = (c for c in self.claims.get(record.id, ()) if c.state not in GIVEN_UP)
+            change.news.append(News(record.__copy__(), old_state, next(live, None)))
 
     def _write(self, record: Record, change: Change) -> None:
         (change.updates if record.id in self._stored else change.inserts).append(record)

@@ -3,6 +3,7 @@
 import msgspec
 
 from reserver.model import ids
+from reserver.model.news import News
 from reserver.model.records import Charges, Gate, Record
 
 CounterKey = tuple[str, str]  # scope and name
@@ -37,6 +38,7 @@ class Change(msgspec.Struct):
     ceilings: dict[CounterKey, int] = {}
     expected: dict[CounterKey, int] = {}  # what these counters must show beforehand
     spent: list[CounterKey] = []  # counters to delete, unless in use
+    news: list[News] = []
     # Prefixes of the scopes whose counters this change may raise past their ceilings.
     unguarded: tuple[str, ...] = ()
 

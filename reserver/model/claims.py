@@ -61,6 +61,8 @@ def drop(claim: ClaimRecord, now: int, *, erase: bool, error: str | None = None)
     if claim.state not in GIVEN_UP:
         move(claim, "drop", now)
         claim.erase, claim.error = erase, error or claim.error
+        if claim.imported:
+            move(claim, "answer", now)  # its own scheduler speaks to its host
 
 
 def release(case: Case, instance: InstanceRecord, now: int) -> None:

@@ -10,7 +10,11 @@ AVOID_WINDOW_MS = 10 * 60 * 1000
 
 def barred(host: HostRecord) -> str | None:
     """The status that an operator gave it, if any."""
-    return "fenced" if host.fenced else "disabled" if host.disabled else None
+    return status(host.fenced, host.disabled, False) if host.fenced or host.disabled else None
+
+
+def status(fenced: bool, disabled: bool, unheard: bool) -> str:
+    return "fenced" if fenced else "disabled" if disabled else "silent" if unheard else "up"
 
 
 def silent(agent: AgentRecord | None, now: int, down_ms: int | None) -> bool:

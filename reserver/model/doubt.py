@@ -29,7 +29,7 @@ def any_in(claims: list[ClaimRecord]) -> bool:
 
 
 def cast(claim: ClaimRecord) -> None:
-    if claim.state != "dropped" or claim.unheard:
+    if (claim.state != "dropped" or claim.unheard) and not claim.imported:
         claim.doubt, claim.due_at = UNREPORTED, NEVER
 
 

@@ -37,6 +37,7 @@ class ReservationRecord(Record, kw_only=True):
     project: str
     key: str | None
     kind: str
+    request_id: str | None = None  # from the context of the call that made it
     request: Request  # as it was sent
     flavored: Request | None = None  # with its flavor applied, if it names one
     goal: str
@@ -108,6 +109,7 @@ class ClaimRecord(Record, kw_only=True):
     source: int | None = None  # the number of the claim that a move leaves for this one
     returned: bool = False  # a move came back to it, so its start is repeated until it works
     unheard: bool = False  # dropped on a fence's word: its host has still to be told
+    imported: bool = False  # another scheduler's: counted, and never the subject of an order
     doubt: str | None = None  # see model.doubt
     keep: bool = False  # it was in doubt, so another guest may have its disk: never erase that
     started: bool = False  # its reservation was committed
@@ -176,6 +178,23 @@ class ArchiveRecord(Record, kw_only=True):
     project: str
     at: int
     document: dict[str, Any]
+
+
+class NoticeRecord(Record, kw_only=True):
+    """A notification that is still to be sent. Its id is the message's."""
+
+    serial: int
+    event: str
+    payload: dict[str, Any]
+    due_at: int = 0  # later while a daemon is sending it
+    rev: int = 1
+
+
+class DaemonRecord(Record, kw_only=True):
+    """The heartbeat of a worker or cleanup daemon. Only people read it."""
+
+    role: str
+    seen_at: int
 
 
 class AgentRecord(Record, kw_only=True):

@@ -105,6 +105,7 @@ class Imported(View, frozen=True):
     unchanged: int
     dry_run: bool
     warnings: tuple[str, ...] = ()
+    instances: int = 0  # imported ones that were added, changed or released
 
 
 class Replayed(View, frozen=True):
@@ -172,6 +173,32 @@ class Quota(View, frozen=True):
 class Flavor(View, frozen=True):
     name: str
     request: dict[str, Any]  # the fields that it gives a request
+
+
+class Cell(View, frozen=True):
+    name: str | None
+    hosts: dict[str, int]  # by status
+    used: Resources
+    capacity: Resources
+
+
+class Daemon(View, frozen=True):
+    name: str
+    role: str  # worker or cleanup
+    seen_at: str
+    alive: bool
+
+
+class Overview(View, frozen=True):
+    at: str
+    reservations: dict[str, int]  # by state
+    last_minute: dict[str, int]  # those that ended in it, by state
+    stuck: int  # counted up to 1,000
+    oldest_stuck: tuple[Reservation, ...]  # at most 50
+    cells: tuple[Cell, ...]
+    silent_hosts: tuple[str, ...]  # at most 50; `cells` counts them all
+    daemons: tuple[Daemon, ...]
+    unsent_notifications: int
 
 
 class Restored(View, frozen=True):

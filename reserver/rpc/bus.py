@@ -1,6 +1,7 @@
 """One message bus, through oslo.messaging. No call to it blocks for longer than its timeout."""
 
 import contextlib
+import functools
 import logging
 import re
 import threading
@@ -116,6 +117,15 @@ class Bus:
             raise Unanswered(f"no {callee} answered on {self.name} within {waited:g} s") from None
         except Exception as error:
             raise Unavailable(f"cannot use {self.name}: {self._problem(error)}") from None
+
+    def notify(self, topic: str, message: dict[str, Any]) -> None:
+        """As oslo.messaging's Notifier would, but raising where that only logs a lost message."""
+        target, transport = messaging.Target(EXCHANGE, f"{topic}.info"), self.transport()
+        send = functools.partial(transport._send_notification, target, {}, message, 2.0, retry=1)
+        try:
+            _in_background(send).result(_CONNECT_SECONDS * 2)
+        except Exception as error:
+            raise Unavailable(f"cannot notify on {self.name}: {self._problem(error)}") from None
 
     def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Any:
         """Start an RPC server, and give it."""

@@ -36,7 +36,7 @@ def over(transport: Any) -> Channel:
 class _Remote:
     """An operator with the database's address can still look while the bus or workers are down."""
 
-    _LOOKS = frozenset({"list", "show", "audit", "instance_list", "instance_show"})
+    _LOOKS = frozenset({"list", "overview", "show", "audit", "instance_list", "instance_show"})
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -1,6 +1,7 @@
 """The life of each daemon: wait for what it needs, serve until told to stop, and stop cleanly."""
 
 import contextlib
+import datetime
 import functools
 import logging
 import threading
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.model.host import Host
+from reserver.model.records import NoticeRecord
 from reserver.rpc import callers, endpoints
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3
+_NOTIFY_SECONDS = 0.2
 _API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
 
 
@@ -40,7 +43,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
         for bus in buses.all.values():
             servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
         servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
-        stop.wait()
+        _do_chores("worker", service, main, settings, stop)
     service.stop_waiting()
     servers.stop()
     service.close(_GRACE_SECONDS)
@@ -49,13 +52,12 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
 
 def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
-    buses.of(None)
+    main = buses.of(None)
     service = _service("cleanup", settings, buses, settings.interval)
     if _patiently(service.ledger.now, stop):
         service.start()
         LOG.info("%s is ready", service.name)
-        while not stop.wait(settings.interval):
-            _patiently(functools.partial(_archive, service, stop), stop)
+        _do_chores("cleanup", service, main, settings, stop)
     service.close(_GRACE_SECONDS)
     buses.close()
 
@@ -71,7 +73,10 @@ def clean_once(settings: Settings) -> None:
         service = _service("cleanup", settings, buses, None)
         try:
             service.settle()
-            _archive(service, threading.Event())
+            while service.archive() or (
+                service.ledger.notifies and _notify(service, buses.of(None), settings)
+            ):
+                pass
         finally:
             service.close(_GRACE_SECONDS)
 
@@ -107,9 +112,49 @@ def run_agent(
     agent.close()
 
 
-def _archive(service: "Service", stop: threading.Event) -> None:
-    while service.archive() and not stop.wait(0.05):
-        pass
+def _do_chores(
+    role: str, service: "Service", bus: Bus, settings: Settings, stop: threading.Event
+) -> None:
+    """Until told to stop. Each has a thread, so that a dead bus holds up no other."""
+    from reserver.worker import overview
+
+    def repeat(chore: Callable[[], object], seconds: float) -> None:
+        def once() -> None:
+            more = chore()
+            stop.wait(0.01 if more else seconds)
+
+        while _patiently(once, stop):
+            pass
+
+    chores: list[tuple[Callable[[], object], float]] = []
+    if role == "cleanup":
+        chores.append((service.archive, settings.interval))
+    if service.ledger.notifies:
+        chores.append((functools.partial(_notify, service, bus, settings), _NOTIFY_SECONDS))
+    for chore in chores:
+        threading.Thread(target=repeat, args=chore, daemon=True).start()
+    beat = functools.partial(overview.beat, service.ledger, service.name, role)
+    repeat(beat, overview.BEAT_SECONDS)
+    with contextlib.suppress(Unavailable):
+        beat(stopping=True)
+
+
+def _notify(service: "Service", bus: Bus, settings: Settings) -> bool:
+    from reserver.worker import notices
+
+    def send(notice: NoticeRecord) -> None:
+        at = datetime.datetime.fromtimestamp(notice.serial / 10**6, datetime.UTC)
+        message = {
+            "message_id": notice.id,
+            "publisher_id": f"reserver:{settings.host}",
+            "event_type": notice.event,
+            "priority": "INFO",
+            "payload": notice.payload,
+            "timestamp": at.strftime("%Y-%m-%d %H:%M:%S.%f"),
+        }
+        bus.notify(settings.notifications_topic, message)
+
+    return notices.send_some(service.ledger, send, round(settings.lease * 1000))
 
 
 def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -> "Service":

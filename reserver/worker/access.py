@@ -1,9 +1,10 @@
 """Who may make which call. The bus is the trust boundary: a context is taken at its word."""
 
+import contextvars
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from reserver import conf
 from reserver.errors import BadInput, Forbidden
@@ -19,6 +20,24 @@ _FOR_MEMBERS = {
     *("flavor_list", "flavor_show"),
 }
 _IDENTITY = ("project_id", "project", "tenant", "user_id", "user", "roles")
+
+
+class Caller(NamedTuple):
+    """Who is calling, for the history and the logs."""
+
+    name: str | None = None
+    request_id: str | None = None
+
+    @classmethod
+    def of(cls, context: dict[str, Any]) -> "Caller":
+        def text(*keys: str) -> str | None:
+            found = next((context[key] for key in keys if context.get(key)), None)
+            return checks.storable(found, 200) if isinstance(found, str) else None
+
+        return cls(text("user_name", "user_id", "user", "operator"), text("request_id"))
+
+
+caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
 
 
 def default_rules(methods: Sequence[str]) -> dict[str, str]:

@@ -15,7 +15,17 @@ from reserver.model.flavor import parse_flavors
 from reserver.model.host import parse_fleet
 from reserver.model.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
-from reserver.worker import access, admission, audit, catalogue, describe, inventory, queries
+from reserver.model.tenants import parse_tenants
+from reserver.worker import (
+    access,
+    admission,
+    audit,
+    catalogue,
+    describe,
+    inventory,
+    overview,
+    queries,
+)
 from reserver.worker.arguments import Name, Names, Note, Page, Wait, checked, takes
 from reserver.worker.timing import Timing
 
@@ -55,15 +65,21 @@ class Api:
     def commit(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
         return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "committed"))
 
-    def cancel(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
-        return self._drive(id, project, wait, lambda b, id: b.cancel(id))
+    def cancel(
+        self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
+    ) -> dict[str, Any]:
+        who = access.caller.get().name
+        return self._drive(id, project, wait, lambda b, id: b.cancel(id, who, reason))
 
     def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
         return self._drive(id, project, wait, lambda b, id: None)
 
-    def retry(self, id: Name, wait: Wait = True, project: Name | None = None) -> views.Reservation:
+    def retry(
+        self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
+    ) -> views.Reservation:
         id, seconds = self._reservation_id(id, project), _seconds(wait, _ROUND_SECONDS)
-        case = self._on_loop(lambda bookings: bookings.retry(id, seconds))
+        who = access.caller.get().name
+        case = self._on_loop(lambda bookings: bookings.retry(id, seconds, who, reason))
         return describe.reservation(case, self._ledger.now(), self._timing)
 
     def extend(self, id: Name, ttl: Any, project: Name | None = None) -> views.Reservation:
@@ -81,9 +97,10 @@ class Api:
         """Boot them all, and give their ids once they are placed or refused."""
         named, token = _parse_all(requests, 1), token or ids.new()
         new_ids = [ids.derived(r.project, token, i) for i, (_, r) in enumerate(named)]
+        request_id = access.caller.get().request_id
 
         def submit(bookings: Bookings) -> builtins.list[str]:
-            accepted = bookings.accept(named, new_ids, "committed")
+            accepted = bookings.accept(named, new_ids, "committed", request_id)
             bookings.await_placement(accepted)
             return accepted
 
@@ -111,6 +128,7 @@ class Api:
     def list(
         self,
         stuck: bool = False,
+        unsettled: bool = False,
         state: Name | None = None,
         host: Name | None = None,
         cell: Name | None = None,
@@ -125,7 +143,9 @@ class Api:
         if stuck:
             return self._ledger.read(lambda r: queries.stuck(r, after, limit, timing, **filters))
         return self._ledger.read(
-            lambda r: queries.reservations(r, r.reservation_ids(after, limit, **filters), timing)
+            lambda r: queries.reservations(
+                r, r.reservation_ids(after, limit, unsettled=unsettled, **filters), timing
+            )
         )
 
     def explain(self, request: Any) -> views.Explanation:
@@ -211,7 +231,10 @@ class Api:
 
     def fleet_import(self, fleet: Any, dry_run: bool = False) -> views.Imported:
         parsed = parse_fleet(fleet)
-        return self._ledger.decide(lambda reader: inventory.import_fleet(reader, parsed, dry_run))
+        imported = parse_tenants(fleet, parsed)
+        return self._ledger.decide(
+            lambda reader: inventory.import_fleet(reader, parsed, imported, dry_run)
+        )
 
     def fleet_export(self) -> dict[str, Any]:
         return self._ledger.read(queries.fleet)
@@ -268,6 +291,9 @@ class Api:
     def flavor_show(self, name: Name) -> views.Flavor:
         return self._ledger.read(lambda reader: catalogue.flavor(reader, name))
 
+    def overview(self) -> views.Overview:
+        return self._ledger.read(lambda reader: overview.overview(reader, self._timing))
+
     def audit(self, fix: bool = False) -> views.Audit:
         return audit.audit(self._ledger, fix)
 
@@ -295,7 +321,8 @@ class Api:
     def _accept(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
         request, seconds = parse_request(raw), _seconds(wait)
         id = ids.derived(request.project, token) if token else ids.new()
-        return self._outcome(seconds, lambda b: b.accept([("request", request)], [id], goal)[0])
+        named, request_id = [("request", request)], access.caller.get().request_id
+        return self._outcome(seconds, lambda b: b.accept(named, [id], goal, request_id)[0])
 
     def _drive(
         self, text: str, project: str | None, wait: float, act: Callable[[Bookings, str], object]
@@ -320,6 +347,7 @@ METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
 def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
     """Check the arguments, make the call, and give the result as plain values."""
     function = getattr(Api, method)
+    access.caller.set(access.Caller.of(context))
     project, confined = api._access.project_of(context, method)
     arguments = checked(function, arguments)
     if project:

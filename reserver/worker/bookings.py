@@ -33,17 +33,21 @@ class Bookings:
             lambda named: runner.ledger.read(lambda reader: admission.look_up(reader, named))
         )
 
-    def accept(self, named: list[admission.Named], ids: list[str], goal: str) -> list[str]:
+    def accept(
+        self, named: list[admission.Named], ids: list[str], goal: str, request_id: str | None = None
+    ) -> list[str]:
         """Store the requests under these ids, unless repeats, and start their flows in order."""
         _refuse_clashing_keys(named)
         self._await_room(len(named))
         self._admitting += len(named)
         try:
-            return self._accept(named, list(ids), goal)
+            return self._accept(named, list(ids), goal, request_id)
         finally:
             self._admitting -= len(named)
 
-    def _accept(self, named: list[admission.Named], ids: list[str], goal: str) -> list[str]:
+    def _accept(
+        self, named: list[admission.Named], ids: list[str], goal: str, request_id: str | None
+    ) -> list[str]:
         todo = list(range(len(named)))
         while todo:
             found = [admission.passed(v) for v in self._look_up.many([named[i] for i in todo])]
@@ -53,6 +57,8 @@ class Bookings:
             if queuing := sum(bool(spec.queue_for) for spec in new.values()):
                 self._let_the_queue_go_first(queuing)
             cases = [self._new_case(ids[i], named[i][1], spec, goal) for i, spec in new.items()]
+            for case in cases:
+                case.reservation.request_id = request_id
             stored = self._desk.write.many([case.change() for case in cases])
             for case, written in zip(cases, stored, strict=True):
                 if written:
@@ -92,10 +98,10 @@ class Bookings:
 
         self._runner.take(self._desk.open(id), raise_goal)
 
-    def cancel(self, id: str) -> None:
+    def cancel(self, id: str, who: str | None = None, reason: str | None = None) -> None:
         def cancel(case: Case, now: int) -> bool:
-            by = self._tools.name
-            reservations.give_up(case.reservation, "cancelled", "its caller cancelled it", now, by)
+            by, why = who or self._tools.name, reason or "its caller cancelled it"
+            reservations.give_up(case.reservation, "cancelled", why, now, by)
             if case.reservation.state != "reverting":
                 return False
             doubt.overrule(case, now, keep_disks=True)
@@ -121,8 +127,13 @@ class Bookings:
             self._loop.wait(job.ended, waiting.GRACE_MS / 1000)
         return self._desk.open(id).case
 
-    def retry(self, id: str, seconds: float) -> Case:
+    def retry(
+        self, id: str, seconds: float, who: str | None = None, reason: str | None = None
+    ) -> Case:
         def hasten(case: Case, now: int) -> bool:
+            if reason or waiting.waits_for(case, now, self._tools.timing):
+                detail = f"retried: {reason}" if reason else "retried"
+                reservations.note(case.reservation, now, who or self._tools.name, detail)
             # Not for a hold: its next step may be to expire, and take a running guest with it.
             disputed = any(each.doubt == doubt.DISPUTED for each in case.duties())
             if disputed and (case.reservation.due_at is None or case.reservation.kind != "boot"):

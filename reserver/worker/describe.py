@@ -93,7 +93,7 @@ def host(
         zone=record.zone,
         rack=record.rack,
         aggregates=record.aggregates,
-        status=condition.barred(record) or ("silent" if silent else "up"),
+        status=condition.status(record.fenced, record.disabled, silent),
         reason="; ".join(reasons) or None,
         avoided=avoided,
         reported_at=timestamp(agent.seen_at) if agent else None,

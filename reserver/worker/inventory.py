@@ -12,6 +12,8 @@ from reserver.model.host import Host
 from reserver.model.records import ClaimRecord, HostRecord
 from reserver.model.reservations import some
 from reserver.model.states import GIVEN_UP
+from reserver.model.tenants import Tenant
+from reserver.worker import tenants
 from reserver.worker.queries import host_record
 
 
@@ -32,13 +34,20 @@ def add(change: Change, host: Host) -> HostRecord:
     return record
 
 
-def import_fleet(reader: Reader, hosts: list[Host], dry_run: bool) -> tuple[Change, views.Imported]:
+def import_fleet(
+    reader: Reader, hosts: list[Host], imported: list[Tenant] | None, dry_run: bool
+) -> tuple[Change, views.Imported]:
     records = reader.records(HostRecord, (each.name for each in hosts))
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
     upheaved = {h.name: h for h in changed if _upheaves(records[h.name].spec(), h)}
-    case = reader.case_of({claim.instance_id for claim in reader.live_claims(upheaved)})
+    concerned = {claim.instance_id for claim in reader.live_claims(upheaved)}
+    if imported is not None:
+        concerned |= {c.instance_id for c in reader.live_claims(records) if c.imported}
+    case, touched = reader.case_of(concerned | {each.id for each in imported or ()}), 0
+    if imported is not None:
+        touched = tenants.follow(case, imported, {each.name for each in hosts}, reader.now())
     _carry_claims(case, upheaved, reader.now())
     change = case.change()
     change.unguarded = ("",)  # an import records what is, even past a ceiling
@@ -49,7 +58,7 @@ def import_fleet(reader: Reader, hosts: list[Host], dry_run: bool) -> tuple[Chan
         _update(change, records[host.name], host, alone=host.name in upheaved)
     names = [tuple(each.name for each in some) for some in (added, changed)]
     result = views.Imported(
-        names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings
+        names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings, touched
     )
     return Change() if dry_run else change, result
 

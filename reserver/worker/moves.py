@@ -146,6 +146,8 @@ def _obstacle(
 ) -> str | None:
     if not instance.live:
         return f"it is {instance.state}"
+    if case.claims[instance.id][0].imported:
+        return "it was imported: move it with the scheduler that placed it, and import again"
     if instance.state == "held":
         return f"it is only held: commit or cancel reservation {instance.reservation_id}"
     if doubt.any_in(case.claims[instance.id]):

@@ -60,7 +60,7 @@ def _compare(
     to_hear: list[tuple[ClaimRecord, GuestState]] = []
     for claim in known.values():
         guest, host = guests.get((claim.host, claim.id)), records.get(claim.host)
-        if host is None:
+        if host is None or claim.imported:
             continue
         if claim.doubt:
             to_hear.append((claim, guest.state if guest else "missing"))

@@ -24,7 +24,9 @@ T = TypeVar("T")
 
 def open_ledger(settings: Settings) -> Ledger:
     # A worker that stalls inside a transaction must lose its locks no later than its leases.
-    return Ledger(Database(settings.ledger_url, min(5, max(2, math.ceil(settings.lease)))))
+    ledger = Ledger(Database(settings.ledger_url, min(5, max(2, math.ceil(settings.lease)))))
+    ledger.notifies = settings.notifications_enabled and settings.transport_url is not None
+    return ledger
 
 
 class Service:

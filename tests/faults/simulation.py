@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import random
 import sys
@@ -383,6 +384,7 @@ def simulate(seed):
 
 if __name__ == "__main__":
     first, count, failures = int(sys.argv[1]), int((sys.argv[2:] or [1])[0]), 0
+    gc.set_threshold(50_000, 20, 20)
     total = collections.Counter()
     for number in range(first, first + count):
         try:

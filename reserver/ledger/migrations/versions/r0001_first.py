@@ -32,6 +32,7 @@ def upgrade() -> None:
         sa.Column("project", sa.String(200), nullable=False),
         sa.Column("key", sa.String(200)),
         sa.Column("kind", sa.String(20), nullable=False),
+        sa.Column("request_id", sa.String(200)),
         sa.Column("request", JSON, nullable=False),
         sa.Column("flavored", JSON),
         sa.Column("goal", sa.String(20), nullable=False),
@@ -92,6 +93,7 @@ def upgrade() -> None:
         sa.Column("source", sa.Integer),
         sa.Column("returned", sa.Boolean, nullable=False),
         sa.Column("unheard", sa.Boolean, nullable=False),
+        sa.Column("imported", sa.Boolean, nullable=False),
         sa.Column("doubt", sa.String(20)),
         sa.Column("keep", sa.Boolean, nullable=False),
         sa.Column("started", sa.Boolean, nullable=False),
@@ -147,6 +149,22 @@ def upgrade() -> None:
         sa.Column("project", sa.String(200), nullable=False),
         sa.Column("at", sa.BigInteger, nullable=False),
         sa.Column("document", JSON, nullable=False),
+    )
+    _table(
+        "notices",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("serial", sa.BigInteger, nullable=False),
+        sa.Column("event", sa.String(20), nullable=False),
+        sa.Column("payload", JSON, nullable=False),
+        sa.Column("due_at", sa.BigInteger, nullable=False),
+        sa.Column("rev", sa.BigInteger, nullable=False),
+        sa.Index("notices_serial", "serial"),
+    )
+    _table(
+        "daemons",
+        sa.Column("id", sa.String(255), primary_key=True),
+        sa.Column("role", sa.String(20), nullable=False),
+        sa.Column("seen_at", sa.BigInteger, nullable=False),
     )
     _table(
         "agents",
