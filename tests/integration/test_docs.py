@@ -1,6 +1,6 @@
 import html
 import re
-import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +10,7 @@ import pytest
 from reserver import conf
 from reserver.model import states
 from reserver.worker import api
+from tests import services
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,10 +44,13 @@ def test_the_sample_configuration_is_up_to_date(tmp_path):
     assert (ROOT / "etc/reserver.conf.sample").read_text() == fresh.read_text(), "run `make sample`"
 
 
-@pytest.mark.parametrize("page", ["README.rst", "doc/quickstart.rst"])
-def test_the_first_commands_work(page, tmp_path):
-    (empty := tmp_path / "empty.conf").touch()
-    commands = re.findall(r"^    reserver (?!demo)(.*)", (ROOT / page).read_text(), re.MULTILINE)
-    assert commands
-    for command in commands:
-        python("-m", "reserver.cmd", "--config-file", empty, *shlex.split(command))
+@pytest.mark.parametrize("name", ["worker", "cleanup", "compute"])
+def test_systemd_accepts_the_unit(name, tmp_path):
+    if not shutil.which("systemd-analyze"):
+        services.missing("no systemd-analyze")
+    unit = tmp_path / f"reserver-{name}.service"
+    text = (ROOT / "etc/systemd" / unit.name).read_text()
+    unit.write_text(text.replace("/opt/reserver/bin", str(Path(sys.executable).parent)))
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    # It only warns of a line that it does not understand.
+    assert (done.returncode, unit.name in done.stderr) == (0, False), done.stderr
