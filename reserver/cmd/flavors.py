@@ -7,7 +7,6 @@ import msgspec
 from reserver.cmd import describe, wording
 from reserver.cmd.command import Args, Command, note
 from reserver.cmd.screen import Column, Screen
-from reserver.fleet import files
 from reserver.model.flavor import FIELDS
 from reserver.model.request import Request
 from reserver.model.views import Flavor, Imported
@@ -16,7 +15,8 @@ from reserver.model.views import Flavor, Imported
 class Import(Command):
     """Add or update the flavors of a file, all or none.
 
-    Flavors that the file does not name are left alone. The smallest file is:
+    It is a flavor file, or what `openstack flavor list --long` prints. Flavors
+    that it does not name are left alone. The smallest flavor file is:
 
       flavors:
         - name: small
@@ -26,12 +26,17 @@ class Import(Command):
     view = Imported
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("file", metavar="FILE", help="YAML or JSON, or - for standard input")
+        parser.add_argument("file", metavar="FILE", help="or - for standard input")
         parser.add_argument("--dry-run", action="store_true", help="only say what would change")
 
     def take_action(self, args: Args) -> None:
-        flavors = files.read_flavors(args.file)
-        self.emit(self.client.flavor_import(flavors, dry_run=args.dry_run))
+        from reserver.fleet import importing
+
+        flavors, notes = importing.read_flavors(args.file)
+        result = self.client.flavor_import(flavors, dry_run=args.dry_run)
+        for each in notes:
+            note(each)
+        self.emit(result)
 
     def describe(self, screen: Screen, result: Imported) -> None:
         describe.imported(screen, result, "flavor")

@@ -38,8 +38,8 @@ def host(name: str, xml: str, reserved_memory_mb: int = 0, cpu: Sequence[str] = 
     found = nodes(xml)
     if not found:
         raise BadInput("host/topology: lists no NUMA cell")
-    shares = _shares(reserved_memory_mb, [node.memory_mb for node in found])
-    children = tuple(map(_provider, found, shares))
+    reserved = shares(reserved_memory_mb, [node.memory_mb for node in found])
+    children = tuple(map(_provider, found, reserved))
     return Host(name, Provider("", {}, cpu_traits(host_cpu(xml), *cpu), children))
 
 
@@ -141,7 +141,7 @@ def _whole(text: str | None, where: str) -> int:
     return int(text or "")
 
 
-def _shares(amount: int, sizes: list[int]) -> list[int]:
+def shares(amount: int, sizes: list[int]) -> list[int]:
     """In proportion to the sizes, and adding up exactly."""
     shares, rest = [], sum(sizes)
     amount = min(amount, rest)

@@ -64,7 +64,10 @@ def named(where: str) -> Iterator[None]:
 
 
 def _read_mapping(path: Source, most_bytes: int, example: str) -> dict[str, Any]:
-    content = _load(read_text(path, most_bytes), most_bytes)
+    return mapping(load(read_text(path, most_bytes), most_bytes), example)
+
+
+def mapping(content: object, example: str) -> dict[str, Any]:
     if content is None:
         raise BadInput("is empty")
     if not isinstance(content, dict):
@@ -75,7 +78,8 @@ def _read_mapping(path: Source, most_bytes: int, example: str) -> dict[str, Any]
     return content
 
 
-def _load(text: str, most_bytes: int) -> Any:
+def load(text: str, most_bytes: int) -> Any:
+    """JSON or YAML, whichever it is."""
     if not _JSON.match(text):
         from reserver.fleet import strict_yaml
 

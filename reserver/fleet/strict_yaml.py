@@ -17,6 +17,7 @@ from reserver.model import checks, limits
 # Unquoted values of these fields are text, whatever they look like. So are keys and list items.
 TEXT_FIELDS = frozenset(
     {"name", "key", "project", "image", "flavor", "host", "cell", "zone", "rack", "aggregate"}
+    | {"Name", "Hypervisor Hostname", "Availability Zone"}  # in the openstack client's lists
 )
 # Aliases may make a file this many times larger: ample for a template shared by every host.
 ALIAS_GROWTH = 500

@@ -16,13 +16,21 @@ def label(path: Source) -> str:
 
 
 def read_text(path: Source, most_bytes: int) -> str:
-    """The text with plain newlines and no byte-order mark."""
+    return decode(read_bytes(path, most_bytes))
+
+
+def read_bytes(path: Source, most_bytes: int) -> bytes:
     try:
         data = _read(path, most_bytes + 1)
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > most_bytes:
         raise BadInput(f"is larger than the limit of {most_bytes // 2**20} MiB")
+    return data
+
+
+def decode(data: bytes) -> str:
+    """The text with plain newlines and no byte-order mark."""
     # It knows the byte-order marks, and UTF-16 and UTF-32 without one by their zero bytes.
     encoding = json.detect_encoding(data)
     try:
