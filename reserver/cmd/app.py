@@ -19,11 +19,13 @@ COMMANDS = {
     "capacity": "explain:Capacity",
     "confirm": "reservations:Confirm",
     "commit": "reservations:Commit",
-    "cancel": "reservations:Cancel",
+    "cancel": "remedies:Cancel",
     "extend": "reservations:Extend",
     "list": "reservations:List",
     "show": "reservations:Show",
-    "retry": "reservations:Retry",
+    "retry": "remedies:Retry",
+    "top": "top:Top",
+    "status": "status:Status",
     "replay": "replay:Replay",
     "instance list": "instances:List",
     "instance show": "instances:Show",
@@ -48,6 +50,7 @@ COMMANDS = {
     "audit": "admin:Audit",
     "db upgrade": "admin:Upgrade",
     "db restored": "admin:Restored",
+    "complete": "complete:Complete",
 }
 
 

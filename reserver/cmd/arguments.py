@@ -113,14 +113,16 @@ def amounts(pairs: list[tuple[str, int]], flag: str) -> dict[str, int]:
     return found
 
 
-def add_id(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+def add_id(
+    parser: argparse.ArgumentParser, *, several: bool = False, optional: bool = False
+) -> None:
     parser.add_argument(
         "ids" if several else "id",
-        nargs="+" if several else None,
+        nargs="*" if optional else "+" if several else None,
         metavar="ID",
         help="an id, a unique prefix of one, a reservation's key or an instance's name",
     )
-    parser.add_argument("--project", help="look for ID in this project only")
+    parser.add_argument("--project", help="look in this project only")
 
 
 def add_no_wait(parser: argparse.ArgumentParser) -> None:

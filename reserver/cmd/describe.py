@@ -1,9 +1,8 @@
 """Reservations, instances and imports, laid out for an operator."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from reserver.cmd import wording
+from reserver.cmd import drawing, wording
 from reserver.cmd.screen import Column, Screen
 from reserver.model.host import totals
 from reserver.model.states import GIVEN_UP
@@ -63,6 +62,7 @@ def story(screen: Screen, one: Reservation, names: Mapping[str, str]) -> None:
         ],
         "Tries",
     )
+    drawing.timeline(screen, one)
     # The day is above already, unless the history spans several.
     one_day = all(event.at[:10] == one.created_at[:10] for event in one.history)
     shown = slice(11, 23) if one_day else slice(19)
@@ -166,7 +166,7 @@ def instance(screen: Screen, one: Instance, tree: Sequence[str] = ()) -> None:
                 ", ".join(part for part, paths in one.mappings.items() if path in paths),
                 wording.amounts(one.allocations.get(path, {})),
             )
-            for path, branch in _branches([*tree, *own] if own else [])
+            for path, branch, _ in drawing.branches(screen, [*tree, *own] if own else [])
         ],
         "Allocations",
     )
@@ -183,25 +183,6 @@ def imported(screen: Screen, result: Imported, noun: str) -> None:
     )
     for warning in result.warnings[:20]:
         screen.say(f"Warning: {warning}.")
-
-
-def _branches(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each path and its ancestors, with its line of a drawing. ASCII suits every locale."""
-    roots: dict[str, Any] = {}
-    for path in paths:
-        level = roots
-        for name in path.split("/"):
-            level = level.setdefault(name, {})
-
-    def below(path: str, children: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:
-        for number, (name, more) in enumerate(children.items(), 1):
-            fork, stem = ("`- ", "   ") if number == len(children) else ("|- ", "|  ")
-            yield f"{path}/{name}", indent + fork + name
-            yield from below(f"{path}/{name}", more, indent + stem)
-
-    for root, children in roots.items():
-        yield root, root
-        yield from below(root, children, "")
 
 
 def _by_name(one: Instance) -> tuple[str, str, int, str]:

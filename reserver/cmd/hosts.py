@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser
 
-from reserver.cmd import describe, wording
+from reserver.cmd import describe, drawing, wording
 from reserver.cmd.command import Args, Command, note
 from reserver.cmd.screen import Column, Screen
-from reserver.model.views import Host, Provider
+from reserver.model.views import Host
 
 NO_HOSTS = "No hosts yet. Add some with: reserver fleet import FILE"
 
@@ -67,7 +67,7 @@ class _OneHost(Command):
 
 
 class Show(_OneHost):
-    """Show a host, each provider's use, and its instances.
+    """Show a host's tree, its use, and its instances.
 
     If the host is not up, or is avoided after refusing claims, it says why.
     """
@@ -77,16 +77,7 @@ class Show(_OneHost):
 
     def describe(self, screen: Screen, result: Host) -> None:
         super().describe(screen, result)
-        screen.table(
-            [
-                Column("provider"),
-                Column("class"),
-                Column("used/capacity"),
-                Column("traits", "prose"),
-            ],
-            [row for provider in result.providers for row in _provider_rows(provider)],
-            "Providers",
-        )
+        drawing.providers(screen, result.providers)
         describe.instances(screen, result.instances, "Instances")
 
 
@@ -144,14 +135,3 @@ class Delete(_OneHost):
 
 def _status(host: Host) -> str:
     return f"{host.status} (avoided)" if host.avoided else host.status
-
-
-def _provider_rows(provider: Provider) -> list[tuple[str, str, str, str]]:
-    rows = []
-    traits = " ".join(provider.traits)
-    for resource, capacity in sorted(provider.capacity.items()):
-        rows.append(
-            (provider.path, resource, f"{provider.used.get(resource, 0)}/{capacity}", traits)
-        )
-        traits = traits and " "  # once for each provider; a dash would say that it has none
-    return rows or [(provider.path, "", "", traits)]

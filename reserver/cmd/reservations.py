@@ -80,7 +80,7 @@ class _Driving(_Reserving):
     @abc.abstractmethod
     def step(self, id: str, wait: bool) -> Reservation: ...
 
-    def drive(self, args: Args) -> list[Reservation]:
+    def take_action(self, args: Args) -> int:
         # Look all of them up first, so that a mistyped one changes nothing.
         ids = [self.client.show(each, project=args.project).id for each in args.ids]
         self.note_if_slow("a host")
@@ -90,10 +90,6 @@ class _Driving(_Reserving):
                 self.step(each, False)
         results = [self.step(each, args.wait) for each in ids]
         self.emit_each(results)
-        return results
-
-    def take_action(self, args: Args) -> int:
-        results = self.drive(args)
         if late := [one.key or one.id for one in results if one.state in _GIVEN_UP]:
             note(f"Reverted: {', '.join(late)}.")
         else:
@@ -123,23 +119,6 @@ class Commit(_Driving):
         return self.client.commit(id, wait=wait)
 
 
-class Cancel(_Driving):
-    """Give holds up.
-
-    Exits 3 if one is already committed; `reserver instance release` removes
-    its instances.
-    """
-
-    def step(self, id: str, wait: bool) -> Reservation:
-        return self.client.cancel(id, wait=wait)
-
-    def take_action(self, args: Args) -> int:
-        late = [one.key or one.id for one in self.drive(args) if one.state == "committed"]
-        if late:
-            note(f"Already committed: {', '.join(late)}. Use reserver instance release.")
-        return NO if late else DONE
-
-
 class Extend(_Reserving):
     """Move a hold's deadline, counting from now.
 
@@ -167,23 +146,8 @@ class Extend(_Reserving):
         return DONE
 
 
-class Retry(_Reserving):
-    """Take a reservation's next automatic step now.
-
-    Use it once the fault that `reserver show` names is mended, instead of
-    waiting for the next try.
-    """
-
-    def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_id(parser)
-        arguments.add_no_wait(parser)
-
-    def take_action(self, args: Args) -> None:
-        self.emit(self.client.retry(args.id, wait=args.wait, project=args.project))
-
-
 class Show(Command):
-    """Show a reservation, what it waits for, and its history.
+    """Show a reservation, what it waits for, and its timeline.
 
     For one that has not settled, it says since when, who owns it, the last
     error, what happens next by itself, and the command that would help.

@@ -4,20 +4,23 @@ rich measures and colours the text. The layout is done here, because rich's tabl
 seconds over ten thousand rows, and importing them would slow down every command in a script.
 """
 
+import locale
+import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TextIO
 
 _GAP = "  "
 _SHORT_ID = 8
 _LEAST_PROSE = 24
+_BAR = re.compile(r"([·.]*)([■#●|]*)([·.]*)( +(\d+)%| over)?(.*)")
 # Control and format characters (the bidirectional ones among them), and line separators.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _STATE_STYLES = {
-    **dict.fromkeys(("committed", "running", "up"), "green"),
-    **dict.fromkeys(("reverted", "failed", "silent", "fenced"), "red"),
-    **dict.fromkeys(("released", "dropped"), "dim"),
+    **dict.fromkeys(("committed", "running", "up", "ok"), "green"),
+    **dict.fromkeys(("reverted", "failed", "silent", "fenced", "stuck"), "red"),
+    **dict.fromkeys(("released", "dropped", "not needed"), "dim"),
 }
 
 
@@ -34,7 +37,7 @@ class Column(NamedTuple):
     """To fit a terminal, an `id` shrinks to a prefix, `prose` wraps, and a `spare` column goes."""
 
     title: str
-    kind: Literal["name", "id", "state", "prose"] = "name"
+    kind: Literal["name", "id", "state", "bar", "prose"] = "name"
     spare: bool = False
 
 
@@ -43,65 +46,101 @@ class Screen:
 
     def __init__(self, stream: TextIO) -> None:
         self._lines: list[str] = []
-        self._width: int | None = None
-        self._colour = False
+        self.width: int | None = None
+        self._colour = self._unicode = False
         if stream.isatty():
             from rich.console import Console
 
             console = Console(file=stream)
-            self._width = console.width
+            self.width = console.width
             self._colour = console.color_system is not None and not console.no_color
+            # Python writes UTF-8 in the C locale too, so the locale itself is asked as well.
+            encodings = (console.encoding, locale.getencoding())
+            self._unicode = all(each.lower().startswith("utf") for each in encodings)
+
+    def __len__(self) -> int:
+        return len(self._lines)
 
     def text(self) -> str:
         return "".join(f"{line.rstrip(' ')}\n" for line in self._lines)
 
-    def say(self, text: str) -> None:
-        self._lines += _wrap(safe(text), self._width)
+    def glyphs(self, drawn: Sequence[str], plain: Sequence[str]) -> Sequence[str]:
+        """`drawn` on a terminal that takes UTF-8, and `plain` anywhere else."""
+        return drawn if self._unicode else plain
 
-    def heading(self, text: str) -> None:
+    def keep(self, lines: int, *, pad: bool = False) -> None:
+        """Drop all but the first lines; with `pad`, fill up to as many."""
+        self._lines = (self._lines + [""] * lines * pad)[:lines]
+
+    def say(self, text: str, indent: int = 0, style: str = "") -> None:
+        lines = _wrap(safe(text), self.width and max(self.width - indent, 1))
+        self._lines += (" " * indent + self._paint(line, style) for line in lines)
+
+    def command(self, text: str, indent: int) -> None:
+        """On one line, so that it can be pasted."""
+        self._lines.append(" " * indent + self._paint(safe(text), "cyan"))
+
+    def heading(self, text: str, style: str = "") -> None:
         if self._lines:
             self._lines.append("")
-        self._lines.append(self._paint(safe(text), "bold"))
+        self._lines.append(self._paint(safe(text), f"bold {style}"))
 
-    def fields(self, pairs: Iterable[tuple[str, str | None]]) -> None:
+    def fields(
+        self, pairs: Iterable[tuple[str, str | None]], styles: Mapping[str, str] | None = None
+    ) -> None:
         """A label and a value on each line. Those with no value are left out."""
         given = [(safe(label), safe(value)) for label, value in pairs if value]
         indent = max((_cells(label) for label, _ in given), default=0)
-        room = self._width and max(self._width - indent - 2 * len(_GAP), _LEAST_PROSE)
+        room = self.width and max(self.width - indent - 2 * len(_GAP), _LEAST_PROSE)
         for label, value in given:
             # A command stays on one line, so that it can be pasted.
             lines = [value] if value.startswith("reserver ") else _wrap(value, room)
+            style = (styles or {}).get(label, "")
+            if label in ("state", "status"):
+                style = _state_style(value)
             for line in lines:
-                if label in ("state", "status"):
-                    line = self._paint(line, _state_style(value))
+                line = self._paint(line, style)
                 self._lines.append(f"{_GAP}{_pad(label, indent)}{_GAP}{line}")
                 label = ""
 
+    def fits(self, columns: Sequence[Column], rows: Sequence[Sequence[str | None]]) -> bool:
+        """Whether this table, indented, would fit with nothing shortened."""
+        titles = [column.title for column in columns]
+        widths = (
+            max(_cells(safe(c or "")) for c in each) for each in zip(titles, *rows, strict=True)
+        )
+        return self.width is None or sum(len(_GAP) + each for each in widths) <= self.width
+
     def table(
-        self, columns: Sequence[Column], rows: Sequence[Sequence[str | None]], title: str = ""
+        self,
+        columns: Sequence[Column],
+        rows: Sequence[Sequence[str | None]],
+        title: str = "",
+        *,
+        indent: bool = False,
     ) -> None:
         """With no rows, nothing. A spare or prose column that is empty throughout is left out."""
         if not rows:
             return
         if title:
             self.heading(title)
-        indent = _GAP if title else ""
+        margin = _GAP if title or indent else ""
         strips = [
             _Strip(column, [safe(cell) if cell else "" for cell in cells])
             for column, cells in zip(columns, zip(*rows, strict=True), strict=True)
             if any(cells) or not (column.spare or column.kind == "prose")
         ]
-        if self._width:
-            strips = _fit(strips, self._width - len(indent))
+        if self.width:
+            strips = _fit(strips, self.width - len(margin))
         titles = _GAP.join(_pad(each.column.title.upper(), each.width) for each in strips)
-        self._lines.append(indent + self._paint(titles.rstrip(), "bold"))
+        self._lines.append(margin + self._paint(titles.rstrip(), "bold"))
         for row in zip(*(self._laid_out(each) for each in strips), strict=True):
             for depth in range(max(map(len, row))):
                 cells = (
                     lines[depth] if depth < len(lines) else " " * strip.width
                     for lines, strip in zip(row, strips, strict=True)
                 )
-                self._lines.append(indent + _GAP.join(cells))
+                self._lines.append(margin + _GAP.join(cells))
 
     def _laid_out(self, strip: "_Strip") -> list[list[str]]:
         """Each cell as its lines, padded. Rows repeat their cells, so each is done once."""
@@ -111,10 +150,24 @@ class Screen:
             done[cell] = [_pad(line or "-", strip.width) for line in lines]
             if strip.column.kind == "state":
                 done[cell] = [self._paint(done[cell][0], _state_style(cell))]
+            elif strip.column.kind == "bar":
+                done[cell] = [self._paint_bar(done[cell][0])]
         return [done[cell] for cell in strip.cells]
 
+    def _paint_bar(self, text: str) -> str:
+        """A use bar goes from green to red as it fills. One with no figure is a stretch of time."""
+        match = _BAR.fullmatch(text)
+        assert match
+        before, filled, after, figure, percent, rest = match.groups("")
+        share = int(percent or 100)
+        style = (
+            "cyan" if not figure else "green" if share < 75 else "yellow" if share < 90 else "red"
+        )
+        parts = ((before, "dim"), (filled, style), (after, "dim"))
+        return "".join(self._paint(*part) for part in parts) + figure + rest
+
     def _paint(self, text: str, style: str) -> str:
-        if not self._colour:
+        if not (self._colour and style):
             return text
         from rich.style import Style
 

@@ -4,9 +4,9 @@ import datetime
 from collections.abc import Iterable, Mapping
 
 
-def relative(stamp: str) -> str:
-    """As in "3m ago" or "in 40s"."""
-    now = datetime.datetime.now(datetime.UTC)
+def relative(stamp: str, to: str | None = None) -> str:
+    """As in "3m ago" or "in 40s": from now, or from the time `to`."""
+    now = datetime.datetime.fromisoformat(to) if to else datetime.datetime.now(datetime.UTC)
     ahead = (datetime.datetime.fromisoformat(stamp) - now).total_seconds()
     seconds = round(abs(ahead))
     span = f"{seconds}s"
@@ -14,6 +14,19 @@ def relative(stamp: str) -> str:
         if seconds >= 2 * size:
             span = f"{seconds // size}{unit}"
     return f"in {span}" if ahead > 0 and seconds else f"{span} ago"
+
+
+def span(seconds: float) -> str:
+    """As in "12ms", "3.4s" or "2m05s"."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d{hours % 24:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
 def moment(stamp: str | None) -> str | None:

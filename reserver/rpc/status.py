@@ -101,13 +101,13 @@ def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
     seen = next((each for each in (own, theirs) if isinstance(each, Overview)), None)
 
     if rows[0].status != OK:
-        beating = f"; the ledger has heartbeats from {_alive(seen, 'worker')}" if seen else ""
+        beating = f"; {_alive(seen, 'worker')} alive by heartbeat" if seen else ""
         workers = Check("workers", UNKNOWN, f"they cannot be asked without the bus{beating}")
     elif unanswered:
         workers = Check("workers", FAILED, str(unanswered), "start reserver-worker, or see its log")
     elif isinstance(theirs, Overview):
         count = _alive(theirs, "worker")
-        workers = Check("workers", OK, f"one answered; the ledger has heartbeats from {count}")
+        workers = Check("workers", OK, f"one answered; {count} alive by heartbeat")
     elif isinstance(own, Overview):
         advice = "check [database] connection where the workers run"
         workers = Check("workers", FAILED, f"one answered, but: {theirs}", advice)
@@ -177,7 +177,7 @@ def _cleanup(seen: Overview | None) -> Check:
             "cleanup", UNKNOWN, "its heartbeats are in the ledger, which could not be read"
         )
     if count := _alive(seen, "cleanup"):
-        return Check("cleanup", OK, f"the ledger has heartbeats from {count}")
+        return Check("cleanup", OK, f"{count} alive by heartbeat")
     last = max((each.seen_at for each in seen.daemons if each.role == "cleanup"), default=None)
     detail = f"its last heartbeat was at {last}" if last else "none is running"
     return Check("cleanup", FAILED, detail, "start reserver-cleanup, or see its log")

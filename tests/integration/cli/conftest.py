@@ -7,6 +7,8 @@ from typing import NamedTuple
 import pytest
 
 from reserver.cmd.cli import main
+from reserver.compute.simulated import SimulatedDriver
+from tests.integration.cloud import until
 
 ETC = Path(__file__).parents[3] / "etc"
 
@@ -63,3 +65,21 @@ def empty(tmp_path, capsys, monkeypatch):
 def cli(empty):
     empty("fleet import", ETC / "fleet.yaml")
     return empty
+
+
+@pytest.fixture
+def stuck(cli, monkeypatch):
+    """The keys of two reservations whose hosts cannot drop their claims."""
+
+    def drop(self, order):
+        raise OSError("the disk is busy")
+
+    keys = ["db", "web"]
+    for key in keys:
+        cli("reserve --resource VCPU=1 --key", key)
+    cli("confirm", *keys)
+    monkeypatch.setattr(SimulatedDriver, "drop", drop)
+    monkeypatch.setenv("OS_RESERVATION__CONFIRM_TIMEOUT", "0.1")
+    cli("cancel --no-wait", *keys)
+    until(lambda: len(cli.json("list --stuck")) == len(keys))
+    return keys
