@@ -48,6 +48,7 @@ PLACEMENT_VENV ?= .venv-placement
 PLACEMENT := $(PLACEMENT_VENV)/bin/placement-manage
 compare-placement: $(TOOLS) $(PLACEMENT)
 	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.compare
+	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.importing
 
 # BENCH takes section names and flags: make bench BENCH=--help
 .PHONY: bench

@@ -23,10 +23,10 @@ def follow(case: Case, tenants: list[Tenant], hosts: set[str], now: int) -> int:
 
 def _bring_in(case: Case, tenant: Tenant, now: int) -> bool:
     spec = Request(project=tenant.project, resources=totals(tenant.allocations))
-    instance = case.instances.get(tenant.id) or _add(case, tenant, spec, now)
     own = case.claims.setdefault(tenant.id, [])
-    if not all(each.imported for each in own):
+    if tenant.id in case.instances and not any(each.imported for each in own):
         raise BadInput(f"instances: {tenant.id} is one of Reserver's own")
+    instance = case.instances.get(tenant.id) or _add(case, tenant, spec, now)
     if instance.project != tenant.project:
         raise BadInput(f"instances: {tenant.id} is already known, in project {instance.project!r}")
     shares, name = tenant.by_host(), tenant.name or tenant.id
