@@ -17,7 +17,7 @@ from reserver.cmd.command import Parser, complain
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError
 from reserver.model.host import Host, parse_fleet
-from reserver.rpc import serving
+from reserver.rpc import metrics, serving
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
@@ -62,8 +62,8 @@ def _libvirt_agent(settings: Settings) -> Life:
     from reserver.compute.libvirt import LibvirtDriver
 
     bus, driver, name = Buses(settings).of(settings.cell), LibvirtDriver(settings), settings.host
-    books = {name: driver.discover(name)}
-    return functools.partial(serving.run_agent, name, books, driver, bus, settings)
+    books, meters = {name: driver.discover(name)}, metrics.AgentMeters(metrics.serve(settings))
+    return functools.partial(serving.run_agent, name, books, driver, bus, settings, meters)
 
 
 def _simulators(file: str, settings: Settings) -> list[Life]:
@@ -78,10 +78,12 @@ def _simulators(file: str, settings: Settings) -> list[Life]:
     if not by_bus:
         raise BadInput(f"{file}: names no host")
     lives: list[Life] = []
+    meters = metrics.AgentMeters(metrics.serve(settings))
     for bus, books in by_bus.items():
         name = f"simulated-{next(iter(books))}"
         driver = SimulatedDriver(settings.agent_path(name))
-        lives.append(functools.partial(serving.run_agent, name, books, driver, bus, settings))
+        life = functools.partial(serving.run_agent, name, books, driver, bus, settings, meters)
+        lives.append(life)
     return lives
 
 

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.model.host import Host
-from reserver.model.records import NoticeRecord
-from reserver.rpc import callers, endpoints
+from reserver.model.news import News
+from reserver.model.records import NoticeRecord, ReservationRecord
+from reserver.model.states import ENDED
+from reserver.rpc import callers, endpoints, metrics
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
@@ -35,6 +37,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
+    _measure(service, settings)
     public = endpoints.WorkerEndpoint(functools.partial(api.call, service.api), api.METHODS)
     for_agents = endpoints.ReportEndpoint(Reports(service.ledger))
     servers = _Servers(settings.host, stop)
@@ -54,6 +57,7 @@ def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("cleanup", settings, buses, settings.interval)
+    _measure(service, settings)
     if _patiently(service.ledger.now, stop):
         service.start()
         LOG.info("%s is ready", service.name)
@@ -87,14 +91,15 @@ def run_agent(
     driver: "Driver",
     bus: Bus,
     settings: Settings,
+    meters: metrics.AgentMeters,
     stop: threading.Event,
 ) -> None:
-    from reserver.compute.agent import Agent
     from reserver.compute.journal import Journal
 
     # Short enough that a report lost with its worker does not make the host silent.
     upstream = callers.ReportCaller(bus, min(20, max(3, settings.service_down_time / 3)))
-    agent = Agent(name, books, Journal(settings.agent_path(name)), driver, upstream)
+    journal = Journal(settings.agent_path(name))
+    agent = metrics.MeteredAgent(meters, name, books, journal, driver, upstream)
     registered, servers = threading.Event(), _Servers(name, stop)
     servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
     while not servers.serving.wait(0.1) and not stop.is_set():
@@ -163,7 +168,31 @@ def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -
 
     timing = Timing.of(settings)
     link = callers.BusLink(buses, timing.order_seconds)
-    return Service(role, settings, timing, open_ledger(settings), lambda: link, sweep)
+    ledger = open_ledger(settings)
+    ledger.watchers.append(log_news)
+    return Service(role, settings, timing, ledger, lambda: link, sweep)
+
+
+def _measure(service: "Service", settings: Settings) -> None:
+    if settings.metrics_port is not None:
+        registry = metrics.serve(settings)
+        registry.register(metrics.LedgerGauges(service.api.overview))
+        service.ledger.watchers.append(metrics.Outcomes(registry))
+
+
+def log_news(news: News) -> None:
+    """Callers' text goes through %r, so that it cannot forge a line or drive a terminal."""
+    record = news.record
+    if not isinstance(record, ReservationRecord):
+        line = "instance %s is %s: reservation=%s"
+        LOG.debug(line, record.id, record.state, record.reservation_id)
+        return
+    level = logging.INFO if record.state in ENDED else logging.DEBUG
+    if LOG.isEnabledFor(level):
+        why = f" cause={record.cause} reason={record.reason!r}" if record.cause else ""
+        line = "reservation %s is %s: request_id=%r kind=%s project=%r key=%r%s"
+        whose = record.request_id, record.kind, record.project, record.key
+        LOG.log(level, line, record.id, record.state, *whose, why)
 
 
 def _patiently(attempt: Callable[[], object], stop: threading.Event) -> bool:

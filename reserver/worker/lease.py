@@ -50,7 +50,8 @@ def step(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[An
         try:
             method(self, *args, **kwargs)
         except (Unavailable, NotFound) as error:
-            LOG.warning("reservation %s is left for later: %s", self.reservation.id, error)
+            line = "reservation %s is left for later: %s; request_id=%r"
+            LOG.warning(line, self.reservation.id, error, self.reservation.request_id)
             self.intact = False
             raise Suspended from None
 
