@@ -9,7 +9,7 @@ import time
 
 from reserver.errors import Refused, Unavailable
 
-THREADS, BATCH = 20, 50
+THREADS, BATCH = 20, 150
 PROJECT_WITH_QUOTA = "capped"
 
 
