@@ -16,6 +16,7 @@ from tests.integration.cloud import QUICK, Cloud
 # These need what a test of the manual does not have, so they are only parsed.
 ONLY_PARSED = {
     "reserver demo": "test_demo.py runs it",
+    "reserver fleet import https://cloud.example:8778 --dry-run": "it needs a Placement service",
 }
 
 
@@ -48,8 +49,8 @@ class Shell:
         self.variables, self.printed = {}, ""
 
     def run(self, each):
-        assert each.words[0] == "reserver", f"add it to ONLY_PARSED: {each.line}"
-        assert not each.fed, f"add it to ONLY_PARSED: {each.line}"
+        needs_more = each.words[0] != "reserver" or each.fed or "://" in each.line
+        assert not needs_more, f"add it to ONLY_PARSED: {each.line}"
         arguments = [string.Template(w).safe_substitute(self.variables) for w in each.words[1:]]
         if "ID..." in arguments:
             arguments[-1:] = re.search(f"reserver {arguments[0]} (.*)", self.printed)[1].split()
@@ -118,7 +119,8 @@ def test_no_command_is_overlooked_and_no_exception_is_stale():
     verbs = "|".join(app.COMMANDS)
     for page, path in manual.PAGES.items():
         lines = re.findall(rf"^ +(?:\$ )?reserver(?:-[a-z]+| ({verbs}))\b", path.read_text(), re.M)
-        assert len(lines) <= len(manual.commands(page)), page
+        if page != "performance-figures":  # its table's rows are named for commands
+            assert len(lines) <= len(manual.commands(page)), page
 
 
 def test_the_commands_in_running_text_exist_and_take_their_flags(capsys):
