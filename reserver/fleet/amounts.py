@@ -37,11 +37,11 @@ class Amounts:
     def __init__(self, table: Table, measures: dict[int, Measure]) -> None:
         self._table = table
         self._measures = measures
-        self._marks: set[str] = set()
+        self._marks: dict[int, set[str]] = {column: set() for column in measures}
         for row in table.rows:
             for column, measure in measures.items():
                 if len(readings := _readings(row.cells[column], measure)[0]) == 1:
-                    self._marks.update(readings)
+                    self._marks[column].update(readings)
 
     def whole(self, row: Row, column: int) -> int:
         """A size is rounded down."""
@@ -60,8 +60,11 @@ class Amounts:
             example = "a size, such as 64 GiB" if measure.wanted else "a number"
             table.refuse(row, column, f"expected {example}, got {checks.quoted(cell)}")
         values = set(readings.values())
-        if len(values) > 1 and len(self._marks) == 1:
-            values = {readings[mark] for mark in self._marks}
+        if len(values) > 1 and len(marks := set().union(*self._marks.values())) == 1:
+            likely = readings[marks.pop()]
+            # Three decimals are rare, so another column's word is not enough for them.
+            if self._marks[column] or likely == max(values):
+                values = {likely}
         if len(values) > 1:
             either = " or ".join(f"{float(each):g}" for each in sorted(values))
             table.refuse(row, column, f"{cell!r} may mean {either}; write it without the separator")

@@ -121,8 +121,8 @@ def _read(path: text.Source) -> tuple[str, Any]:
             return "", found
         if re.match(r"\s*(\+-|[^:#\n]*[,;\t][^:\n]*\n[^:\n]*[,;\t])", content[:10_000].strip()):
             raise BadInput(
-                "found no header row that names a host and what it has, such as: "
-                "Host, vCPUs, Memory GiB"
+                "found no header row, such as: Host, vCPUs, Memory GiB (or one that the "
+                "openstack client prints)"
             )
     document = files.load(content, limits.FILE_BYTES)
     if isinstance(document, list):

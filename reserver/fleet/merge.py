@@ -54,6 +54,9 @@ def rows(found: list[Facts], known: Known, notes: list[str]) -> list[Host]:
         if facts.cluster:
             names = {each for each in names if each not in clusters} | {facts.cluster}
         hosts.append(replace(old, tree=tree, aggregates=tuple(sorted(names)), **facts.places))
+    for resource in ("VCPU", "MEMORY_MB"):
+        if bare := [f.name for f in found if f.name not in known and not f.totals.get(resource)]:
+            notes.append(f"New hosts with no {resource}: {some(bare, 10)}.")
     if divided:
         notes.append(
             "Ignored the totals of resources that these hosts already divide among NUMA nodes, "

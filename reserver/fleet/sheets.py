@@ -6,7 +6,7 @@ from typing import Any
 from reserver.errors import BadInput
 from reserver.fleet.amounts import COUNT, RATIO, UNIT, Amounts, Measure
 from reserver.fleet.merge import Facts
-from reserver.fleet.tables import Row, Table, key
+from reserver.fleet.tables import TOTAL, Row, Table, key
 from reserver.model import checks, limits
 from reserver.model.reservations import some
 
@@ -52,6 +52,9 @@ def plain(table: Table) -> list[Facts]:
         ends = ("allocationratio", "ratio", "overcommit")
         if (at := table.column(*(word + end for word in words for end in ends))) is not None:
             ratios[resource], measures[at] = at, RATIO
+    for at in (name, *places.values()):
+        if at is not None:
+            table.check_case(at)
     amounts, found = Amounts(table, measures), []
     for host, row in table.named(name):
         facts = _facts(table, row, name, host, places)
@@ -70,6 +73,7 @@ def plain(table: Table) -> list[Facts]:
             where = table.where(row, traits)
             facts.traits = [checks.trait(e.upper(), where) for e in _items(row, traits, r"[,;|\s]")]
         found.append(facts)
+    _note_doubts(table, found)
     return found
 
 
@@ -128,6 +132,8 @@ def hypervisors(table: Table) -> list[Facts]:
 def _facts(table: Table, row: Row, column: int, name: str, places: dict[str, Any]) -> Facts:
     if "/" in name or not name.isprintable():
         table.refuse(row, column, f"{checks.quoted(name)} holds '/' or a control character")
+    if name.startswith("#") or TOTAL.fullmatch(name):
+        table.refuse(row, column, f"{name!r} looks like a total or a comment; remove the row")
     given = {field: table.text(row, at) for field, at in places.items()}
     return Facts(row.place, name, {k: v for k, v in given.items() if v not in _NOTHING})
 
@@ -166,6 +172,19 @@ def _truth(table: Table, row: Row, column: int | None) -> bool:
     if truth is None:
         table.refuse(row, column, f"expected True or False, got {checks.quoted(row.cells[column])}")
     return truth
+
+
+def _note_doubts(table: Table, found: list[Facts]) -> None:
+    # A merged cell has its value only in its first row.
+    for field in _PLACES:
+        if 0 < len(bare := [f.name for f in found if field not in f.places]) < len(found):
+            table.notes.append(f"No {field} is given for: {some(bare, 10)}.")
+    if len(found) > 2 and found[-1].totals:
+        *above, last = found
+        if all(n == sum(f.totals.get(c, 0) for f in above) for c, n in last.totals.items()):
+            table.notes.append(
+                f"{last.name!r} has as much as all the rows above it, and was taken for a host."
+            )
 
 
 def _note_out_of_service(table: Table, state: str, hosts: list[str]) -> None:

@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +16,9 @@ IsHeader = Callable[[set[str]], bool]
 
 TITLE_ROWS = 50  # how far down a header is looked for
 _COLUMNS = 1000
-_TOTAL = re.compile(r"(grand |sub ?)?totals?( ?[:(].*)?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
+TOTAL = re.compile(
+    r"(.{0,200} |sub-?)?totals?([ :(].*)?|(sum|summe|gesamt|average):?", re.IGNORECASE
+)
 _RULE = re.compile(r"\+([-=]+\+)+")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 
@@ -80,6 +83,14 @@ class Table:
                 self.refuse(row, column, f"{checks.quoted(name)} is also in {seen[name].place}")
             yield name, row
 
+    def check_case(self, column: int) -> None:
+        """East and east would be two zones, where one was meant."""
+        seen: dict[str, str] = {}
+        for row in self.rows:
+            name = self.text(row, column)
+            if (first := seen.setdefault(name.casefold(), name)) != name:
+                self.refuse(row, column, f"{name!r} differs only in case from {first!r}")
+
     def unread(self) -> list[str]:
         return [title for at, title in enumerate(self.titles) if title and at not in self.used]
 
@@ -123,7 +134,7 @@ def from_cells(numbered: Iterable[tuple[int, Sequence[Any]]], is_header: IsHeade
         given = [cell for cell in row.cells if cell != ""]
         if not given or row.cells == header:
             continue
-        if isinstance(given[0], str) and _TOTAL.fullmatch(given[0]) and _only_figures(given[1:]):
+        if isinstance(given[0], str) and TOTAL.fullmatch(given[0]) and _only_figures(given[1:]):
             table.notes.append(f"Ignored {row.place}, which holds totals.")
         elif len(given) == 1 and str(given[0]).startswith("# "):
             table.notes.append(f"Ignored {row.place}, which is a comment.")
@@ -155,7 +166,9 @@ def _is_header(cells: list[Any], is_header: IsHeader) -> bool:
 
 def _clean(cell: Any) -> Any:
     if isinstance(cell, str):
-        return (cell if cell.isascii() else cell.translate(_INVISIBLE)).strip()
+        if not cell.isascii():
+            cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
+        return cell.strip()
     return "" if cell is None else cell
 
 

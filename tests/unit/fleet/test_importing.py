@@ -162,6 +162,11 @@ def test_sizes(read, title, cells, mib):
         ("Host,RAM MB,RAM GB\na,1024,1", "give the same thing"),
         ("Host,CPUs,Traits\na,2,FAST", "row 2, column 'Traits': unknown trait"),
         ("Host,Rack\na,r1", "row 2: 'a' is a new host"),
+        ("Host,CPUs\na,2\nA,2", "row 3, column 'Host': 'A' differs only in case from 'a'"),
+        ("Host,CPUs,Zone\na,2,east\nb,2,East", "row 3, column 'Zone': 'East' differs only"),
+        ("Host,CPUs,Zone\na,2,east\nTotal,2,all", "row 3, column 'Host': 'Total' looks like"),
+        ("Host,CPUs\n#a,2", "row 2, column 'Host': '#a' looks like"),
+        ("Host,Disk GB,CPU ratio\na,1.800,1.5", "column 'Disk GB': '1.800' may mean 1.8 or 1800"),
         ("Host,CPUs\n", "has no rows"),
         ("a,2,64\nb,2,64\n", "found no header row"),
         (printed([row[:5] for row in openstack.HYPERVISORS], "json"), "import from Placement"),
@@ -267,3 +272,28 @@ def test_members_are_not_guessed(read, members, known, message):
     listed = [[n, f"g{n}", f"z{n}", {}, hosts] for n, hosts in enumerate(members)]
     with pytest.raises(BadInput, match=message):
         read(printed([openstack.AGGREGATES[0], *listed], "json"), *({"name": n} for n in known))
+
+
+def test_accents_are_one_name_however_they_were_typed(read):
+    hosts = read("Host,CPUs,Zone\na,1,Cr\u00e9teil\nb,1,Cre\u0301teil")
+    assert hosts["a"]["zone"] == hosts["b"]["zone"]
+
+
+@pytest.mark.parametrize("label", ["Grand Total", "r1 Total", "Total hosts", "Average"])
+def test_rows_of_totals_are_no_hosts(read, label):
+    assert list(read(f"Host,CPUs\ntotal-1,2\n{label},2\n")) == ["total-1"]
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("Host,CPUs\na,2\nb,4\nTotaal,6", "'Totaal' has as much as all the rows above"),
+        ("Host,CPUs,Memory (bytes)\na,2,1024", "New hosts with no MEMORY_MB: a."),
+        ("Host,CPUs,Rack\na,2,r1\nb,2,", "No rack is given for: b."),
+        ("Host,CPUs\nknown.example.org,2", "known.example.org (like known)"),
+    ],
+)
+def test_what_may_be_a_mistake_is_remarked_on(saved, content, note):
+    found = importing.read_hosts(saved(content))
+    found.fleet({"known": parse_fleet({"hosts": [{"name": "known"}]})[0]})
+    assert note in "\n".join(found.notes)
