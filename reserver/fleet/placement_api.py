@@ -120,11 +120,8 @@ class _Service:
                     raise BadInput(f"{variable}: is not one word of ASCII; {_TOKEN_HINT}")
                 self._headers["X-Auth-Token"] = token
                 break
-        try:
-            tls = ssl.create_default_context(cafile=os.environ.get("OS_CACERT") or None)
-        except OSError as error:
-            raise BadInput(f"OS_CACERT: cannot be read as certificates: {error}") from None
-        https = urllib.request.HTTPSHandler(context=tls)
+        secure = self.url.lower().startswith("https:")
+        https = urllib.request.HTTPSHandler(context=_tls() if secure else None)
         self._opener = urllib.request.build_opener(_NoRedirects, https)
 
     def providers(self) -> list[_Listed]:
@@ -187,6 +184,13 @@ class _Service:
 
     def _not_placement(self) -> BadInput:
         return BadInput(f"{self.url}: does not answer as Placement does; {_URL_HINT}")
+
+
+def _tls() -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=os.environ.get("OS_CACERT") or None)
+    except OSError as error:
+        raise BadInput(f"OS_CACERT: cannot be read as certificates: {error}") from None
 
 
 def _checked(url: str) -> str:

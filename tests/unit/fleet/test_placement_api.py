@@ -113,6 +113,12 @@ def test_the_token_follows_no_redirect(service, status):
         assert other.tokens == []
 
 
+def test_a_missing_ca_file_is_named(service, monkeypatch, tmp_path):
+    monkeypatch.setenv("OS_CACERT", str(tmp_path / "none.pem"))
+    with pytest.raises(BadInput, match="OS_CACERT"):
+        placement.fetch(service.url.replace("http", "https"))
+
+
 def test_a_silent_server_times_out(service, monkeypatch):
     monkeypatch.setattr(placement_api, "_TIMEOUT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(Unavailable, match="timed"):
