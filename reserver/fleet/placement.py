@@ -18,9 +18,9 @@ from reserver.model.request import DEFAULT_PROJECT
 from reserver.model.reservations import some
 from reserver.model.tenants import parse_tenants
 
-# What Reserver does not do about a root provider that has one of these traits.
+# What becomes of a root provider that has one of these traits.
 _CAVEATS = {
-    "COMPUTE_STATUS_DISABLED": "disabled in Nova, but not here until you run `host disable`",
+    "COMPUTE_STATUS_DISABLED": "disabled in Nova, and so here too",
     "MISC_SHARES_VIA_AGGREGATE": "shared storage or addresses, counted but lent to no other host",
 }
 

@@ -16,6 +16,8 @@ from reserver.model.tenants import Tenant
 from reserver.worker import tenants
 from reserver.worker.queries import host_record
 
+_OFF_TRAIT, _OFF_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
+
 
 def add(change: Change, host: Host) -> HostRecord:
     record = HostRecord(
@@ -29,6 +31,7 @@ def add(change: Change, host: Host) -> HostRecord:
         rack=host.rack,
         aggregates=host.aggregates,
     )
+    _follow_nova(record, (), host.tree.traits)
     change.inserts.append(record)
     _set_ceilings(change, host)
     return record
@@ -109,6 +112,14 @@ def delete(reader: Reader, name: str) -> tuple[Change, None]:
     return change, None
 
 
+def _follow_nova(record: HostRecord, old: tuple[str, ...], new: tuple[str, ...]) -> None:
+    """Only when the trait comes or goes, so that an operator's own word stands."""
+    if _OFF_TRAIT in new and _OFF_TRAIT not in old and not record.disabled:
+        record.disabled, record.disabled_reason = True, _OFF_REASON
+    elif _OFF_TRAIT not in new and record.disabled_reason == _OFF_REASON:
+        record.disabled, record.disabled_reason = False, None
+
+
 def _counters(host: Host) -> dict[str, int]:
     return charges.host_counters(host.name, host.capacity())
 
@@ -141,6 +152,7 @@ def _update(change: Change, record: HostRecord, host: Host, alone: bool) -> None
     gone = _counters(record.spec()).keys() - _counters(host).keys()
     change.spent += [(charges.HOST + host.name, name) for name in sorted(gone)]
     _set_ceilings(change, host)
+    _follow_nova(record, record.tree.traits, host.tree.traits)
     record.tree, record.aggregates = host.tree, host.aggregates
     record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
     record.refusals = 0  # they were about the old figures
@@ -184,5 +196,5 @@ def _reshape(case: Case, host: Host, claims: list[ClaimRecord], now: int) -> Non
         claim.allocations, claim.mappings = allocations, mappings
         # A newer order, so that the agent's books follow too.
         claim.version += 1
-        if claim.state in ("prepared", "running"):
+        if claim.state in ("prepared", "running") and not claim.imported:
             claim.due_at = now

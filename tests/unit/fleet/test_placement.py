@@ -136,6 +136,18 @@ def test_a_change_of_project_is_refused_whole(make_world):
     assert world.used() == {"a": 1, "b": 0}
 
 
+def test_a_host_is_disabled_for_as_long_as_it_is_in_nova(make_world):
+    admin, off = make_world().admin, ["COMPUTE_STATUS_DISABLED"]
+
+    def disabled(traits):
+        admin.fleet_import(placement.from_saved(saved(provider("a", traits=traits, VCPU=1))))
+        return admin.host_show("a").status == "disabled"
+
+    assert [disabled(each) for each in (off, [], off, [])] == [True, False, True, False]
+    admin.host_disable("a")
+    assert [disabled(each) for each in (off, [])] == [True, True]
+
+
 def test_our_own_instances_fit_around_them_and_are_left_alone(make_world):
     world = make_world(flat(4, 4))
     bring(world, {ONE: consumer(a=3), TWO: consumer(b=4)})
@@ -167,9 +179,7 @@ UPSETS = {
 
 
 @pytest.mark.parametrize("upset", UPSETS)
-def test_no_order_is_ever_sent_about_an_imported_instance(make_world, upset, request):
-    if upset == "reshape":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a refit claim gets an order"))
+def test_no_order_is_ever_sent_about_an_imported_instance(make_world, upset):
     world = make_world(flat(4, 4))
     bring(world, {ONE: consumer(a=3)})
     with contextlib.suppress(Refused):
