@@ -82,7 +82,7 @@ def read_hosts(path: text.Source, name: str | None = None) -> Found:
 def from_placement(source: str, saved: Any) -> Found:
     with files.named(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
-    notes = ["Read Placement's providers and allocations."]
+    notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
     return Found(source, notes, fleet, lambda known: [merge.placed(each, known) for each in hosts])
 
 
