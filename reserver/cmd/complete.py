@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from reserver.cmd.app import COMMANDS
 from reserver.cmd.command import Args, Command
 
-# It keeps to what zsh's bashcompinit also understands.
+# It keeps to what zsh's bashcompinit also understands. File names are left to the shell.
 _SCRIPT = """\
 # Completion for reserver, as printed by: reserver complete
 _reserver() {
     local cur=${COMP_WORDS[COMP_CWORD]} prev=${COMP_WORDS[COMP_CWORD-1]}
-    local command= word i skip= words= options= files=
+    local command= word i skip= offers= flags= files=
     # bash splits --flag=value into three words.
     if [[ $cur == = ]]; then
         cur=
@@ -36,16 +36,16 @@ _reserver() {
     case $command in
 @CASES@
     esac
-    [[ $cur == -* && -n $options ]] && words=$options files=
+    [[ $cur == -* && -n $flags ]] && offers=$flags files=
+    COMPREPLY=()
     if [[ -n $files ]]; then
-        local IFS=$'\\n'
-        compopt -o filenames 2>/dev/null
-        COMPREPLY=($(compgen -f -- "$cur"))
+        compopt -o default 2>/dev/null
     else
-        COMPREPLY=($(compgen -W "$words" -- "$cur"))
+        compopt +o default 2>/dev/null
+        COMPREPLY=($(compgen -W "$offers" -- "$cur"))
     fi
 }
-complete -F _reserver reserver
+complete -o default -F _reserver reserver
 """
 
 
@@ -82,16 +82,16 @@ def _case(name: str, parser: argparse.ArgumentParser, words: Iterable[str] = ())
     yield f"{shlex.quote(name)}) case $prev in"
     for action in actions:
         if action.option_strings and action.nargs != 0:
-            offer = "files=1" if _takes_file(action) else f"words={_listed(action.choices or ())}"
+            offer = "files=1" if _takes_file(action) else f"offers={_listed(action.choices or ())}"
             yield f"    {'|'.join(action.option_strings)}) {offer} ;;"
     flags = _listed(flag for each in actions for flag in each.option_strings)
     files = any(_takes_file(each) for each in actions if not each.option_strings)
-    yield f"    *) options={flags} words={_listed(words)}{' files=1' * files} ;;"
+    yield f"    *) flags={flags} offers={_listed(words)}{' files=1' * files} ;;"
     yield "esac ;;"
 
 
 def _takes_file(action: argparse.Action) -> bool:
-    return str(action.metavar or action.dest).upper() in ("FILE", "SOURCE")
+    return "FILE" in str(action.metavar or action.dest).upper().split("_")
 
 
 def _listed(words: Iterable[str]) -> str:

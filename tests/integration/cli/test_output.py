@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import datetime
 import io
@@ -129,17 +130,22 @@ def test_a_closed_pipe_is_quiet(cli):
 
 def test_replay_reads_standard_input_and_draws_progress_on_a_terminal(cli):
     screen, terminal = pty.openpty()
-    run = subprocess.run(
+    with subprocess.Popen(
         [*RESERVER, "replay", "-", "-f", "json"],
-        input=b'{"resources": {"VCPU": 1}}\n' * 3,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=terminal,
         env=os.environ | {"TERM": "xterm"},
-    )
-    drawn = os.read(screen, 65536)
-    os.close(terminal)
-    os.close(screen)
-    assert json.loads(run.stdout) == {"requests": 3, "committed": 3, "reverted": 0}
+    ) as run:
+        os.close(terminal)
+        run.stdin.write(b'{"resources": {"VCPU": 1}}\n' * 3)
+        run.stdin.close()
+        drawn = b""
+        with contextlib.suppress(OSError):  # a terminal's way to say that its writer has gone
+            while more := os.read(screen, 65536):
+                drawn += more
+        os.close(screen)
+        assert json.load(run.stdout) == {"requests": 3, "committed": 3, "reverted": 0}
     assert b"3/3" in drawn
 
 
