@@ -9,8 +9,9 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
+from reserver.ledger.batch import Unsure
 from reserver.ledger.database import Database
-from reserver.ledger.statements import Statements, Unsure
+from reserver.ledger.statements import Statements
 from reserver.model import charges
 from reserver.model.change import Change, CounterKey, GateKey
 from reserver.model.records import Gate, Record

@@ -109,6 +109,8 @@ class Database:
             ) from None
         except (sa.exc.ArgumentError, ValueError):
             raise BadInput("[database] connection: SQLAlchemy cannot use this URL") from None
+        if self.dialect == "mysql":
+            _join_by_key(engine.dialect)
         writes = isolation == "READ COMMITTED"
         sa.event.listen(engine, "connect", lambda raw, _: self._set_up(raw, writes))
         if self.dialect == "sqlite":
@@ -144,6 +146,20 @@ class Database:
             cursor.execute(each)
         cursor.close()
         raw.commit()
+
+
+def _join_by_key(dialect: Any) -> None:
+    """Left to choose, MySQL may scan a small table, and wait for rows not in the batch."""
+
+    class Compiler(dialect.statement_compiler):
+        def update_tables_clause(
+            self, update: Any, table: Any, batches: Any, **options: Any
+        ) -> str:
+            options["asfrom"] = True
+            joined = " STRAIGHT_JOIN ".join(self.process(t, **options) for t in (*batches, table))
+            return f"{joined} FORCE INDEX (PRIMARY)"
+
+    dialect.statement_compiler = Compiler
 
 
 def _parse(text: str) -> sa.URL:

@@ -1,18 +1,14 @@
-"""The guarded statements. Each takes a list of rows, and says which of them it did not write."""
+"""The guarded statements."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 
-from reserver.ledger import codec, schema
+from reserver.ledger import schema
+from reserver.ledger.batch import Batch, Given
 from reserver.ledger.database import Database
 from reserver.model import condition
 from reserver.model.records import AgentRecord, Gate, HostRecord, Record, ReservationRecord
-
-Row = dict[str, Any] | msgspec.Struct
-Given = dict[str, sa.ColumnElement[Any]]
 
 _NEVER_UPDATED = {
     "id",
@@ -26,79 +22,6 @@ _NEVER_UPDATED = {
     "number",
 }
 _BIG = sa.BigInteger()
-
-
-class Unsure(Exception):
-    """Some row of a batch was not written, and only a `careful` run can tell which."""
-
-
-class Batch:
-    """One statement over many rows.
-
-    PostgreSQL takes them all at once, as JSON: one round trip and no Python work per column.
-    The others run the statement for each row.
-    """
-
-    def __init__(
-        self,
-        database: Database,
-        table: sa.Table,
-        build: Callable[[Given], Any],
-        columns: Sequence[str] | None = None,
-        **extra: Any,
-    ) -> None:
-        kinds = {name: table.c[name].type for name in columns or table.c.keys()} | extra
-        self._names = list(kinds)
-        self._json = [c.name for c in table.c if c.name in kinds and schema.holds_json(c)]
-        self._key = [each.name for each in table.primary_key]
-        self._at_once = database.dialect == "postgresql"
-        if self._at_once:
-            rows = sa.func.json_to_recordset(sa.text("CAST(:rows AS json)"))
-            source = rows.table_valued(*(sa.column(n, kind) for n, kind in kinds.items()))
-            given: Given = dict(source.render_derived("given", with_types=True).c.items())
-        else:
-            given = {name: sa.bindparam(f"given_{name}", type_=kinds[name]) for name in kinds}
-        self._statement = build(given)
-        self._guarded = not isinstance(self._statement, sa.Insert)
-        if self._at_once and self._guarded:
-            self._statement = self._statement.returning(*table.primary_key)
-
-    def run(self, connection: sa.Connection, rows: Sequence[Row], careful: bool) -> set[Any]:
-        """The keys, as tuples, of the rows whose guard failed."""
-        if not rows:
-            return set()
-        if self._at_once:
-            result = connection.execute(self._statement, {"rows": codec.text(rows)})
-            if not self._guarded or result.rowcount == len(rows):
-                result.close()
-                return set()
-            return {self._key_of(row) for row in rows} - {tuple(each) for each in result}
-        if careful and self._guarded:
-            return {
-                self._key_of(row)
-                for row in rows
-                if not connection.execute(self._statement, self._parameters(row)).rowcount
-            }
-        result = connection.execute(self._statement, [self._parameters(row) for row in rows])
-        if self._guarded and result.rowcount != len(rows):
-            raise Unsure
-        return set()
-
-    def _key_of(self, row: Row) -> tuple[Any, ...]:
-        values = _values(row)
-        return tuple(values[name] for name in self._key)
-
-    def _parameters(self, row: Row) -> dict[str, Any]:
-        values = _values(row)
-        parameters = {f"given_{name}": values[name] for name in self._names}
-        for name in self._json:
-            if values[name] is not None:
-                parameters[f"given_{name}"] = codec.text(values[name])
-        return parameters
-
-
-def _values(row: Row) -> dict[str, Any]:
-    return row if isinstance(row, dict) else msgspec.structs.asdict(row)
 
 
 class Statements:
