@@ -4,13 +4,11 @@
 """
 
 import collections
-import json
-import sys
 from typing import Any
 
 import msgspec
 
-from reserver.errors import BadInput, ReserverError
+from reserver.errors import BadInput
 from reserver.fleet import placement_api
 from reserver.model import checks, limits
 from reserver.model.host import parse_fleet
@@ -149,18 +147,3 @@ def _instance(id: str, raw: object, paths: dict[str, str]) -> dict[str, Any]:
         "project": consumer.project_id or DEFAULT_PROJECT,
         "allocations": dict(sorted(shares.items())),
     }
-
-
-def _save(arguments: list[str]) -> int:
-    try:
-        if len(arguments) != 1:
-            raise BadInput("usage: python -m reserver.fleet.placement URL > placement.json")
-        print(json.dumps(fetch(arguments[0]), indent=2))
-    except ReserverError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_save(sys.argv[1:]))

@@ -209,7 +209,8 @@ class Api:
         amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
         id = self._ledger.read(lambda reader: queries.instance_id(reader, id, project))
         new_id = ids.derived(id, token) if token else ids.new()
-        return self._outcome(seconds, lambda bookings: bookings.moves.resize(id, amounts, new_id))
+        request_id = access.caller.get().request_id
+        return self._outcome(seconds, lambda b: b.moves.resize(id, amounts, new_id, request_id))
 
     def evacuate(
         self,
@@ -305,8 +306,10 @@ class Api:
         token: str | None,
         leaving: builtins.list[str],
     ) -> views.Moves:
-        name = token or ids.new()
-        return self._on_loop(lambda b: b.moves.begin(instance_ids, within, goal, name, leaving))
+        name, request_id = token or ids.new(), access.caller.get().request_id
+        return self._on_loop(
+            lambda b: b.moves.begin(instance_ids, within, goal, name, leaving, request_id)
+        )
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""

@@ -35,6 +35,7 @@ class Moves:
         goal: str | None,
         token: str,
         leaving: list[str],
+        request_id: str | None = None,
     ) -> views.Moves:
         """Plan the moves; and with a `goal`, store them and wait until they hold their places."""
         begun_before = functools.partial(_begun_with, token, len(instance_ids) + 16)
@@ -66,10 +67,14 @@ class Moves:
                 results.append((None, moved))
             else:
                 members = [cases[each.instance] for each in moved]
-                to_begin.append((self._new_case(next(names), "move", within, goal, members), moved))
+                case = self._new_case(next(names), "move", within, goal, members)
+                case.reservation.request_id = request_id
+                to_begin.append((case, moved))
         return _answer(results + self._store(to_begin))
 
-    def resize(self, instance_id: str, resources: Resources, id: str) -> str:
+    def resize(
+        self, instance_id: str, resources: Resources, id: str, request_id: str | None = None
+    ) -> str:
         desk = self._tools.desk
         while not desk.reservations(id):  # it is there if this call is a repeat
             cases, silent = self._runner.ledger.read(functools.partial(self._look, [instance_id]))
@@ -80,6 +85,7 @@ class Moves:
             if reason := _obstacle(cases[instance_id], instance, silent, []):
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
             case = self._new_case(id, "resize", spec, "committed", [cases[instance_id]])
+            case.reservation.request_id = request_id
             if desk.write(case.change()):
                 self._runner.run(MoveJob(self._tools, File(desk, case)))
                 break

@@ -67,8 +67,9 @@ class Promises:
         return used
 
     def _guests(self, reservations, instances, claims):
-        hypervisor, active, load = self._world.hypervisor, [], collections.Counter()
-        for host, id, instance, state, _, allocations in hypervisor.rows():
+        hypervisor, load = self._world.hypervisor, collections.Counter()
+        running, in_use = [], []
+        for host, id, instance, state, disk, allocations in hypervisor.rows():
             claim = claims.get(id)
             require(claim is not None, "2: a guest has no claim")
             fence_said_so = claim.unheard and state == "stopped"
@@ -76,10 +77,12 @@ class Promises:
             if state == "running":
                 committed = reservations[claim.reservation_id].state == "committed"
                 require(committed and claim.started, "2: a guest runs without a commit")
+                running.append(instance)
             if state != "stopped":
-                active.append(instance)
+                in_use.append(disk)  # each try of a boot has its own, and a move inherits it
                 load[host] += _vcpus(allocations)
-        require(len(active) == len(set(active)), "2: two guests of one instance use its disk")
+        require(len(running) == len(set(running)), "2: an instance runs twice")
+        require(len(in_use) == len(set(in_use)), "2: two guests use one disk")
         require(all(load[h] <= size for h, size in self._capacity.items()), "1: a host is overfull")
         disks = hypervisor.disks()
         for claim in claims.values():

@@ -172,7 +172,7 @@ def test_db_upgrade_is_repeatable(empty):
 
 
 def test_an_unexpected_error_is_one_line_with_no_password(empty, monkeypatch):
-    def audit(self):
+    def audit(self, fix):
         raise RuntimeError("lost rabbit://guest:s3cret@bus/\nand more")
 
     monkeypatch.setattr(Client, "audit", audit)
@@ -181,7 +181,7 @@ def test_an_unexpected_error_is_one_line_with_no_password(empty, monkeypatch):
 
 
 def test_an_interrupt_is_quiet(empty, monkeypatch):
-    def audit(self):
+    def audit(self, fix):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Client, "audit", audit)
