@@ -17,7 +17,7 @@ from tests.integration.cloud import QUICK, Cloud
 ONLY_PARSED = {
     "reserver demo": "test_demo.py runs it",
     "reserver fleet import https://cloud.example:8778 --dry-run": "it needs a Placement service",
-    "reserver fleet import https://cloud.example:8778 --dry-run --save placement.json": "so does this",
+    "reserver fleet import https://cloud.example:8778 --dry-run --save placement.json": "likewise",
 }
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from reserver.client import Client
 from tests.integration.cloud import Cloud, hosts
 
 FLEET = {"hosts": hosts("a", "b", vcpus=2)}
