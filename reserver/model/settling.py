@@ -62,7 +62,7 @@ def _advance(case: Case, instance: InstanceRecord, now: int) -> None:
         instance.move = None
         return
     if any(each.state == "running" for each in tries):
-        claims.drop(home, now, erase=False)
+        claims.drop(home, now, erase=False, error=f"replaced by {instance.move.reservation}")
         instance.spec, instance.move = instance.move.spec or instance.spec, None
         return
     if any(each.started and each.state in ("dropping", "dropped") for each in tries):
