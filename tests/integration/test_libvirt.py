@@ -176,7 +176,7 @@ def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libv
     for version, state in enumerate(["stopped", "running"], 2):
         answer = machine.obey("deaf", state, version)
         assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
-    assert machine.guests() == (Guest("deaf", "i-deaf", "running"),)
+    assert machine.guests() == (Guest("deaf", "i-deaf", "running", 3),)
     Machine(settings).do("deaf", "running", 3)  # its time is up, and it still runs
     machine.do("deaf", "running", 3)
 
@@ -272,7 +272,7 @@ def test_it_outlasts_a_restart_of_libvirtd_and_a_power_cut(machine, libvirt_host
     deadline = time.monotonic() + 30
     while libvirt_host.states() != {"a": "shutoff"} and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert machine.guests() == (Guest("a", "i-a", "stopped"),)
+    assert machine.guests() == (Guest("a", "i-a", "stopped", 2),)
     machine.do("a", "running", 2)
     assert libvirt_host.states() == {"a": "running"}
 

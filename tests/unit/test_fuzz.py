@@ -42,7 +42,9 @@ REQUESTS = [
 ]
 # Good values, by the argument's name.
 GOOD = {
-    **dict.fromkeys(("wait", "stuck", "plan", "hold", "dry_run", "fix"), (False, True)),
+    **dict.fromkeys(
+        ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix"), (False, True)
+    ),
     **dict.fromkeys(("ttl", "first", "limit"), (5,)),
     "request": REQUESTS,
     "requests": [REQUESTS],

@@ -82,7 +82,7 @@ def test_placement_brings_instances_and_keeps_what_it_lacks(empty, placement_url
     empty("fleet import", SAMPLES / "hosts.csv")
     run = empty("fleet import --save", tmp_path / "saved.json", placement_url)
     assert "1 imported instance." in run.out
-    assert "host disable" in run.err
+    assert "disabled in Nova, and so here too" in run.err
     host = empty.json("host show node-1")
     assert (host["rack"], host["aggregates"]) == ("r1", [GROUP, "general"])
     assert (host["capacity"], host["used"]) == ({"VCPU": 8}, {"VCPU": 2})
