@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from reserver import conf
-from reserver.errors import BadInput
+from reserver.errors import BadInput, NotFound
 from reserver.model import limits, outcomes
 from reserver.model.request import Request, parse_request
 from reserver.model.views import (
@@ -337,13 +337,20 @@ class Client:
 
     def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
         found: builtins.list[T] = []
-        after = None
+        places: builtins.list[str | None] = [None]
         while True:
-            page = self._call(list[Any], method, after=after, limit=limits.BATCH, **arguments)
+            try:
+                page = self._call(
+                    list[Any], method, after=places[-1], limit=limits.BATCH, **arguments
+                )
+            except NotFound:
+                if places.pop() is None:
+                    raise
+                continue  # that row was archived meanwhile, so go on from the one before
             found += (msgspec.convert(each, kind) for each in page)
             if len(page) < limits.BATCH:
                 return found
-            after = page[-1].get("id") or page[-1]["name"]
+            places += (each.get("id") or each["name"] for each in page)
 
     def _submit(self, requests: builtins.list[Any]) -> builtins.list[str]:
         if not requests:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from reserver.errors import NotFound
 from reserver.ledger import codec, schema
 from reserver.model import charges
 from reserver.model.case import Case
@@ -15,6 +16,7 @@ from reserver.model.records import (
     ClaimRecord,
     Counter,
     Counters,
+    GroupRecord,
     HostRecord,
     InstanceRecord,
     NoticeRecord,
@@ -136,6 +138,12 @@ class Reader:
         quiet = sa.select(_r.id).where(_r.quiet_since <= since).order_by(_r.quiet_since)
         return self._ids(quiet.limit(limit))
 
+    def empty_groups(self, since: int, limit: int) -> list[GroupRecord]:
+        """Those with no member, which none has joined since then."""
+        g, c = schema.groups.c, schema.counters.c
+        members = sa.exists().where(c.scope == sa.literal(charges.GROUP) + g.id, c.used != 0)
+        return self._page(GroupRecord, g.touched_at <= since, ~members, limit=limit)
+
     def orphaned_claims(self) -> list[ClaimRecord]:
         orphaned = ~sa.exists().where(_i.id == _c.instance_id)
         return codec.decode(ClaimRecord, self._connection.execute(_LIVE_CLAIMS.where(orphaned)))
@@ -238,8 +246,9 @@ class Reader:
             query = query.where(c.project == project)
         if after:
             at = self._connection.execute(sa.select(c.serial).where(c.id == after)).scalar()
-            if at is not None:
-                query = query.where(c.serial >= at, (c.serial > at) | (c.id > after))
+            if at is None:
+                raise NotFound(f"after: {after!r} is not in the ledger; name an earlier row")
+            query = query.where(c.serial >= at, (c.serial > at) | (c.id > after))
         return query
 
     def _builder(self, instance_ids: Collection[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Moves old ended reservations out of the live tables, a bounded batch at a time."""
+"""Takes old ended reservations and empty groups out of the live tables, in bounded batches."""
 
 import functools
 
@@ -6,6 +6,7 @@ import msgspec
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model import charges
 from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.records import ArchiveRecord
@@ -18,13 +19,20 @@ BATCH = 200
 def archive_some(ledger: Ledger, timing: Timing) -> bool:
     """Whether there may be more to do. A change that loses a race is made again later."""
     changes = ledger.read(functools.partial(_review, timing))
-    return bool(changes) and sum(ledger.write(changes)) == BATCH
+    return bool(changes) and sum(ledger.write(changes)) >= BATCH
 
 
 def _review(timing: Timing, reader: Reader) -> list[Change]:
-    now, changes = reader.now(), []
+    now = reader.now()
     cutoff = now - timing.archive_ms
-    for case in reader.cases(reader.quiet_reservations(cutoff, BATCH)).values():
+    return _reservations(reader, cutoff, now, timing) + _groups(reader, cutoff)
+
+
+def _reservations(reader: Reader, cutoff: int, now: int, timing: Timing) -> list[Change]:
+    cases, changes = reader.cases(reader.quiet_reservations(cutoff, BATCH)), []
+    # A token that is used again gives the same id again.
+    earlier = reader.records(ArchiveRecord, cases)
+    for case in cases.values():
         reservation, quiet_since = case.reservation, _quiet_since(case, now)
         if quiet_since > cutoff:
             reservation.quiet_since = quiet_since
@@ -32,13 +40,23 @@ def _review(timing: Timing, reader: Reader) -> list[Change]:
             continue
         document = msgspec.to_builtins(describe.reservation(case, now, timing))
         change = Change(deletes=[reservation])
-        change.inserts.append(
+        (change.updates if reservation.id in earlier else change.inserts).append(
             ArchiveRecord(id=reservation.id, project=reservation.project, at=now, document=document)
         )
         if reservation.kind == "boot":
             change.deletes += [*case.instances.values(), *case.all_claims()]
         changes.append(change)
     return changes
+
+
+def _groups(reader: Reader, cutoff: int) -> list[Change]:
+    """Whoever joins one meanwhile raises its `rev`, which turns the removal back."""
+    empty = {charges.GROUP + each.id: each for each in reader.empty_groups(cutoff, BATCH)}
+    counters = reader.counters(empty)
+    return [
+        Change(deletes=[group], spent=[(scope, domain) for domain in counters[scope]])
+        for scope, group in empty.items()
+    ]
 
 
 def _quiet_since(case: Case, now: int) -> int:

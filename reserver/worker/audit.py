@@ -129,7 +129,10 @@ def _groups(reader: Reader, sums: Change) -> Iterator[Found]:
     for (scope, domain), count in sums.deltas.items():
         if scope.startswith(charges.GROUP):
             members[scope.removeprefix(charges.GROUP)][domain] = count
-    for id, group in sorted(reader.records(GroupRecord, members).items()):
+    groups = reader.records(GroupRecord, members)
+    for id in sorted(members.keys() - groups):
+        yield Finding("orphan", f"group {id}", "it has members, but no row of its own"), None
+    for id, group in sorted(groups.items()):
         rule, subject = group.rule, f"group {group.rule.name} of {group.project}"
         if rule.policy == "affinity" and len(members[id]) > 1:
             detail = f"its members are in more than one {rule.domain}: {sorted(members[id])}"

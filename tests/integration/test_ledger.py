@@ -22,7 +22,7 @@ from reserver.model.records import Event, HostRecord, ReservationRecord
 from reserver.model.request import parse_request
 from reserver.worker.inventory import add
 from tests import services
-from tests.integration.cloud import Cloud, hosts
+from tests.integration.cloud import Cloud, hosts, until
 
 ONE = {"resources": {"VCPU": 1}}
 SLOTS = ("host:h", ":VCPU")
@@ -204,4 +204,22 @@ def test_boot_cancel_and_release_through_the_client(ledger_url, tmp_path):
         assert client.instance_release(boot.instances[0].id).state == "released"
         assert cloud.guests() == []
         assert not client.host_show("h").used.get("VCPU")
+        assert client.audit().findings == ()
+
+
+def test_the_archive_leaves_only_what_is_live(ledger_url, tmp_path):
+    settings = {"cleanup": {"archive_after": 0.001}}
+    with contextlib.closing(Cloud(tmp_path, ledger_url, None, settings)) as cloud:
+        client = cloud.client()
+        client.fleet_import({"hosts": hosts("h")})
+        stays, goes = (
+            client.boot(ONE | {"group": {"name": n, "policy": "affinity"}}) for n in "ab"
+        )
+        client.instance_release(goes.instances[0].id)
+        until(lambda: [each.id for each in client.list()] == [stays.id])
+        with services.engine(ledger_url).connect() as connection:
+            (group,) = connection.execute(sa.select(schema.groups.c.id)).scalars()
+            scopes = set(connection.execute(sa.select(schema.counters.c.scope)).scalars())
+        assert scopes == {f"group:{group}", "host:h", "project:default"}
+        assert client.show(goes.id).state == "committed"
         assert client.audit().findings == ()
