@@ -127,12 +127,17 @@ class _Ledger(Ledger):
     def write(self, changes):
         worker = self._worker
         self._world.ms += 1
+        self._world.before_write(worker)
         if worker and worker.before_write:
             worker.before_write(changes)
         if worker and worker.cut_off:
             raise Unavailable("the connection was cut")
         written = super().write(changes)
         self._world.after_write(worker and worker.name)
+        if worker and worker.writes_twice:
+            worker.writes_twice = False
+            written = super().write(changes)
+            self._world.after_write(worker.name)
         if worker and worker.after_write:
             worker.after_write(changes)
         return written
@@ -142,6 +147,7 @@ class Worker:
     def __init__(self, world, name, sweep_every):
         self.world, self.name = world, name
         self.paused = self.cut_off = False
+        self.writes_twice = False  # as when the connection breaks just after the next commit
         self.before_write = self.after_write = None
         self.ledger = _Ledger(world, self)
         self.runner = Runner(name, world.settings, world.timing, self.ledger, world)
@@ -257,8 +263,9 @@ class World:
             worker.kill()
         with self.sql() as ledger:
             backup.backup(ledger)
-        restore.restored(self.ledger)
+        result = restore.restored(self.ledger)
         self.add_worker()
+        return result
 
     def sql(self):
         return contextlib.nullcontext(self.store.sql)
@@ -280,6 +287,9 @@ class World:
 
     def used(self, resource="VCPU"):
         return {host.name: host.used.get(resource, 0) for host in self.admin.host_list()}
+
+    def before_write(self, worker):
+        """For a subclass to come between a decision and its write."""
 
     def after_write(self, writer):
         """For a subclass to look at every write."""
@@ -343,12 +353,14 @@ class World:
         while self.step(latest) or self.ms < latest:
             pass
 
+    def findings(self):
+        return self.admin.audit().findings
+
     def settled(self):
         """Assert that nothing is left to do, and that the ledger and the hosts agree."""
         waiting = [r for r in self.admin.list() if r.waiting]
         assert not waiting, waiting
-        findings = self.admin.audit().findings
-        assert not findings, findings
+        assert not self.findings(), self.findings()
         running = {(i.host, i.id, "running") for i in self.admin.instance_list()}
         there = [
             (h, g) for h in self.agents if h not in self.off for g in self.hypervisor.guests(h)

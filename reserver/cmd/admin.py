@@ -7,6 +7,8 @@ from reserver.cmd.command import DONE, NO, Args, Command
 from reserver.cmd.screen import Column, Screen
 from reserver.model import views
 
+_MOST_HINTS = 5
+
 
 class Demo(Command):
     """Show Reserver at work on a throwaway ledger.
@@ -49,6 +51,9 @@ class Audit(Command):
         )
         if not result.findings:
             screen.say("The audit found nothing wrong.")
+        commands = list(dict.fromkeys(each.help for each in result.findings if each.help))
+        for command in commands[:_MOST_HINTS]:
+            screen.say(f"Next: {command}")
 
 
 class Upgraded(views.View, frozen=True):
@@ -100,7 +105,12 @@ class Restored(Command):
 
     def describe(self, screen: Screen, result: views.Restored) -> None:
         screen.say(
-            f"{result.claims:,} claims on {result.hosts:,} hosts wait for their hosts' word."
+            f"{result.claims:,} claims, in a fleet of {result.hosts:,}, wait for their hosts."
         )
+        if result.fenced:
+            screen.say(
+                f"The backup's fences may be out of date. Fence again, or unfence: "
+                f"{', '.join(result.fenced)}"
+            )
         first = "Start the daemons, then run" if self.settings.transport_url else "Now run"
         screen.say(f"{first}: reserver audit")

@@ -146,6 +146,8 @@ class Agent:
                         account.fenced = standing.fenced
                         self._journal.save([account])
                     orders += standing.orders
+                    if standing.report_again:
+                        self._hurry([standing.host])
             self._batch().run(orders)
             self._register(outdated)
 
@@ -167,6 +169,7 @@ class Agent:
             self._journal.save(accounts)
             self._batch().run([order for each in standings for order in each.orders])
         self._urgent.difference_update(each.host for each in standings)
+        self._hurry(each.host for each in standings if each.report_again)
 
     def _rebuild(self, spec: Host) -> Report:
         """Give up the host's epoch, and with it the versions and tombstones that guarded it."""

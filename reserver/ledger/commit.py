@@ -65,7 +65,7 @@ def _without_overlap(changes: Sequence[Change]) -> list[list[int]]:
             each.shape is not None and shapes.setdefault(key, each.shape) != each.shape
             for key, each in change.passages.items()
         )
-        if change.edits or change.expected or other_shape or not taken.isdisjoint(rows):
+        if change.edits or other_shape or not taken.isdisjoint(rows):
             alone.append([index])
         else:
             together.append(index)
@@ -150,11 +150,9 @@ class _Transaction:
     def _count(self, connection: sa.Connection) -> None:
         deltas: dict[CounterKey, int] = collections.defaultdict(int)
         ceilings: dict[CounterKey, int] = {}
-        expected: dict[CounterKey, int] = {}
         guarded: set[CounterKey] = set()
         for change in self._changes.values():
             ceilings |= change.ceilings
-            expected |= change.expected
             guarded.update(_guarded(change))
             for key, delta in change.deltas.items():
                 deltas[key] += delta
@@ -172,14 +170,11 @@ class _Transaction:
                 "name": key[1],
                 "delta": deltas[key],
                 "ceiling": ceilings.get(key),
-                "expected": expected.get(key),
                 "guards": int(key in guarded),
             }
             for key in keys
         ]
         failed = self._statements.count.run(connection, rows, self._careful)
-        if failed & expected.keys():
-            self._fail(lambda change: change.expected)
         if full := failed & guarded:
             if culprits := self._without_room(connection, full, ceilings):
                 raise _Failed(culprits)

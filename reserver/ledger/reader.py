@@ -130,7 +130,8 @@ class Reader:
     def queued(self, limit: int) -> list[ReservationRecord]:
         """Those that wait for room, oldest first."""
         waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
-        rows = self._connection.execute(_ALL[ReservationRecord].where(*waiting).limit(limit))
+        boots = _ALL[ReservationRecord].where(*waiting, _r.kind == "boot")
+        rows = self._connection.execute(boots.limit(limit))
         # Sorted here: the database would walk the whole table in that order to find these few.
         return sorted(codec.decode(ReservationRecord, rows), key=lambda each: each.serial)
 

@@ -98,6 +98,7 @@ claims = sa.Table(
     _needs("imported", sa.Boolean),
     sa.Column("doubt", _WORD),
     _needs("keep", sa.Boolean),
+    sa.Column("found", _WORD),
     _needs("started", sa.Boolean),
     _needs("state", _WORD),
     _needs("version", sa.Integer),
@@ -185,6 +186,13 @@ agents = sa.Table(
     sa.Column("load", sa.Double),
 )
 
+mends = sa.Table(
+    "mends",
+    metadata,
+    sa.Column("id", _WORD, primary_key=True),
+    _needs("rev", sa.BigInteger),
+)
+
 counters = sa.Table(
     "counters",
     metadata,
@@ -206,6 +214,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.NoticeRecord: notices,
     records.DaemonRecord: daemons,
     records.AgentRecord: agents,
+    records.MendRecord: mends,
 }
 
 

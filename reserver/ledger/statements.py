@@ -131,11 +131,8 @@ class Statements:
                 schema.counters.update()
                 .where(c.scope == given["scope"], c.name == given["name"])
                 .where((given["guards"] == 0) | (used <= ceiling))
-                .where(c.used == sa.func.coalesce(given["expected"], c.used))
                 .values(used=used, ceiling=ceiling)
             )
 
         columns = ["scope", "name", "ceiling"]
-        return Batch(
-            self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG, expected=_BIG
-        )
+        return Batch(self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG)

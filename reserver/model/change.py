@@ -36,7 +36,6 @@ class Change(msgspec.Struct):
     passages: dict[GateKey, Passage] = {}
     deltas: dict[CounterKey, int] = {}
     ceilings: dict[CounterKey, int] = {}
-    expected: dict[CounterKey, int] = {}  # what these counters must show beforehand
     spent: list[CounterKey] = []  # counters to delete, unless in use
     news: list[News] = []
     # Prefixes of the scopes whose counters this change may raise past their ceilings.

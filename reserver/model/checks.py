@@ -19,6 +19,8 @@ _CUSTOM_HINT = "; one of your own looks like CUSTOM_NAME, within 255 characters"
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _AT = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`\Z", re.DOTALL)
 _UNKNOWN = re.compile(r"Object contains unknown field `(.*)`\Z", re.DOTALL)
+_TOO_LONG = re.compile(r"Expected `(str|array|int)`(?: of length)? <= (\d+)\Z")
+_UNITS = {"str": " characters", "array": " entries", "int": ""}
 _MISSING = re.compile(r"Object missing required field `(.*)`\Z")
 
 
@@ -62,6 +64,8 @@ def convert(raw: object, kind: type[T], where: str) -> T:
         message = f"unknown field {quoted(unknown[1])}{suggestion(unknown[1], fields)}"
     elif missing := _MISSING.match(message):
         message = f"the field {missing[1]!r} is missing"
+    elif long := _TOO_LONG.match(message):
+        message = f"the limit is {long[2]}{_UNITS[long[1]]}"
     else:
         message = storable(message[0].lower() + message[1:], 200).replace("`", "")
     raise BadInput(f"{where}: {message}")

@@ -1,10 +1,10 @@
 """The rules for claims and their instances: what to order, and what an answer means."""
 
-from reserver.model import checks, ids
+from reserver.model import checks, doubt, ids
 from reserver.model.case import Case
 from reserver.model.host import Allocations, Mappings
 from reserver.model.orders import Answer, Order, Wanted
-from reserver.model.records import ClaimRecord, InstanceRecord
+from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.states import CLAIM, GIVEN_UP
 
 WANTED: dict[str, Wanted] = {
@@ -51,7 +51,8 @@ def move(claim: ClaimRecord, event: str, now: int) -> None:
     """The one way that a claim changes state."""
     claim.state = CLAIM.after(claim.state, event)
     claim.since, claim.resends = now, 0
-    claim.due_at = now if claim.state in ("starting", "dropping") else None
+    if not claim.doubt:
+        claim.due_at = now if claim.state in ("starting", "dropping") else None
     claim.started = claim.started or event == "start"
     if event != "answer":
         claim.version += 1
@@ -59,6 +60,8 @@ def move(claim: ClaimRecord, event: str, now: int) -> None:
 
 def drop(claim: ClaimRecord, now: int, *, erase: bool, error: str | None = None) -> None:
     if claim.state not in GIVEN_UP:
+        if claim.state == "held" and claim.found not in (None, "missing"):
+            move(claim, "offer", now)  # it was, or may have been, since the backup
         move(claim, "drop", now)
         claim.erase, claim.error = erase, error or claim.error
         if claim.imported:
@@ -70,9 +73,12 @@ def release(case: Case, instance: InstanceRecord, now: int) -> None:
         return
     claims = case.claims[instance.id]
     for claim in claims:
+        doubt.lift_unproven(claim, now)
         drop(claim, now, erase=True)
     homes = [each for each in claims if each.started]
     if instance.state == "failed" and not homes[-1].erase and homes[-1].host in case.routes:
+        # The host must still be in the fleet when this is written.
+        case.extra.passage(HostRecord, homes[-1].host).shape = case.routes[homes[-1].host].shape
         _erase_kept_disk(homes[-1], claims, now)
     instance.state = "released"
 
@@ -118,7 +124,7 @@ def order(case: Case, claim: ClaimRecord) -> Order:
 
 def answered(case: Case, claim: ClaimRecord, answer: Answer, now: int) -> None:
     """Record a host's answer. The flow's owner deals with a refused offer."""
-    if answer.version != claim.version or answer.outcome == "stale":
+    if answer.version != claim.version or answer.outcome == "stale" or claim.doubt:
         return
     instance = case.instances[claim.instance_id]
     if answer.outcome == "done":
@@ -141,5 +147,5 @@ def answered(case: Case, claim: ClaimRecord, answer: Answer, now: int) -> None:
     else:
         instance.state = "failed"
         instance.reason = f"{claim.host} could not start it: {claim.error}"
-        # A guest that may have run may hold data, and a failed restart is no reason to lose it.
-        drop(claim, now, erase=claim.state == "starting" and not (claim.resends or claim.inherit))
+        # Even a first start may have worked once, unheard, so the disk may hold data.
+        drop(claim, now, erase=False)

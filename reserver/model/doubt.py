@@ -3,13 +3,18 @@
 No order is sent for an instance in doubt, and its reservation does not expire.
 """
 
-from reserver.model import ids
-from reserver.model.case import Case
-from reserver.model.orders import GuestState
-from reserver.model.records import ClaimRecord
+from collections.abc import Iterable
 
-UNREPORTED, DISPUTED = "unreported", "disputed"
+from reserver.model import ids
+from reserver.model.orders import Guest, GuestState
+from reserver.model.records import ClaimRecord
+from reserver.model.states import GIVEN_UP
+
+UNREPORTED = "unreported"
+DISPUTED = "disputed"  # its host's report contradicts it
+RIVALLED = "rivalled"  # a guest that the ledger does not know is a copy of its instance
 NEVER = 2**53  # as a due time: not to be sent, but still to be found among the unsettled
+ACTIVE = ("prepared", "running")  # a guest that is using its disk
 
 # What a host may show for a claim, if nothing has happened to it since the backup. A guest that was
 # stopped for a move never agrees: the move may have ended anywhere.
@@ -20,42 +25,63 @@ _AGREES = {
     "starting": ("prepared", "running"),
     "running": ("running",),
     "dropping": ("missing", "prepared", "stopped"),
-    "dropped": ("missing", "prepared", "stopped"),
 }
 
 
-def any_in(claims: list[ClaimRecord]) -> bool:
+def any_in(claims: Iterable[ClaimRecord]) -> bool:
     return any(each.doubt for each in claims)
 
 
 def cast(claim: ClaimRecord) -> None:
-    if (claim.state != "dropped" or claim.unheard) and not claim.imported:
-        claim.doubt, claim.due_at = UNREPORTED, NEVER
+    if claim.state != "dropped" and not claim.imported:
+        claim.doubt, claim.due_at, claim.error = UNREPORTED, NEVER, None
+        claim.found = "unknown"
 
 
-def hear(claim: ClaimRecord, guest: GuestState, now: int) -> None:
-    if guest in _AGREES.get(claim.state, ()):
-        lift(claim, now, there=guest != "missing")
-    else:
-        claim.doubt = DISPUTED
+def hear(claim: ClaimRecord, guest: GuestState, fenced: bool, now: int) -> None:
+    if claim.doubt == RIVALLED:
+        return
+    claim.found = guest
+    if guest not in _AGREES.get(claim.state, ()):
         claim.error = f"the restored ledger has it {claim.state}, but the guest is {guest}"
+    elif fenced and guest in ACTIVE and claim.state not in GIVEN_UP:
+        claim.error = f"the restored ledger has the host fenced, but the guest is {guest}"
+    else:
+        lift(claim, now, there=guest != "missing")
+        return
+    claim.doubt = DISPUTED
+
+
+def rivals(strangers: Iterable[Guest]) -> dict[str, Guest]:
+    """The unknown guests that are using their disks, by instance."""
+    return {each.instance: each for each in strangers if each.state in ACTIVE}
+
+
+def rival(claims: list[ClaimRecord], host: str, guest: Guest) -> None:
+    for claim in claims:
+        cast(claim)
+        if claim.doubt:
+            claim.doubt, claim.keep = RIVALLED, True
+            claim.error = f"{host} has a {guest.state} copy of it that the ledger does not know"
+
+
+def end_rivalry(claims: list[ClaimRecord]) -> None:
+    for claim in claims:
+        if claim.doubt == RIVALLED:
+            cast(claim)
 
 
 def lift(claim: ClaimRecord, now: int, *, there: bool) -> None:
     """`there`: the guest is known to be on its host."""
-    if claim.doubt is None:
-        return
     if not (there or claim.started or claim.inherit):
         # It may have been committed and moved since. Its old disk is not this claim's to erase.
         claim.disk = ids.new()
     claim.doubt, claim.error = None, None
-    again = claim.state in ("starting", "running", "dropping") or claim.unheard
-    claim.due_at = now if again else None
+    claim.due_at = now if claim.state in ("starting", "running", "dropping") else None
 
 
-def overrule(case: Case, now: int, *, keep_disks: bool) -> None:
-    """An operator or the caller has said what should be, so the ledger goes on from here."""
-    for claim in case.all_claims():
-        if claim.doubt and keep_disks:
-            claim.keep = True
-        lift(claim, now, there=True)
+def lift_unproven(claim: ClaimRecord, now: int, *, there: bool = True) -> None:
+    """On someone's word, and not its host's: so another guest may have its disk."""
+    if claim.doubt:
+        claim.keep = True
+        lift(claim, now, there=there)

@@ -72,3 +72,4 @@ class Standing(Message, frozen=True):
     fenced: bool = False
     # Drops and stops, to obey before serving anything else.
     orders: tuple[Order, ...] = ()
+    report_again: bool = False  # at once: the ledger waits for it

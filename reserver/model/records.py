@@ -112,6 +112,7 @@ class ClaimRecord(Record, kw_only=True):
     imported: bool = False  # another scheduler's: counted, and never the subject of an order
     doubt: str | None = None  # see model.doubt
     keep: bool = False  # it was in doubt, so another guest may have its disk: never erase that
+    found: str | None = None  # its guest's state after a restore, or "unknown" until reported
     started: bool = False  # its reservation was committed
     state: str = "held"
     version: int = 0  # of its order
@@ -195,6 +196,12 @@ class DaemonRecord(Record, kw_only=True):
 
     role: str
     seen_at: int
+
+
+class MendRecord(Record, kw_only=True):
+    """One row, which every `audit --fix` raises, so that two cannot both mend one drift."""
+
+    rev: int
 
 
 class AgentRecord(Record, kw_only=True):

@@ -56,7 +56,7 @@ def parked(reservation: ReservationRecord) -> bool:
 
 
 def queued(reservation: ReservationRecord) -> bool:
-    return reservation.state == "pending" and reservation.owner is None
+    return (reservation.kind, reservation.state, reservation.owner) == ("boot", "pending", None)
 
 
 def queue_end(reservation: ReservationRecord) -> int:

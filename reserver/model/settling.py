@@ -26,6 +26,17 @@ def turn_back(case: Case, instance: InstanceRecord, now: int) -> None:
     instance.move = replace(instance.move, returning=True, spec=None, lanes=())
 
 
+def stop_source(case: Case, instance: InstanceRecord, now: int) -> bool:
+    """Order the moving instance's guest stopped, unless that is already done."""
+    assert instance.move is not None
+    home = source(case, instance)
+    if home.state not in ("running", "starting"):
+        return False
+    claims.move(home, "stop", now)
+    home.inherit, home.steward_id, instance.state = True, instance.move.reservation, "moving"
+    return True
+
+
 def source(case: Case, instance: InstanceRecord) -> ClaimRecord:
     assert instance.move is not None
     return case.claims[instance.id][instance.move.source]
@@ -40,11 +51,11 @@ def _stand_in(case: Case, instance: InstanceRecord, now: int) -> None:
     """A fence is an operator's word that the host is off, and stands for its answers."""
     for claim in case.claims[instance.id]:
         route = case.routes.get(claim.host)
-        if not (route and route.fenced and (claim.due_at or claim.state == "stopping")):
+        waits = (claim.due_at or claim.state == "stopping") and not claim.doubt
+        if not (waits and route and route.fenced):
             continue
         # The word must still stand when this is written.
         case.extra.passage(HostRecord, claim.host).shape = route.shape
-        doubt.lift(claim, now, there=False)
         if claim.state == "starting" and claim in destinations(case, instance):
             claims.drop(claim, now, erase=False, error="was fenced before it started the guest")
         if claim.state in ("stopping", "dropping"):

@@ -204,6 +204,7 @@ class Overview(View, frozen=True):
 class Restored(View, frozen=True):
     hosts: int
     claims: int  # in doubt until their hosts report
+    fenced: tuple[str, ...]  # of those hosts, the ones whose fence is to be given again, or lifted
 
 
 class Finding(View, frozen=True):
@@ -211,6 +212,7 @@ class Finding(View, frozen=True):
     subject: str
     detail: str
     fixed: bool = False
+    help: str | None = None  # the command that mends it, or says what would
 
 
 class Audit(View, frozen=True):

@@ -13,6 +13,8 @@ from reserver.model.orders import Answer, Order
 from reserver.model.records import HostRecord, Route
 from reserver.worker.reports import Reports
 
+_REPORTS = 3  # in a row, at most, when the ledger asks for another
+
 
 class LocalLink:
     """Simulates whichever hosts the ledger has, or with libvirt serves this machine alone."""
@@ -38,7 +40,11 @@ class LocalLink:
 
     def report(self, hosts: Collection[str]) -> None:
         self._open_books(hosts)
-        self._agent.report(hosts)
+        for _ in range(_REPORTS):
+            self._agent.wants_report.clear()
+            self._agent.report(hosts)
+            if not self._agent.wants_report.is_set():
+                break
 
     def report_all(self) -> None:
         """Every host that it has served, or that the ledger waits for. The rest hold nothing."""
@@ -48,7 +54,7 @@ class LocalLink:
 
     def report_if_due(self) -> None:
         if (now := self._ledger.monotonic()) - self._reported_at >= self._interval:
-            self._agent.report(list(self._books))
+            self.report(list(self._books))
             self._reported_at = now
 
     def send(

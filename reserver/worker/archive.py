@@ -6,7 +6,7 @@ import msgspec
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
-from reserver.model import charges
+from reserver.model import charges, reservations
 from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.records import ArchiveRecord
@@ -38,6 +38,7 @@ def _reservations(reader: Reader, cutoff: int, now: int, timing: Timing) -> list
             reservation.quiet_since = quiet_since
             changes.append(case.change())
             continue
+        reservations.note(reservation, now, "cleanup", "archived")
         document = msgspec.to_builtins(describe.reservation(case, now, timing))
         change = Change(deletes=[reservation])
         (change.updates if reservation.id in earlier else change.inserts).append(

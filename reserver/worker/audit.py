@@ -20,6 +20,7 @@ from reserver.model.records import (
     GroupRecord,
     HostRecord,
     InstanceRecord,
+    MendRecord,
 )
 from reserver.model.states import GIVEN_UP
 from reserver.model.views import Finding
@@ -28,21 +29,31 @@ from reserver.model.views import Finding
 Found = tuple[Finding, Change | None]
 
 _FIX_ROUNDS = 3
+_MENDS = "audit"
 _NO_COUNTER = Counter(0, charges.UNLIMITED)
 
 
 def audit(ledger: Ledger, fix: bool) -> views.Audit:
-    found, fixed = ledger.read(_findings), []
+    fixed = []
     # A mend that loses a race, or brings another fault to light, is followed by another round.
     for _ in range(_FIX_ROUNDS if fix else 0):
+        found, rev = ledger.read(lambda reader: (_findings(reader), _mends_so_far(reader)))
         mends = [(finding, change) for finding, change in found if change]
         if not mends:
             break
         for finding, change in mends:
+            # Work moves a counter and its charges alike. Only another mend can alter the drift.
+            (change.updates if rev else change.inserts).append(MendRecord(id=_MENDS, rev=rev + 1))
             if ledger.write([change])[0]:
-                fixed.append(replace(finding, fixed=True))
+                fixed.append(replace(finding, fixed=True, help=None))
+                rev += 1
+    else:
         found = ledger.read(_findings)
     return views.Audit((*fixed, *(finding for finding, _ in found)))
+
+
+def _mends_so_far(reader: Reader) -> int:
+    return sum(each.rev for each in reader.records(MendRecord, [_MENDS]).values())
 
 
 def _findings(reader: Reader) -> list[Found]:
@@ -50,7 +61,8 @@ def _findings(reader: Reader) -> list[Found]:
     hosts: set[str] = set()
     found = list(_hosts(reader, counters, hosts))
     found += _instances(reader, hosts, sums, at_rest)
-    return [*found, *_counters(counters, sums), *_groups(reader, at_rest)]
+    found += (*_counters(counters, sums), *_groups(reader, at_rest))
+    return [(replace(f, help="reserver audit --fix") if mend else f, mend) for f, mend in found]
 
 
 def _hosts(reader: Reader, counters: Counters, names: set[str]) -> Iterator[Found]:
@@ -65,10 +77,14 @@ def _hosts(reader: Reader, counters: Counters, names: set[str]) -> Iterator[Foun
                 yield Finding("unknown-guest", host.id, detail), None
             scope = charges.HOST + host.id
             for name, capacity in charges.host_counters(host.id, host.spec().capacity()).items():
-                if counters[scope].get(name, _NO_COUNTER).ceiling != capacity:
+                counter = counters[scope].get(name)
+                if counter is None or counter.ceiling != capacity:
                     mend = Change(ceilings={(scope, name): capacity})
                     mend.passage(HostRecord, host.id).shape = host.shape
-                    detail = f"its ceiling is not the inventory's capacity of {capacity}"
+                    detail = (
+                        f"its ceiling is {counter.ceiling}" if counter else "its counter is missing"
+                    )
+                    detail += f", and the inventory's capacity is {capacity}"
                     yield Finding("ceiling-drift", charges.label(scope, name), detail), mend
 
 
@@ -85,8 +101,9 @@ def _instances(reader: Reader, hosts: set[str], sums: Change, at_rest: Change) -
             if instance.charges != charges.charges_of(instance, claims):
                 mend = Case(None, [instance], claims).recount()
                 yield Finding("charge-drift", subject, "its charges do not match its claims"), mend
-            for kind, detail in _against_hosts(instance, claims, hosts):
-                yield Finding(kind, subject, detail), None
+            for kind, detail in dict.fromkeys(_against_hosts(instance, claims, hosts)):
+                look = instance.move.reservation if instance.move else instance.reservation_id
+                yield Finding(kind, subject, detail, help=f"reserver show {look}"), None
     for claim in reader.orphaned_claims():
         yield Finding("orphan", claim.id, f"this claim on {claim.host} has no instance"), None
 
@@ -103,6 +120,8 @@ def _against_hosts(
             yield "unreported", f"{claim.host} has not reported since the ledger was restored"
         elif claim.doubt == doubt.DISPUTED:
             yield "disputed", f"on {claim.host}, {claim.error}"
+        elif claim.doubt == doubt.RIVALLED:
+            yield "disputed", str(claim.error)
         elif claim.state in ("prepared", "running") and claim.due_at and claim.error:
             yield "guest-differs", f"{claim.host}: {claim.error}; its order is sent again"
 
@@ -112,11 +131,11 @@ def _counters(counters: Counters, sums: Change) -> Iterator[Found]:
         scope, name = key
         counter, charged = counters[scope].get(name, _NO_COUNTER), sums.deltas.get(key, 0)
         if counter.used != charged:
-            # Only from the value that was seen, so that two audits cannot both mend it.
-            mend = Change(deltas={key: charged - counter.used}, expected={key: counter.used})
-            mend.unguarded = ("",)
+            mend = Change(deltas={key: charged - counter.used}, unguarded=("",))
             if scope.startswith(charges.HOST):
                 mend.passage(HostRecord, scope.removeprefix(charges.HOST))
+                if name not in counters[scope]:
+                    mend = Change()  # the mend of its ceiling makes the row, if the host has it
             detail = f"counted {counter.used}, where its charges sum to {charged}"
             yield Finding("counter-drift", charges.label(*key), detail), mend
         if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):

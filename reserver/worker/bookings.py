@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
-from reserver.model import claims, doubt, limits, reservations, views
+from reserver.model import claims, disputes, doubt, limits, reservations, views
 from reserver.model.case import Case
 from reserver.model.request import Request
 from reserver.worker import admission, advice, waiting
@@ -59,7 +59,7 @@ class Bookings:
             cases = [self._new_case(ids[i], named[i][1], spec, goal) for i, spec in new.items()]
             for case in cases:
                 case.reservation.request_id = request_id
-            stored = self._desk.write.many([case.change() for case in cases])
+            stored = self._desk.begin(cases)
             for case, written in zip(cases, stored, strict=True):
                 if written:
                     self._runner.run(BootJob(self._tools, File(self._desk, case), len(named) > 1))
@@ -83,9 +83,12 @@ class Bookings:
     def raise_goal(self, id: str, goal: str, adopt: bool = True) -> None:
         def raise_goal(case: Case, now: int) -> bool:
             reservation = case.reservation
-            if adopt and reservations.undecided(reservation) and doubt.any_in(case.tries()):
+            if adopt and reservations.undecided(reservation) and doubt.any_in(case.all_claims()):
+                for claim in case.all_claims():
+                    if claim.doubt == doubt.RIVALLED:
+                        raise Refused(f"{claim.error}: remove that copy, or cancel this")
                 # Its expiry was suspended by a restore, and now its caller has spoken.
-                doubt.overrule(case, now, keep_disks=True)
+                disputes.overrule(case, now, self._tools.name)
                 reservation.expires_at = now + self._tools.timing.ttl_ms
                 reservation.due_at = now
             reservations.raise_goal(reservation, goal, now, self._tools.name)
@@ -104,7 +107,7 @@ class Bookings:
             reservations.give_up(case.reservation, "cancelled", why, now, by)
             if case.reservation.state != "reverting":
                 return False
-            doubt.overrule(case, now, keep_disks=True)
+            disputes.overrule(case, now, by)
             return True
 
         self._runner.take(self._desk.open(id), cancel)
@@ -134,10 +137,10 @@ class Bookings:
             if reason or waiting.waits_for(case, now, self._tools.timing):
                 detail = f"retried: {reason}" if reason else "retried"
                 reservations.note(case.reservation, now, who or self._tools.name, detail)
-            # Not for a hold: its next step may be to expire, and take a running guest with it.
-            disputed = any(each.doubt == doubt.DISPUTED for each in case.duties())
-            if disputed and (case.reservation.due_at is None or case.reservation.kind != "boot"):
-                doubt.overrule(case, now, keep_disks=True)
+            # Not while undecided: the next step may be to expire, and take a running guest along.
+            disputed = any(each.doubt == doubt.DISPUTED for each in case.all_claims())
+            if disputed and not disputes.undecided(case):
+                disputes.overrule(case, now, who or self._tools.name)
             for claim in case.all_claims():
                 if claim.due_at is not None and not claim.doubt:
                     claim.due_at = now
@@ -158,7 +161,6 @@ class Bookings:
             instance = case.instances[instance_id]
             if instance.state == "held":
                 return None
-            doubt.overrule(case, now, keep_disks=True)
             claims.release(case, instance, now)
             return self._tools.courier.book(case, now)
 

@@ -44,7 +44,8 @@ class BootJob(Job):
                 reservations.park(reservation)
                 return
             if len(case.standing()) < reservation.request.least:
-                self._refuse(answer, now)
+                if not self._leave_domain(case, now):
+                    self._refuse(answer, now)
                 return
             answer = Choice([], [], {}, case.extra)
         if first:
@@ -71,6 +72,17 @@ class BootJob(Job):
             reservations.move(reservation, "reserve", now, by, detail)
         else:
             reservations.note(reservation, now, by, detail)
+
+    def _leave_domain(self, case: Case, now: int) -> bool:
+        """An affinity gang's own claims pin it, so it gives them up to try somewhere else."""
+        rule, standing = case.reservation.spec.group, case.standing()
+        if not (rule and rule.policy == "affinity" and standing):
+            return False
+        problem = f"is in a {rule.domain} with no room for the rest of the gang"
+        for claim in standing:
+            claims.drop(claim, now, erase=True, error=problem)
+        reservations.note(case.reservation, now, self.tools.name, f"{standing[0].host} {problem}")
+        return True
 
     def _add_instances(self, case: Case, count: int, now: int) -> None:
         reservation, request = case.reservation, case.reservation.spec

@@ -93,7 +93,7 @@ class Courier:
     def _record(self, parcel: Parcel, case: Case, now: int) -> set[str]:
         for claim in list(case.all_claims()):
             order = parcel.orders.get(claim.id)
-            if order is None or order.version != claim.version:
+            if order is None or order.version != claim.version or claim.doubt:
                 continue
             if answer := parcel.answer(claim):
                 claims.answered(case, claim, answer, now)

@@ -27,6 +27,19 @@ class Desk:
     def open_instance(self, instance_id: str) -> "File":
         return File(self, _found(self.instances(instance_id), instance_id))
 
+    def begin(self, cases: list[Case]) -> list[bool]:
+        """Store new reservations, and say which are now in the ledger."""
+        written = self.write.many([case.change() for case in cases])
+        # A write that was repeated on a new connection may have collided with its own first run.
+        lost = {
+            case.reservation.id: case for case, ok in zip(cases, written, strict=True) if not ok
+        }
+        found = dict(zip(lost, self.reservations.many([*lost]), strict=True))
+        return [
+            ok or _same_try(case, found[case.reservation.id])
+            for case, ok in zip(cases, written, strict=True)
+        ]
+
     def _write(self, changes: list[Change]) -> list[bool]:
         began = self._ledger.monotonic()
         written = self._ledger.write(changes)
@@ -68,6 +81,13 @@ class File:
             result = rule(self.case, self._desk.now())
             if self.save():
                 return result
+
+
+def _same_try(own: Case, stored: Case | None) -> bool:
+    if stored is None:
+        return False
+    mine, found = own.reservation, stored.reservation
+    return (mine.serial, mine.history[0]) == (found.serial, found.history[0])
 
 
 def _found(case: Case | None, id: str) -> Case:

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
-from reserver.model import charges, ids, views
+from reserver.model import charges, doubt, ids, views
 from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.host import Host
 from reserver.model.records import ClaimRecord, HostRecord
+from reserver.model.request import Request
 from reserver.model.reservations import some
 from reserver.model.states import GIVEN_UP
 from reserver.model.tenants import Tenant
-from reserver.worker import tenants
+from reserver.worker import restore, tenants
 from reserver.worker.queries import host_record
 
 _OFF_TRAIT, _OFF_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
@@ -53,6 +54,9 @@ def import_fleet(
         touched = tenants.follow(case, imported, {each.name for each in hosts}, reader.now())
     _carry_claims(case, upheaved, reader.now())
     change = case.change()
+    for (_, name), passage in change.passages.items():
+        if name in records:
+            passage.shape = records[name].shape  # or it may have been deleted since
     change.unguarded = ("",)  # an import records what is, even past a ceiling
     warnings = tuple(_overfull(reader, changed, change))
     for host in added:
@@ -87,7 +91,8 @@ def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[Change, No
 
 
 def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
-    record, change = host_record(reader, name), Change()
+    record = host_record(reader, name)
+    change = restore.host_is_off(reader, record) if fenced else Change()
     if record.fenced != fenced:
         record.fenced, record.epoch = fenced, ids.new()
         change.edit(record)
@@ -96,7 +101,8 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
 
 def delete(reader: Reader, name: str) -> tuple[Change, None]:
     record = host_record(reader, name)
-    case = reader.case_of({claim.instance_id for claim in reader.live_claims([name])})
+    rivalled = doubt.rivals(record.strangers)
+    case = reader.case_of({c.instance_id for c in reader.live_claims([name])} | rivalled.keys())
     there = [each for each in case.all_claims() if each.host == name]
     if held := [case.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
         instances = some([f"{each.name!r} ({each.id})" for each in held], 10)
@@ -105,6 +111,8 @@ def delete(reader: Reader, name: str) -> tuple[Change, None]:
         raise Refused(f"host {name!r} has not answered some drops: if it is off, fence it first")
     for claim in there:
         claim.unheard, claim.due_at = False, None  # there is nobody left to tell
+    for id in rivalled:
+        doubt.end_rivalry(case.claims.get(id, []))
     change = case.change()
     change.deletes.append(record)
     counters = reader.counters([charges.HOST + name, charges.MOVES + name])
@@ -176,14 +184,18 @@ def _carry_claims(case: Case, hosts: dict[str, Host], now: int) -> None:
                 case.extra.ceilings[counter] = spec.group.ceiling or charges.UNLIMITED
 
 
+def _spec(case: Case, claim: ClaimRecord) -> Request:
+    instance = case.instances[claim.instance_id]
+    if instance.move and instance.move.spec and instance.move.reservation == claim.reservation_id:
+        return instance.move.spec
+    return instance.spec
+
+
 def _reshape(case: Case, host: Host, claims: list[ClaimRecord], now: int) -> None:
     from reserver.scheduler.reshape import Misfit, Tenant, refit
 
     by_id = {each.id: each for each in claims if each.allocations}
-    tenants = [
-        Tenant(id, case.instances[each.instance_id].spec, each.allocations, each.mappings)
-        for id, each in by_id.items()
-    ]
+    tenants = [Tenant(id, _spec(case, c), c.allocations, c.mappings) for id, c in by_id.items()]
     moved = refit(host, tenants)
     if isinstance(moved, Misfit):
         instance = case.instances[by_id[moved.id].instance_id]
@@ -196,5 +208,5 @@ def _reshape(case: Case, host: Host, claims: list[ClaimRecord], now: int) -> Non
         claim.allocations, claim.mappings = allocations, mappings
         # A newer order, so that the agent's books follow too.
         claim.version += 1
-        if claim.state in ("prepared", "running") and not claim.imported:
+        if claim.state in ("prepared", "running") and not (claim.imported or claim.doubt):
             claim.due_at = now

@@ -70,12 +70,6 @@ class Lease:
 
     @step
     def open(self) -> None:
-        def put_off(case: Case, now: int) -> None:
-            case.reservation.owner, case.reservation.due_at = None, now + _DOUBT_POLL_MS
-
-        while self.reservation.due_at and doubt.any_in(list(self.file.case.all_claims())):
-            if self._try(put_off):
-                raise Suspended
         self._write(lambda case, now: None)
 
     @step
@@ -118,12 +112,23 @@ class Lease:
             reservations.give_up(reservation, "expired", reason, now, self.tools.name)
 
     def _try_undecided(self, rule: Rule) -> bool:
+        doubted = False
+
         def in_time(case: Case, now: int) -> None:
+            nonlocal doubted
+            if doubted := reservations.undecided(case.reservation) and doubt.any_in(
+                case.all_claims()
+            ):
+                case.reservation.owner, case.reservation.due_at = None, now + _DOUBT_POLL_MS
+                return
             self._review(now)
             if reservations.undecided(case.reservation):
                 rule(case, now)
 
-        return self._try(in_time)
+        stored = self._try(in_time)
+        if stored and doubted:
+            raise Suspended
+        return stored
 
     def _try(self, rule: Rule) -> bool:
         """Apply a rule and store the result, if the reservation is still this job's."""

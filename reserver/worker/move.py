@@ -194,14 +194,9 @@ class MoveJob(Job):
                 self._judge(parcel, claim, began, first, now)
 
     def _order_stops(self, case: Case, now: int) -> None:
-        running = [c for c in self._sources() if c.state in ("running", "starting")]
-        for claim in running:
-            claims.move(claim, "stop", now)
-            claim.inherit, claim.steward_id = True, case.reservation.id
-            case.instances[claim.instance_id].state = "moving"
-        if running:
-            detail = f"stopping on {some(sorted({each.host for each in running}))}"
-            reservations.note(case.reservation, now, self.tools.name, detail)
+        stopped = [each for each in self._members() if settling.stop_source(case, each, now)]
+        if hosts := sorted({settling.source(case, each).host for each in stopped}):
+            reservations.note(case.reservation, now, self.tools.name, f"stopping on {some(hosts)}")
         settling.settle(case, now)
 
     def _record_stops(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import shlex
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
 from reserver.model.request import Request, Resources, parse_request
 from reserver.model.states import GIVEN_UP
-from reserver.worker import planner, queries
+from reserver.worker import planner, queries, waiting
 from reserver.worker.desk import File
 from reserver.worker.move import MoveJob, mover, wish_for
 from reserver.worker.round import No
@@ -40,7 +39,9 @@ class Moves:
         """Plan the moves; and with a `goal`, store them and wait until they hold their places."""
         begun_before = functools.partial(_begun_with, token, len(instance_ids) + 16)
         earlier = self._runner.ledger.read(begun_before) if goal else []
-        names = (ids.derived("move", token, number) for number in itertools.count(len(earlier)))
+        taken = {case.reservation.id for case in earlier}
+        numbered = (ids.derived("move", token, number) for number in itertools.count())
+        names = (each for each in numbered if each not in taken)
         results = [_outcome(case) for case in earlier]
         begun = {id for case in earlier for id in case.reservation.members}
         cases, silent = self._runner.ledger.read(
@@ -86,7 +87,7 @@ class Moves:
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
             case = self._new_case(id, "resize", spec, "committed", [cases[instance_id]])
             case.reservation.request_id = request_id
-            if desk.write(case.change()):
+            if desk.begin([case])[0]:
                 self._runner.run(MoveJob(self._tools, File(desk, case)))
                 break
         return id
@@ -117,7 +118,7 @@ class Moves:
     def _store(self, planned: list[tuple[Case, list[views.Moved]]]) -> list[Outcome]:
         tools, jobs = self._tools, []
         results: list[Outcome] = []
-        stored = tools.desk.write.many([case.change() for case, _ in planned])
+        stored = tools.desk.begin([case for case, _ in planned])
         for (case, moved), written in zip(planned, stored, strict=True):
             if written:
                 hosts = {each.instance: each.to for each in moved}
@@ -168,7 +169,7 @@ def _obstacle(
     if home.host in silent:
         return (
             f"host {home.host} is silent, so its guest may still be running: once the host is "
-            f"surely off, run `reserver host fence {shlex.quote(home.host)}`"
+            f"surely off, run `{waiting.on_host('fence', home.host)}`"
         )
     if home.state != "running" and not (case.routes[home.host].fenced or home.returned):
         return "it is still starting"

@@ -56,7 +56,14 @@ def _find(
                 raise BadInput(f"id: {text!r} could mean {ids}")
             if found:
                 return found[0]
+    if _archived(reader, text, project):
+        raise NotFound(f"{text} ended long ago and is archived: it can only be shown")
     raise NotFound(f"no {what} has the id, key or name {text!r}")
+
+
+def _archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
+    old = reader.records(ArchiveRecord, [id]).get(id)
+    return old if old and project in (None, old.project) else None
 
 
 def _likeliest(found: list[Found]) -> list[Found]:
@@ -83,10 +90,9 @@ def reservation(
     try:
         return reservations(reader, [reservation_id(reader, text, project)], timing)[0]
     except NotFound:
-        old = reader.records(ArchiveRecord, [text]).get(text)
-        if old is None or project not in (None, old.project):
-            raise
-        return msgspec.convert(old.document, views.Reservation)
+        if old := _archived(reader, text, project):
+            return msgspec.convert(old.document, views.Reservation)
+        raise
 
 
 def stuck(

@@ -6,8 +6,9 @@ import functools
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import claims, doubt, ids
+from reserver.model.case import Case
 from reserver.model.change import Change
-from reserver.model.orders import Guest, GuestState, Order, Report, Standing
+from reserver.model.orders import Guest, Order, Report, Standing
 from reserver.model.records import ClaimRecord, HostRecord
 from reserver.model.states import GIVEN_UP
 from reserver.worker import inventory
@@ -31,7 +32,7 @@ class Reports:
     def _reply(self, agent: str, reports: list[Report], restarted: bool) -> list[Standing]:
         loads = [each.load for each in reports if each.load is not None]
         self._ledger.heartbeat(agent, round(sum(loads) / len(loads), 2) if loads else None)
-        changes, standings = self._ledger.read(functools.partial(_compare, reports, restarted))
+        changes, standings = self._ledger.read(lambda r: _Comparison(r, reports, restarted).run())
         if changes:
             self._ledger.write(changes)  # any that loses a race is made again by the next report
         return standings
@@ -48,72 +49,104 @@ def _renew_epochs(agent: str, reports: list[Report], reader: Reader) -> tuple[Ch
     return change, None
 
 
-def _compare(
-    reports: list[Report], restarted: bool, reader: Reader
-) -> tuple[list[Change], list[Standing]]:
-    now = reader.now()
-    records = reader.records(HostRecord, (each.host for each in reports))
-    guests = {(each.host, guest.claim): guest for each in reports for guest in each.guests}
-    known = {each.id: each for each in reader.live_claims(records)}
-    known |= reader.records(ClaimRecord, {id for _, id in guests} - known.keys())
-    to_order, to_resend = [], []
-    to_hear: list[tuple[ClaimRecord, GuestState]] = []
-    for claim in known.values():
-        guest, host = guests.get((claim.host, claim.id)), records.get(claim.host)
-        if host is None or claim.imported:
-            continue
-        if claim.doubt:
-            to_hear.append((claim, guest.state if guest else "missing"))
-            continue
-        if guest and _must_halt(claim, guest):
-            to_order.append(claim)
-        if not host.fenced and _must_resend(claim, guest, restarted, now):
-            to_resend.append((claim, guest))
-    concerned = [*to_order, *(each for each, _ in to_resend), *(each for each, _ in to_hear)]
-    cases = reader.instance_cases({each.instance_id for each in concerned})
+class _Comparison:
+    """Some hosts' reports, against the ledger at one moment."""
 
-    def working(claim: ClaimRecord) -> ClaimRecord:
-        return cases[claim.instance_id].claims[claim.instance_id][claim.number]
+    def __init__(self, reader: Reader, reports: list[Report], restarted: bool) -> None:
+        self._reader, self._reports, self._restarted = reader, reports, restarted
+        self._now = reader.now()
+        self._hosts = hosts = reader.records(HostRecord, (each.host for each in reports))
+        self._guests = {(r.host, g.claim): g for r in reports if r.host in hosts for g in r.guests}
+        known = {each.id: each for each in reader.live_claims(hosts)}
+        known |= reader.records(ClaimRecord, {id for _, id in self._guests} - known.keys())
+        self._claims = [c for c in known.values() if c.host in hosts and not c.imported]
+        self._strangers: dict[str, list[Guest]] = {name: [] for name in hosts}
+        for (host, id), guest in sorted(self._guests.items(), key=lambda item: item[0]):
+            if id not in known or known[id].host != host:
+                self._strangers[host].append(guest)
+        # Any other report may be older than a restore, or be followed by an order that is.
+        self._current = {
+            r.host for r in reports if r.host in hosts and r.epoch == hosts[r.host].epoch
+        }
+        self._again: set[str] = set()
 
-    orders: dict[str, list[Order]] = collections.defaultdict(list)
-    for claim in to_order:
-        orders[claim.host].append(claims.order(cases[claim.instance_id], claim))
-    for claim, guest in to_resend:
-        working(claim).due_at = now
+    def run(self) -> tuple[list[Change], list[Standing]]:
+        doubted = [each for each in self._claims if each.doubt]
+        trusted = [(c, self._guests.get((c.host, c.id))) for c in self._claims if not c.doubt]
+        to_halt = [claim for claim, guest in trusted if guest and _must_halt(claim, guest)]
+        to_resend = [(claim, guest) for claim, guest in trusted if self._must_resend(claim, guest)]
+        concerned = {c.instance_id for c in (*doubted, *to_halt, *(c for c, _ in to_resend))}
+        for name in self._current:
+            concerned |= doubt.rivals((*self._hosts[name].strangers, *self._strangers[name])).keys()
+        cases = self._reader.instance_cases(sorted(concerned))
+
+        def working(claim: ClaimRecord) -> ClaimRecord:
+            return cases[claim.instance_id].claims[claim.instance_id][claim.number]
+
+        orders: dict[str, list[Order]] = collections.defaultdict(list)
+        for claim in to_halt:
+            if claim.instance_id in cases:
+                orders[claim.host].append(claims.order(cases[claim.instance_id], claim))
+        for claim, guest in to_resend:
+            if claim.instance_id in cases:
+                self._resend(working(claim), guest)
+        for claim in doubted:
+            if claim.instance_id in cases:
+                self._hear(working(claim))
+        edits = [self._note_strangers(host, cases) for host in self._hosts.values()]
+        changes = [change for change in (*(c.change() for c in cases.values()), *edits) if change]
+        return changes, [self._standing(r.host, tuple(orders[r.host])) for r in self._reports]
+
+    def _must_resend(self, claim: ClaimRecord, guest: Guest | None) -> bool:
+        if self._hosts[claim.host].fenced:
+            return False
+        if claim.due_at is not None:
+            # The host is back, so there is no need to sit out the back-off.
+            return claim.due_at > self._now and (self._restarted or claim.resends > 0)
+        if claim.unheard or claim.state == "starting":
+            return True  # a fence had ended the wait
+        return claim.state in ("prepared", "running") and (not guest or guest.state != claim.state)
+
+    def _resend(self, claim: ClaimRecord, guest: Guest | None) -> None:
         # Any other report may have been made before the guest's last order.
-        certain = restarted or (guest is not None and guest.version == claim.version)
+        certain = self._restarted or (guest is not None and guest.version == claim.version)
         if certain and claim.due_at is None and claim.state in ("prepared", "running"):
-            working(claim).error = f"its guest is {guest.state if guest else 'missing'}"
-    for claim, state in to_hear:
-        doubt.hear(working(claim), state, now)
-    changes = [change for case in cases.values() if (change := case.change())]
-    standings = []
-    for report in reports:
-        record = records.get(report.host)
-        if record is None:
-            standings.append(Standing(report.host, None))
-            continue
-        standings.append(Standing(record.id, record.epoch, record.fenced, tuple(orders[record.id])))
-        unknown = (
-            g for g in report.guests if g.claim not in known or known[g.claim].host != record.id
-        )
-        strangers = tuple(sorted(unknown, key=lambda guest: guest.claim))
-        if strangers != record.strangers:
-            record.strangers = strangers
-            changes.append(change := Change())
-            change.edit(record)
-    return changes, standings
+            claim.error = f"its guest is {guest.state if guest else 'missing'}"
+        claim.due_at = self._now
+
+    def _hear(self, claim: ClaimRecord) -> None:
+        if claim.host not in self._current:
+            self._again.add(claim.host)
+            return
+        guest, fenced = self._guests.get((claim.host, claim.id)), self._hosts[claim.host].fenced
+        doubt.hear(claim, guest.state if guest else "missing", fenced, self._now)
+
+    def _note_strangers(self, host: HostRecord, cases: dict[str, Case]) -> Change:
+        change, strangers = Change(), tuple(self._strangers[host.id])
+        ready = host.id in self._current
+        if ready:
+            rivals = doubt.rivals(strangers)
+            for id in rivals.keys() & cases.keys():
+                if cases[id].instances[id].live:
+                    doubt.rival(cases[id].claims[id], host.id, rivals[id])
+            for id in (doubt.rivals(host.strangers).keys() - rivals.keys()) & cases.keys():
+                # Only the old list says whose rival has gone, so it stays until that is stored.
+                ready &= all(each.doubt != doubt.RIVALLED for each in cases[id].claims[id])
+                doubt.end_rivalry(cases[id].claims[id])
+        if strangers != host.strangers:
+            if ready:
+                host.strangers = strangers
+                change.edit(host)
+            else:
+                self._again.add(host.id)
+        return change
+
+    def _standing(self, name: str, orders: tuple[Order, ...]) -> Standing:
+        if host := self._hosts.get(name):
+            return Standing(name, host.epoch, host.fenced, orders, name in self._again)
+        return Standing(name, None)
 
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:
     stopped = claims.WANTED.get(claim.state) == "stopped"
     return claim.state in GIVEN_UP or (stopped and guest.state in ("prepared", "running"))
-
-
-def _must_resend(claim: ClaimRecord, guest: Guest | None, restarted: bool, now: int) -> bool:
-    if claim.due_at is not None:
-        # The host is back, so there is no need to sit out the back-off.
-        return claim.due_at > now and (restarted or claim.resends > 0)
-    if claim.unheard or claim.state == "starting":
-        return True  # a fence had ended the wait
-    return claim.state in ("prepared", "running") and (guest is None or guest.state != claim.state)

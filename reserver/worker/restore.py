@@ -1,4 +1,4 @@
-"""`reserver db restored`: makes a ledger from an old backup safe to run."""
+"""Makes a ledger from an old backup safe to run, and lets a fence end the doubt that follows."""
 
 import functools
 
@@ -12,23 +12,40 @@ _HOSTS_AT_ONCE = 200
 
 
 def restored(ledger: Ledger) -> views.Restored:
-    """Safe to run again, should it be cut short."""
-    claims = 0
+    """`reserver db restored`. Safe to run again, should it be cut short."""
+    claims, fenced = 0, list[str]()
     names = sorted(ledger.read(lambda reader: reader.host_revs()))
     for start in range(0, len(names), _HOSTS_AT_ONCE):
-        claims += ledger.decide(functools.partial(_suspend, names[start : start + _HOSTS_AT_ONCE]))
-    return views.Restored(len(names), claims)
+        part = ledger.decide(functools.partial(_suspend, names[start : start + _HOSTS_AT_ONCE]))
+        claims += part.claims
+        fenced += part.fenced
+    return views.Restored(len(names), claims, tuple(fenced))
 
 
-def _suspend(names: list[str], reader: Reader) -> tuple[Change, int]:
+def host_is_off(reader: Reader, host: HostRecord) -> Change:
+    """Only a word given since the restore counts: a fence in the backup may have been lifted."""
+    doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.doubt}
+    rivalled = doubt.rivals(host.strangers)
+    case, now = reader.case_of(doubted | rivalled.keys()), reader.now()
+    for id in rivalled:
+        doubt.end_rivalry(case.claims.get(id, []))
+    for claim in case.all_claims():
+        if claim.host == host.id and claim.doubt != doubt.RIVALLED:
+            doubt.lift_unproven(claim, now, there=False)
+    return case.change()
+
+
+def _suspend(names: list[str], reader: Reader) -> tuple[Change, views.Restored]:
     live = reader.live_claims(names)
     case, there = reader.case_of({each.instance_id for each in live}), set(names)
-    for claim in case.all_claims():
-        if claim.host in there:
-            doubt.cast(claim)
-    change = case.change()
-    for record in reader.records(HostRecord, names).values():
+    own = [each for each in case.all_claims() if each.host in there]
+    for claim in own:
+        doubt.cast(claim)
+    change, records = case.change(), reader.records(HostRecord, names)
+    for record in records.values():
         # Versions have gone backwards, so agents must forget the ones that they have seen.
         record.epoch = ids.new()
         change.edit(record)
-    return change, len(live)
+    doubted = [each.host for each in own if each.doubt]
+    fenced = sorted({host for host in doubted if records[host].fenced})
+    return change, views.Restored(len(names), len(doubted), tuple(fenced))

@@ -3,7 +3,7 @@
 import shlex
 import time
 
-from reserver.model import doubt, reservations, views
+from reserver.model import disputes, doubt, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord
 from reserver.model.reservations import some
@@ -38,9 +38,11 @@ def has_outcome(case: Case, now: int, timing: Timing) -> bool:
 
 
 def waits_for(case: Case, now: int, timing: Timing) -> views.Waiting | None:
-    if doubted := [each for each in case.duties() if each.doubt]:
-        return _in_doubt(case, doubted)
     owed = [each for each in case.duties() if each.due_at is not None]
+    # One claim in doubt holds up all of its instance's.
+    held_up = case.instances if case.reservation.due_at else {c.instance_id: 1 for c in owed}
+    if doubted := [claim for id in held_up for claim in case.claims[id] if claim.doubt]:
+        return _in_doubt(case, doubted)
     for_hosts = _for_hosts(case, owed, now, timing) if owed else None
     if case.reservation.due_at is None:
         return for_hosts
@@ -78,7 +80,7 @@ def _undecided(case: Case, now: int, timing: Timing) -> views.Waiting:
         since, what = min(each.since for each in stopping), f"{_hosts(stopping)} to stop the guest"
         then = f"the move is given up at {timestamp(since + timing.confirm_ms)}"
         stuck = now - since >= timing.order_seconds * 1000 and reservation.last_error is not None
-        command = f"reserver host fence {shlex.quote(stopping[0].host)}" if stuck else None
+        command = on_host("fence", stopping[0].host) if stuck else None
     elif owner and reservation.kind != "boot" and reservation.state == "reserved":
         down = any(each.state == "stopped" for each in case.duties())
         what = "the last destination to let go of the disk" if down else "its turn on both hosts"
@@ -109,7 +111,7 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
     )
     if case.instances[oldest.instance_id].state == "moving":
         what += ". The instance is down meanwhile"
-        command = f"reserver host fence {shlex.quote(oldest.host)}"
+        command = on_host("fence", oldest.host)
     return views.Waiting(
         waits_for=what,
         since=timestamp(oldest.since),
@@ -122,15 +124,30 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
 
 
 def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
-    disputed = [each for each in doubted if each.doubt == doubt.DISPUTED]
+    disputed = [each for each in doubted if each.doubt != doubt.UNREPORTED]
     first, reservation = (disputed or doubted)[0], case.reservation
-    what, then = f"{_hosts(doubted)} to report, after a restore", "it goes on if the report agrees"
-    command = f"reserver host show {shlex.quote(first.host)}"
-    if disputed:
-        what, then = "an operator to settle what a restore left in dispute", "nothing"
-        verb = "commit" if reservation.due_at and reservation.kind == "boot" else "retry"
-        command = f"reserver {verb} {reservation.id}"
+    what, then = "an operator to settle what a restore left in dispute", "nothing"
+    if not disputed:
+        what, then = (
+            f"{_hosts(doubted)} to report, after a restore",
+            "it goes on if the report agrees",
+        )
+        command = on_host("show", first.host)
+    elif first.doubt == doubt.RIVALLED:
+        then, command = "it goes on once that copy is gone", "reserver audit"
+    elif case.routes[first.host].fenced:
+        command = on_host("show", first.host)
+    elif disputes.vanished(case, first.instance_id):
+        command = f"reserver instance release {first.instance_id}"
+    elif undecided := disputes.undecided(case):
+        command = f"reserver commit {undecided}"
+    else:
+        command = f"reserver retry {reservation.id}"
     return views.Waiting(what, timestamp(first.since), None, first.error, then, command, True)
+
+
+def on_host(verb: str, host: str) -> str:
+    return f"reserver host {verb} {'-- ' * host.startswith('-')}{shlex.quote(host)}"
 
 
 def _hosts(claims: list[ClaimRecord]) -> str:

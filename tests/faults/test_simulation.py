@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.faults.simulation import simulate
+from tests.faults.simulation.seeds import simulate
 
 SEEDS, AT_A_TIME = 300, 50
 

@@ -208,7 +208,7 @@ def test_boot_cancel_and_release_through_the_client(ledger_url, tmp_path):
 
 
 def test_the_archive_leaves_only_what_is_live(ledger_url, tmp_path):
-    settings = {"cleanup": {"archive_after": 0.001}}
+    settings = {"cleanup": {"archive_after": 0.01}}
     with contextlib.closing(Cloud(tmp_path, ledger_url, None, settings)) as cloud:
         client = cloud.client()
         client.fleet_import({"hosts": hosts("h")})

@@ -35,7 +35,10 @@ def test_the_live_tables_follow_the_live_load_and_keys_go_with_their_reservation
 
     archive_after(world, 2)
     assert rows(world) == [1, 1, 1, 3]
-    assert world.admin.show(gone.id).history == gone.history
+    *history, last = world.admin.show(gone.id).history
+    assert (tuple(history), last.detail) == (gone.history, "archived")
+    with pytest.raises(NotFound, match="archived"):
+        world.client.cancel(gone.id)
     with pytest.raises(NotFound):
         world.admin.show("gone")
     assert world.client.boot(vcpu(key="gone")).id != gone.id

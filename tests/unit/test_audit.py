@@ -22,6 +22,7 @@ def test_drift_is_found_and_mended(make_world, damage, kinds):
     with world.sql() as ledger:
         ledger.execute(damage)
     assert {each.kind for each in world.admin.audit().findings} == kinds
+    assert "reserver audit --fix" in {each.help for each in world.admin.audit().findings}
     assert {each.fixed for each in world.admin.audit(fix=True).findings} == {True}
     assert world.settled()
     assert world.client.capacity(vcpu()).count == 1

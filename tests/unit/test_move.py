@@ -214,3 +214,21 @@ def test_a_resumed_move_does_not_wait_behind_one_that_waits_for_its_lane(make_wo
     world.deaf.clear()
     world.run(30)
     assert where(world) == {"vm-1": "b", "vm-2": "b"}
+
+
+def test_a_member_that_cannot_start_goes_back_alone_and_its_group_can_be_joined_again(make_world):
+    world = make_world(flat(4, 4))
+    together = {"name": "g", "policy": "affinity"}
+    ids = [each.id for each in world.client.boot(vcpu(count=2, group=together, host="a")).instances]
+
+    def break_one(order):
+        world.hypervisor.broken = {("b", "start")} if order.instance == ids[0] else set()
+
+    world.hypervisor.before_acting = break_one
+    assert [each.instance for each in world.client.instance_move(ids).failed] == ids[:1]
+    assert (world.guests("a"), world.guests("b")) == (["running"], ["running"])
+    assert [each.kind for each in world.admin.audit().findings] == ["group-policy"]
+
+    world.hypervisor.before_acting, world.hypervisor.broken = None, set()
+    assert [each.to for each in world.client.instance_move(ids[0]).moved] == ["b"]
+    assert world.settled()

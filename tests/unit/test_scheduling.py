@@ -250,3 +250,12 @@ def test_a_host_with_nodes_serves_a_ledger_that_holds_it_as_flat(make_world):
     world = make_world(flat(10), books=[numa(4, 4)])
     assert world.client.boot(vcpu(6)).state == "committed"
     assert "2 of 8 VCPU free" in world.client.boot(vcpu(3)).reason
+
+
+@pytest.mark.parametrize(("sizes", "homes"), [((16, 8), {"b"}), ((16, 2), set())])
+def test_an_affinity_gang_that_a_host_takes_only_part_of_tries_another(make_world, sizes, homes):
+    world = make_world(flat(*sizes), books=flat(2))
+    world.client.boot(vcpu(count=3, group={"name": "g", "policy": "affinity"}))
+    world.run(2)
+    assert {each.host for each in world.admin.instance_list()} == homes
+    assert world.settled()

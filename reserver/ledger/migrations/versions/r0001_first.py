@@ -96,6 +96,7 @@ def upgrade() -> None:
         sa.Column("imported", sa.Boolean, nullable=False),
         sa.Column("doubt", sa.String(20)),
         sa.Column("keep", sa.Boolean, nullable=False),
+        sa.Column("found", sa.String(20)),
         sa.Column("started", sa.Boolean, nullable=False),
         sa.Column("state", sa.String(20), nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
@@ -171,6 +172,11 @@ def upgrade() -> None:
         sa.Column("id", sa.String(255), primary_key=True),
         sa.Column("seen_at", sa.BigInteger, nullable=False),
         sa.Column("load", sa.Double),
+    )
+    _table(
+        "mends",
+        sa.Column("id", sa.String(20), primary_key=True),
+        sa.Column("rev", sa.BigInteger, nullable=False),
     )
     _table(
         "counters",

@@ -1,34 +1,27 @@
-"""A seeded storm of faults on the real worker, ledger, cleanup and agent code.
-
-python -m tests.faults.simulation FIRST_SEED [HOW_MANY]
-"""
+"""A seeded storm of faults on the real worker, ledger, cleanup and agent code."""
 
 import collections
 import contextlib
 import dataclasses
 import functools
-import gc
 import logging
 import random
-import sys
-from unittest import mock
 
-from flows.engine import Engines
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
 from reserver.model import ids
 from reserver.model.request import Request, parse_request
 from reserver.worker import archive, inventory, queries
-from tests.faults.promises import Broken, Promises, require
-from tests.world import Crash, World, flat, vcpu
+from tests.faults.simulation.promises import Broken, Promises, require
+from tests.world import Crash, World, vcpu
 
 SETTINGS = {"ttl": 12, "confirm_timeout": 4, "lease": 2, "report_interval": 6}
 SETTINGS |= {"service_down_time": 15, "archive_after": 5, "per_host": 1}
-CAPACITY = {"a": 4, "b": 4, "c": 3}
+RACKS = {"a": "r1", "b": "r1", "c": "r2"}
+HOSTS = list(RACKS)
+# The VCPU of each provider.
+FLEETS = [{"a": 4, "b": 4, "c": 3}, {"a/n0": 3, "a/n1": 2, "b/n0": 2, "b/n1": 2, "c": 3}]
 GROUPS = [{"name": "apart", "policy": "anti-affinity"}, {"name": "together", "policy": "affinity"}]
 TICKS = 220
-
-# Compiling a flow takes longer than running a dozen, and an idle engine keeps nothing.
-_engines = functools.cache(Engines)
 
 
 class AgentCrash(BaseException):
@@ -40,22 +33,18 @@ class Post:
 
     def __init__(self, storm, real):
         self._storm, self._real, self.sent = storm, real, []
-        self._delaying = False
 
     def register(self, agent, reports):
-        return self._carry(self._real.register, agent, reports)
+        with self._storm.undisturbed():  # the agent holds its lock
+            return self._carry(self._real.register, agent, reports)
 
     def report(self, agent, reports):
+        asked = self._storm.agents[agent]
         standings = self._carry(self._real.report, agent, reports)
-        if self._storm.chance(0.2) and not self._delaying:
-            self._delaying, asked = True, self._storm.agents[agent]
-            try:
-                for _ in range(12):
-                    self._storm.tick()
-            finally:
-                self._delaying = False
-            if self._storm.agents[agent] is not asked or agent in self._storm.off:
-                raise Unavailable("the agent that asked is gone")
+        if self._storm.chance(0.2):
+            self._storm.meanwhile()
+        if self._storm.agents[agent] is not asked or agent in self._storm.off:
+            raise Unavailable("the agent that asked is gone")
         return standings
 
     def _carry(self, call, agent, reports):
@@ -71,26 +60,55 @@ class Post:
 class Storm(World):
     def __init__(self, seed):
         self.random, self.raging = random.Random(seed), False
-        self.promises = Promises(self, CAPACITY)
+        pick = self.random.choice
+        self.capacity, self.racks = pick(FLEETS), dict(RACKS)
+        self.groups = [each | {"domain": pick(["host", "host", "rack"])} for each in GROUPS]
+        driver = pick(["consistent"] * 7 + ["optimistic"])
+        self.promises = Promises(self, self.capacity, driver == "optimistic")
         self.seen, self.calls, self.fenced = collections.Counter(), [], set()
-        super().__init__(workers=0, strategy=self.random.choice(["spread", "pack"]), **SETTINGS)
+        self._nested, self._stalled, self._stalls = False, None, 0
+        self.start_was_broken = self.split_a_group = False
+        chosen = {"strategy": pick(["spread", "pack"]), "scheduler_driver": driver}
+        super().__init__(workers=0, **chosen, **SETTINGS)
         self.upstream = Post(self, self.upstream)
-        self.add_hosts(flat(*CAPACITY.values()))
+        self.add_hosts(list(map(self._entry, HOSTS)))
         self.admin.quota_set("default", {"VCPU": 10})
         self.archives = self.random.random() < 0.25
-        self.start_was_broken = False
         # Each seed has a climate of its own: a few kinds of fault, often, bite harder than all.
         work = {self.turn: 50, self.carry_mail: 36, self.wait: 4, self.report: 1.5}
-        work[self.ask] = self.random.choice([0.5, 2, 4])
-        work |= {self.drive: 2, self.move: 3, self.release: 0.7, self.mend: 3}
+        work[self.ask] = pick([0.5, 2, 4])
+        work |= {self.drive: 2, self.move: 3, self.release: 0.7, self.mend: 3, self.audit: 0.7}
         faults = [self.lose, self.repeat, self.crash, self.pause, self.cut_off, self.break_verb]
         faults += [self.restart, self.crash_agent, self.reboot, self.fence, self.late_report]
-        work |= dict.fromkeys(self.random.sample(faults, self.random.randint(2, 6)), 1.2)
+        faults += [self.stall, self.lose_receipt, self.edit_host]
+        work |= dict.fromkeys(self.random.sample(faults, self.random.randint(2, 7)), 1.2)
         self._acts, self._weights = list(work), list(work.values())
         self.late = []
 
     def chance(self, probability):
         return self.raging and self.random.random() < probability
+
+    @contextlib.contextmanager
+    def undisturbed(self):
+        was, self._nested = self._nested, True
+        try:
+            yield
+        finally:
+            self._nested = was
+
+    def meanwhile(self):
+        """Let everyone else go on for a while."""
+        if not self._nested:
+            with self.undisturbed():
+                for _ in range(12):
+                    self.tick()
+
+    def before_write(self, worker):
+        if self._stalls and not self._nested and self.chance(0.5):
+            self._stalls, self._stalled = self._stalls - 1, worker
+            self.wait()
+            self.meanwhile()
+            self._stalled = None
 
     def after_write(self, writer):
         self.promises.check(writer)
@@ -105,7 +123,8 @@ class Storm(World):
     # Work
 
     def turn(self):
-        busy = [w for w in self.workers if not w.paused and w.runner.loop.idle_seconds() == 0]
+        awake = (w for w in self.workers if not w.paused and w is not self._stalled)
+        busy = [each for each in awake if each.runner.loop.idle_seconds() == 0]
         return bool(busy) and self.random.choice(busy).turn()
 
     def carry_mail(self):
@@ -117,10 +136,10 @@ class Storm(World):
 
     def wait(self):
         self.ms += self.random.choice([10, 10, 100, 300, 1000, 2500])
-        self.promises.check()
+        self.after_write(None)
 
     def report(self):
-        for host in CAPACITY:
+        for host in HOSTS:
             if host not in self.off and self.random.random() < 0.7:
                 with self._as_agent(host):
                     self.agents[host].report()
@@ -135,7 +154,9 @@ class Storm(World):
         else:
             raw = vcpu(pick([1, 1, 2]), key=f"k{len(self.calls)}", ttl=pick([2, 5, 12]))
             raw |= pick([{}, {}, {}, {"count": 2}, {"count": 3, "min_count": 2}, {"queue_for": 4}])
-            request = parse_request(raw | pick([{}, {}, *({"group": each} for each in GROUPS)]))
+            request = parse_request(
+                raw | pick([{}, {}, *({"group": each} for each in self.groups)])
+            )
         goal = pick(["committed", "committed", "reserved"])
         accept = lambda bookings: bookings.accept([("request", request)], [ids.new()], goal)  # noqa: E731
         self.calls.append((request, self._begin(accept)))
@@ -164,7 +185,7 @@ class Storm(World):
         if kind < 0.3:
             size = {"VCPU": self.random.randint(1, 3)}
             return self._begin(lambda bookings: bookings.moves.resize(id, size, ids.new()))
-        leaving = [self.random.choice([*(sorted(self.fenced) or CAPACITY)])]
+        leaving = [self.random.choice(sorted(self.fenced) or HOSTS)]
         leaving = leaving if kind > 0.7 else []
         movers = self.ledger.read(lambda r: queries.residents(r, leaving)) if leaving else [id]
         goal = self.random.choice(["committed"] * 4 + ["reserved"])
@@ -175,6 +196,9 @@ class Storm(World):
         id = made and self.random.choice(made)
         return bool(id) and self._begin(lambda bookings: bookings.release(id, 0))
 
+    def audit(self):
+        self._no_false_finding(self.admin.audit(fix=True).findings, ["guest-differs"])
+
     def mend(self):
         for worker in self.workers:
             if self.random.random() < 0.4:
@@ -183,7 +207,7 @@ class Storm(World):
             self.hypervisor.broken.clear()
         if self.late and self.chance(0.5):
             self.mail.append(self.late.pop(self.random.randrange(len(self.late))))
-        host = self.random.choice([*CAPACITY])
+        host = self.random.choice(HOSTS)
         if host in self.fenced and self.chance(0.4):
             self._set_fenced(host, False)
         if host in self.off and self.chance(0.5):
@@ -224,10 +248,10 @@ class Storm(World):
     def break_verb(self):
         verb = self.random.choice(["prepare", "prepare", "start", "stop", "drop"])
         self.start_was_broken |= verb == "start"
-        self.hypervisor.broken.add((self.random.choice([*CAPACITY]), verb))
+        self.hypervisor.broken.add((self.random.choice(HOSTS), verb))
 
     def restart(self):
-        self._restart(self.random.choice([*CAPACITY]))
+        self._restart(self.random.choice(HOSTS))
 
     def crash_agent(self):
         """Between the journal's write and the hypervisor's."""
@@ -239,36 +263,74 @@ class Storm(World):
         self.hypervisor.before_acting = die
 
     def reboot(self):
-        host = self.random.choice([*CAPACITY])
+        host = self.random.choice(HOSTS)
         self.power_off(host)
         self._restart(host)
 
     def fence(self):
-        host = self.random.choice([*CAPACITY])
+        host = self.random.choice(HOSTS)
         if self.fenced:
             return False
         self.power_off(host)
         self._set_fenced(host, True)
 
     def late_report(self):
-        self.random.choice(self.upstream.sent)()
+        with self.undisturbed():
+            self.random.choice(self.upstream.sent)()
+
+    def stall(self):
+        """A few writers stop between deciding and writing, while the others go on."""
+        self._stalls = 3
+
+    def lose_receipt(self):
+        """A write is stored, but its worker does not learn so."""
+
+        def fail(_):
+            worker.after_write = None
+            raise Unavailable("the connection was cut")
+
+        worker = self.random.choice(self.workers)
+        if self.chance(0.5):
+            worker.writes_twice = True
+        else:
+            worker.after_write = fail
+
+    def edit_host(self):
+        host = self.random.choice(HOSTS)
+        if self.chance(0.5):
+            self.promises.racks_changed = True
+            self.racks[host] = self.random.choice(["r1", "r2", "r3"])
+            self.admin.fleet_import({"hosts": [self._entry(host)]})
+        else:
+            self.random.choice([self.admin.host_enable, self.admin.host_disable])(host)
 
     # The whole run
 
     def rage(self):
+        self.populate()
+        self.rage_for(TICKS)
+
+    def populate(self):
         self.add_worker(sweep_every=1.5)
-        self.at_once([vcpu(group=self.random.choice([None, None, *GROUPS])), vcpu()])
+        self.at_once([vcpu(group=self.random.choice([None, None, *self.groups])), vcpu()])
+
+    def rage_for(self, ticks):
         self.raging = True
-        for _ in range(TICKS):
+        for _ in range(ticks):
             self.tick()
         self.raging = False
 
     def calm(self):
-        """Faults stop. No operator mends anything, beyond lifting the fences."""
+        self.end_faults()
+        self.await_rest()
+        self._nothing_lost()
+
+    def end_faults(self):
+        """No operator mends anything, beyond lifting the fences."""
         self.hypervisor.broken.clear()
         self.hypervisor.before_acting = None
         for worker in self.workers:
-            worker.paused = worker.cut_off = False
+            worker.paused = worker.cut_off = worker.writes_twice = False
             worker.before_write = worker.after_write = None
         if not self.workers:
             self.add_worker(sweep_every=1.5)
@@ -278,6 +340,8 @@ class Storm(World):
             self._restart(host)
         self.mail += self.late
         self._report_at = self.ms
+
+    def await_rest(self):
         unsettled = ("reservations WHERE due_at", "claims WHERE due_at", "instances WHERE move")
         for _ in range(40):
             self.run(3)
@@ -290,7 +354,19 @@ class Storm(World):
                 self.settled()
             except AssertionError as error:
                 raise Broken(f"6: it did not settle: {error}") from error
-        self._nothing_lost()
+
+    def findings(self):
+        return [each for each in super().findings() if each.kind not in self._excused()]
+
+    def _excused(self):
+        return ["group-policy"] * (self.promises.racks_changed or self.split_a_group)
+
+    def _no_false_finding(self, findings, may_be_true):
+        may_be_true += self._excused()
+        may_be_true += ["over-ceiling"] * (self.settings.scheduler_driver == "optimistic")
+        may_be_true += ["unknown-guest"] * self.archives  # from a report as old as the archive
+        false = [each for each in findings if each.kind not in may_be_true]
+        require(not false, f"audit is wrong: {false}")
 
     def _nothing_lost(self):
         by_key = {}
@@ -309,6 +385,15 @@ class Storm(World):
             "SELECT kind, state, count(*) FROM reservations GROUP BY 1, 2"
         ):
             self.seen[f"{kind} {state}"] += count
+
+    def _entry(self, host):
+        nodes = [
+            {"name": path.removeprefix(f"{host}/"), "inventory": {"VCPU": size}}
+            for path, size in self.capacity.items()
+            if path.partition("/")[0] == host
+        ]
+        tree = nodes[0] if host in self.capacity else {"children": nodes}
+        return tree | {"name": host, "rack": self.racks[host]}
 
     def _begin(self, work):
         def expecting_errors(bookings):
@@ -348,51 +433,4 @@ class Storm(World):
             pass
         except AgentCrash:
             self.off.add(host)
-        self.promises.check()
-
-
-class _Complaints(logging.Handler):
-    """A fault that the product only logs must still fail the run."""
-
-    def __init__(self):
-        super().__init__(logging.WARNING)
-        self.errors = []
-
-    def emit(self, record):
-        if (record.exc_info and record.exc_info[1]) or record.levelno >= logging.ERROR:
-            self.errors.append(self.format(record))
-
-
-def simulate(seed):
-    """Run one seed, and give a count of what happened in it."""
-    complaints, log = _Complaints(), logging.getLogger("reserver")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(ids, "urandom", random.Random(seed).randbytes))
-        stack.enter_context(mock.patch.object(ids, "serial", type(ids.serial)()))
-        stack.enter_context(mock.patch("reserver.worker.runner.Engines", _engines))
-        stack.enter_context(mock.patch.multiple(log, handlers=[complaints], propagate=False))
-        try:
-            storm = stack.enter_context(Storm(seed))
-            storm.rage()
-            storm.calm()
-            require(not complaints.errors, "\n".join(complaints.errors[:1]))
-        except (Broken, AssertionError) as error:
-            replay = f"python -m tests.faults.simulation {seed}"
-            raise AssertionError(f"seed {seed}: {error}\nto replay it: {replay}") from error
-        return storm.seen
-
-
-if __name__ == "__main__":
-    first, count, failures = int(sys.argv[1]), int((sys.argv[2:] or [1])[0]), 0
-    gc.set_threshold(50_000, 20, 20)
-    total = collections.Counter()
-    for number in range(first, first + count):
-        try:
-            total += simulate(number)
-        except AssertionError as failure:
-            if count == 1:
-                raise
-            failures += 1
-            print(failure, flush=True)
-    print(f"{count - failures} seeds held and {failures} failed: {dict(sorted(total.items()))}")
-    sys.exit(bool(failures))
+        self.after_write(None)

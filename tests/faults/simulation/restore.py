@@ -1,0 +1,94 @@
+"""A storm in the middle of which the ledger is put back to an earlier moment."""
+
+import contextlib
+
+from reserver.errors import Refused
+from tests.faults.simulation.promises import Broken, check_hosts, require, rows
+from tests.faults.simulation.storm import HOSTS, TICKS, Storm
+
+
+class RestoredStorm(Storm):
+    """Afterwards callers only boot, and no fault stops a guest: so whatever ran must run on."""
+
+    _restored, _ran = False, frozenset()
+
+    def rage(self):
+        self.archives = False
+        self.populate()
+        self.rage_for(self.random.randrange(TICKS // 2))
+        backup = self.back_up()
+        self.rage_for(self.random.randrange(TICKS // 2))
+        if self.random.random() < 0.5:
+            self.end_faults()
+            self.run(self.random.choice([1, 20]))
+        self._restore(backup)
+        self.rage_for(TICKS // 2)
+        self.seen["restore"] += 1
+
+    def after_write(self, writer):
+        if not self._restored:
+            super().after_write(writer)
+            return
+        check_hosts(self.hypervisor, self.capacity, may_boot_again=True)
+        in_use = self._running_disks()
+        require(in_use <= self.hypervisor.disks(), "a running guest's disk was erased")
+
+    def calm(self):
+        self.end_faults()
+        self.run(60)
+        require(self._ran <= self._running_disks(), "a guest that ran at the restore is gone")
+        claims = rows(self.store.sql, "SELECT id, instance_id, state FROM claims")
+        findings = self.admin.audit().findings
+        self._no_false_finding(findings, ["unknown-guest", "disputed"])
+        for _, id, instance, state, *_ in self.hypervisor.rows():
+            agreed = id in claims and claims[id].state == state
+            listed = any(instance in each.subject + each.detail for each in findings)
+            require(agreed or listed, "audit leaves out a guest that the ledger has otherwise")
+        self._follow_the_advice()
+
+    def _follow_the_advice(self):
+        """An operator does as `show` says, and then nothing may be left waiting."""
+        for host in HOSTS:
+            self.admin.host_unfence(host)
+        for _ in range(6):
+            self.run(20)
+            waiting = self.admin.list(unsettled=True)
+            if not waiting:
+                return
+            for each in (each for each in waiting if each.waiting.stuck):
+                _, verb, *id = each.waiting.help.split()
+                self.seen[f"advice {verb}"] += 1
+                if verb in ("commit", "retry"):
+                    getattr(self.client, verb)(*id, wait=False)
+                elif verb == "instance":
+                    self.client.instance_release(id[1], wait=False)
+                elif verb == "audit":  # it has an unknown copy, which is the one to keep
+                    for instance in each.instances:
+                        with contextlib.suppress(Refused):
+                            self.client.instance_release(instance.id, wait=False)
+                    self.client.cancel(each.id, wait=False)
+        raise Broken(f"6: the advice did not settle {waiting[0]}")
+
+    def _restore(self, backup):
+        self._restored, self.calls = True, []
+        self.fenced.clear()
+        self.hypervisor.broken.clear()
+        self.restore(backup)
+        self._ran = self._running_disks()
+        self._old_orders = set(map(id, self.sent))
+        harmful = (self.drive, self.move, self.release, self.audit)
+        harmful += (self.break_verb, self.reboot, self.fence, self.edit_host)
+        self._weights = [
+            w * (a not in harmful) for a, w in zip(self._acts, self._weights, strict=True)
+        ]
+        self.promises.racks_changed = True
+
+    def _running_disks(self):
+        return {disk for _, _, _, state, disk, _ in self.hypervisor.rows() if state == "running"}
+
+    def deliver(self, letter):
+        # What the lost ledger had ordered may still arrive, and is rightly obeyed.
+        for order in letter.orders if self._restored and letter.answers is None else ():
+            if id(order) in self._old_orders and order.state in ("stopped", "dropped"):
+                self._ran -= {order.disk}
+        super().deliver(letter)

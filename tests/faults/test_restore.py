@@ -1,0 +1,239 @@
+"""What happened between a backup and its restore harms no guest, and has a way out."""
+
+import pytest
+
+from reserver.errors import Refused
+from tests.faults.test_recovery_scenarios import findings
+from tests.world import flat, vcpu
+
+
+def running(world):
+    return sorted(host for host, _, _, state, *_ in world.hypervisor.rows() if state == "running")
+
+
+def watch(world):
+    """A list that gains the hosts with a running guest, each time that they change."""
+    seen = [running(world)]
+
+    def look(*_):
+        if running(world) != seen[-1]:
+            seen.append(running(world))
+
+    world.after_write = world.hypervisor.before_acting = look
+    return seen
+
+
+@pytest.fixture(params=["at once", "after the reports"])
+def evacuated(make_world, request):
+    """Since the backup, a died and its guest went to b. The operator has fenced a again."""
+    world = make_world(flat(8, 4, 2))
+    world.client.boot(vcpu(name="vm", host="a"))
+    backup = world.back_up()
+    world.power_off("a")
+    world.client.host_fence("a")
+    world.client.evacuate("a")
+    world.restore(backup)
+    if request.param == "after the reports":
+        world.run(20)
+    world.client.host_fence("a")
+    world.run(20)
+    assert running(world) == ["b"]
+    return world
+
+
+def test_releasing_an_instance_keeps_the_disk_of_its_unknown_copy(evacuated):
+    evacuated.client.instance_release("vm")
+    evacuated.restart_agent("a")
+    evacuated.run(100)
+    assert (running(evacuated), len(evacuated.hypervisor.disks())) == (["b"], 1)
+    assert findings(evacuated) == [("unknown-guest", "b")]
+
+
+def test_nothing_starts_an_instance_that_has_an_unknown_copy(evacuated):
+    assert "restored" in evacuated.client.evacuate("a").failed[0].reason
+    evacuated.restart_agent("a")
+    evacuated.client.host_unfence("a")
+    assert "b has a running copy" in evacuated.client.retry("vm").waiting.last_error
+    evacuated.run(100)
+    assert running(evacuated) == ["b"]
+    assert findings(evacuated) == [("disputed", "vm"), ("unknown-guest", "b")]
+
+
+@pytest.mark.parametrize("end", ["removed", "fenced"])
+def test_an_instance_can_be_moved_once_its_unknown_copy_is_gone(evacuated, end):
+    if end == "removed":
+        evacuated.hypervisor.wipe("b")
+        evacuated.restart_agent("b", lose_journal=True)
+    else:
+        evacuated.power_off("b")
+        evacuated.client.host_fence("b")
+    evacuated.run(20)
+    evacuated.client.host_fence("a")
+    assert evacuated.client.evacuate("a").failed == ()
+    assert len(running(evacuated)) == 1
+
+
+def test_a_hold_that_was_committed_on_another_host_is_not_committed_again(make_world):
+    world = make_world(flat(8, 4), books=flat(1))
+    world.client.reserve(vcpu(2, key="held", ttl=60))
+    backup = world.back_up()
+    world.client.commit("held")
+    world.restore(backup)
+    world.run(20)
+    with pytest.raises(Refused, match="b has a running copy"):
+        world.client.commit("held")
+    assert world.client.cancel("held").state == "reverted"
+    assert (running(world), len(world.hypervisor.disks())) == (["b"], 1)
+
+
+def test_a_fence_in_the_backup_must_be_given_again(make_world):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.power_off("a")
+    world.client.host_fence("a")
+    assert world.restore(world.back_up()).fenced == ("a",)
+    world.run(100)
+    assert len(world.client.evacuate("a").failed) == 1
+    world.client.host_fence("a")
+    assert world.client.evacuate("a").failed == ()
+    assert world.settled()
+
+
+def test_a_fence_that_was_lifted_since_the_backup_starts_no_second_copy(make_world):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.power_off("a")
+    world.client.host_fence("a")
+    backup = world.back_up()
+    world.client.host_unfence("a")
+    world.restart_agent("a")
+    world.run(20)
+    world.restore(backup)
+    world.run(20)
+    assert "has the host fenced" in world.admin.show("vm").waiting.last_error
+    assert (len(world.client.evacuate("a").failed), running(world)) == (1, ["a"])
+    world.client.host_unfence("a")
+    world.run(20)
+    assert world.settled()
+
+
+def test_a_dead_host_holds_up_nothing_that_had_left_it(make_world):
+    world = make_world(flat(4, 4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.power_off("a")
+    world.client.host_fence("a")
+    world.client.evacuate("a")
+    assert world.restore(world.back_up()).fenced == ()
+    world.run(20)
+    assert world.client.instance_move("vm").failed == ()
+    assert world.settled()
+
+
+@pytest.mark.parametrize(("verb", "homes"), [("commit", [["b"]]), ("cancel", [["b"], [], ["a"]])])
+def test_a_move_that_ended_since_the_backup_never_runs_two_copies(make_world, verb, homes):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    (move,) = world.client.evacuate("a", hold=True, ttl=60).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    world.run(600)
+    world.restore(backup)
+    seen = watch(world)
+    world.run(20)
+    for each in (move, "vm"):
+        assert world.client.retry(each).waiting.help == f"reserver commit {move}"
+    world.run(100)
+    getattr(world.client, verb)(move)
+    world.run(20)
+    assert seen == homes
+    assert world.settled()
+
+
+def test_a_restored_hold_is_counted_until_its_host_drops_the_guest(make_world):
+    world = make_world(flat(4))
+    world.client.reserve(vcpu(4, key="held", ttl=60))
+    backup = world.back_up()
+    world.client.confirm("held")
+    world.restore(backup)
+    world.run(30)
+    world.deaf.add("a")
+    world.mute.add("a")
+    world.run(100)
+    assert (world.guests("a"), world.used()) == (["prepared"], {"a": 4})
+    world.deaf.clear()
+    world.mute.clear()
+    world.run(60)
+    assert world.settled()
+
+
+def test_a_report_that_an_older_order_may_still_follow_ends_no_doubt(make_world):
+    world = make_world(flat(4))
+    world.client.confirm(world.client.reserve(vcpu(key="held", ttl=60)).id)
+    backup = world.back_up()
+    world.deaf.add("a")
+    world.client.commit("held", wait=False)
+    world.run(0.1)
+    world.restore(backup)
+    report = world.upstream.report
+
+    def start_meanwhile(agent, reports):
+        world.upstream.report = report
+        standings = report(agent, reports)
+        world.deliver(world.mail[0])
+        return standings
+
+    world.upstream.report = start_meanwhile
+    world.agents["a"].report()
+    world.deaf.clear()
+    world.run(100)
+    assert (running(world), findings(world)) == (["a"], [("disputed", "held")])
+
+
+def test_a_move_in_doubt_does_not_hold_up_the_queue(make_world):
+    world = make_world(flat(4, 4, 1))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.client.boot(vcpu(4, name="big", host="b"))
+    backups = []
+    world.workers[0].after_write = lambda _: backups.append(world.back_up())
+    world.client.instance_move("vm")
+    world.restore(backups[0])
+    world.run(30)
+    world.client.boot(vcpu(4, key="queued", queue_for=600), wait=False)
+    world.client.instance_release("big")
+    world.run(10)
+    assert world.admin.show("queued").state == "committed"
+
+
+@pytest.mark.parametrize("state", ["confirming", "confirmed", "committed"])
+def test_a_move_that_was_undone_since_the_backup_leaves_the_guest_where_it_runs(make_world, state):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.hypervisor.broken.add(("b", "start"))
+    backups = {}
+
+    def back_up(_):
+        backups.setdefault(world.admin.list()[-1].state, world.back_up())
+
+    world.workers[0].after_write = back_up
+    world.client.instance_move("vm")
+    move = world.admin.list()[-1].id
+    world.hypervisor.broken.clear()
+    world.restore(backups[state])
+    seen = watch(world)
+    world.run(20)
+    getattr(world.client, world.admin.show(move).waiting.help.split()[1])(move)
+    world.run(20)
+    assert (seen, world.guests("b")) == ([["a"]], [])
+    assert world.settled()
+
+
+def test_an_instance_that_was_released_since_the_backup_is_to_be_released_again(make_world):
+    world = make_world(flat(4))
+    id = world.client.boot(vcpu()).instances[0].id
+    backup = world.back_up()
+    world.client.instance_release(id)
+    world.restore(backup)
+    world.run(20)
+    assert world.admin.show(id).waiting.help == f"reserver instance release {id}"
+    world.client.instance_release(id)
+    assert world.settled()
