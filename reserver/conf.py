@@ -278,7 +278,9 @@ def _value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
     try:
         value = (conf if group == "DEFAULT" else conf[group])[option.dest]
     except (cfg.Error, ValueError) as error:
-        problem = "write a $ as $$" if option.secret else " ".join(str(error).split())
+        # oslo.config puts the repr of the value's origin before what is wrong with it.
+        words = " ".join(str(error).split()).rpartition(" is not valid: ")[2]
+        problem = "write a $ as $$" if option.secret else words
         raise BadInput(f"[{group}] {option.dest}: {problem}") from None
     return None if value == "" else value
 

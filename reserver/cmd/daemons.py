@@ -12,6 +12,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from reserver import conf
 from reserver.cmd.command import Parser, complain
 from reserver.conf import Settings
@@ -58,7 +60,9 @@ def compute() -> None:
 
 def _libvirt_agent(settings: Settings) -> Life:
     if settings.compute_driver != "libvirt":
-        raise BadInput("[compute] driver: set it to libvirt, or give --simulate FLEET_FILE")
+        raise BadInput(
+            "[compute] driver: set it to libvirt; simulated hosts need --simulate FLEET_FILE"
+        )
     from reserver.compute.libvirt import LibvirtDriver
 
     bus, driver, name = Buses(settings).of(settings.cell), LibvirtDriver(settings), settings.host
@@ -74,7 +78,8 @@ def _simulators(file: str, settings: Settings) -> list[Life]:
     buses = Buses(settings)
     by_bus: dict[Bus, dict[str, Host]] = collections.defaultdict(dict)
     for host in parse_fleet(read_fleet(file)):
-        by_bus[buses.of(host.cell)][host.name] = host
+        cell = host.cell or settings.cell
+        by_bus[buses.of(cell)][host.name] = replace(host, cell=cell)
     if not by_bus:
         raise BadInput(f"{file}: names no host")
     lives: list[Life] = []

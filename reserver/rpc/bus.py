@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ _SHUN_SECONDS = 2
 _RABBIT = "oslo_messaging_rabbit"
 # From this version RabbitMQ refuses the transient queues that oslo.messaging makes by default.
 _QUORUM_ONLY = (4, 3)
+# How a failed TLS handshake, or TLS at one end only, looks from here.
+_HUNG_UP = re.compile(r"SSL|violation of protocol|reset by peer")
 
 
 # The choice of queues is made in `_connect`, so oslo.messaging's advice about it is only noise.
@@ -176,6 +179,7 @@ class Bus:
             raise BadInput("transport_url: must begin with rabbit://") from None
         if not self._parsed.transport.startswith(("rabbit", "kombu", "amqp")):
             return first
+        _check_tls_files(options[_RABBIT])
         # A caller that died must not keep one of the server's threads for a minute.
         options.set_default("kombu_missing_consumer_retry_timeout", 5, _RABBIT)
         options.set_default("rabbit_qos_prefetch_count", 16, _RABBIT)
@@ -191,7 +195,16 @@ class Bus:
 
     def _problem(self, error: Exception) -> str:
         text = " ".join(str(error).split()) or type(error).__name__
+        if _HUNG_UP.search(text):
+            text += f" (if the broker is up, check [{_RABBIT}] ssl and its certificates)"
         return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def _check_tls_files(options: Any) -> None:
+    """Python's own complaint names neither the file nor the setting."""
+    for name in ("ssl_ca_file", "ssl_cert_file", "ssl_key_file") if options.ssl else ():
+        if options[name] and not os.access(options[name], os.R_OK):
+            raise BadInput(f"[{_RABBIT}] {name}: cannot read {options[name]}")
 
 
 def _parse(url: str) -> Any:

@@ -51,9 +51,10 @@ class WorkerCaller:
         for tries_left in reversed(range(4 if self._answered else 2)):
             try:
                 result = self._bus.call(WORKERS, None, context, method, arguments, seconds, silence)
-            except Unanswered:
+            except Unanswered as error:
                 if not tries_left:
-                    raise
+                    cause = "`reserver status` tells a dead worker from a hung database"
+                    raise Unanswered(f"{error}, but the call may still run; {cause}") from None
             else:
                 self._answered = True
                 return result
@@ -92,7 +93,10 @@ class Buses:
     def of(self, cell: str | None) -> Bus:
         url = self._settings.bus_of(cell)
         if url is None:
-            raise BadInput("[DEFAULT] transport_url: this program needs a message bus")
+            own = f", or [cell_{cell}] transport_url for that cell's hosts" if cell else ""
+            raise BadInput(
+                f"[DEFAULT] transport_url: this program needs a message bus; set it{own}"
+            )
         return self.all[url]
 
     def close(self) -> None:

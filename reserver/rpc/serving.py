@@ -37,6 +37,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
+    service.api.access.load()
     _measure(service, settings)
     public = endpoints.WorkerEndpoint(functools.partial(api.call, service.api), api.METHODS)
     for_agents = endpoints.ReportEndpoint(Reports(service.ledger))

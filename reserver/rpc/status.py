@@ -167,7 +167,8 @@ def _ledger(seen: Overview | ReserverError | None, where: str) -> list[Check]:
 
 def _bus(name: str, bus: "Bus", answer: object) -> Check:
     if isinstance(answer, ReserverError):
-        return Check(name, FAILED, str(answer), "start RabbitMQ, or correct its transport_url")
+        advice = "start RabbitMQ, or correct its transport_url or TLS settings"
+        return Check(name, FAILED, str(answer), advice)
     return Check(name, OK, bus.name.removeprefix("the bus at "))
 
 

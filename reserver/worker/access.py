@@ -1,10 +1,13 @@
 """Who may make which call. The bus is the trust boundary: a context is taken at its word."""
 
+import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from oslo_config import cfg
 
 from reserver import conf
 from reserver.errors import BadInput, Forbidden
@@ -19,7 +22,10 @@ _FOR_MEMBERS = {
     *("instance_list", "instance_show", "instance_release", "instance_resize"),
     *("flavor_list", "flavor_show"),
 }
-_IDENTITY = ("project_id", "project", "tenant", "user_id", "user", "roles")
+_IDENTITY = (
+    *("project_id", "project", "tenant", "project_name", "domain_id", "domain", "system_scope"),
+    *("user_id", "user", "user_name", "roles", "auth_token"),
+)
 
 
 class Caller(NamedTuple):
@@ -52,7 +58,8 @@ class Access:
 
     def project_of(self, context: dict[str, Any], method: str) -> tuple[str | None, bool]:
         """The caller's project, and whether it is confined to that. Raises if it may not call."""
-        if not any(context.get(each) for each in _IDENTITY):
+        # A blank project is a service's slip, and must not make its user the operator.
+        if all(context.get(each) in (None, []) for each in _IDENTITY):
             return None, False  # it names nobody: the operator's own command line, say
         project = context.get("project_id") or context.get("project") or context.get("tenant")
         project = checks.name(project, "context.project_id") if project else None
@@ -72,24 +79,40 @@ class Access:
         user = context.get("user_id") or context.get("user")
         caller = RequestContext(user_id=user, project_id=project, roles=roles, overwrite=False)
         credentials = dict(caller.to_policy_values(), is_admin=context.get("is_admin") is True)
-        with self._lock:
-            try:
-                return self._enforcer.authorize(
-                    f"reserver:{rule}", {"project_id": project}, credentials
-                )
-            except ValueError as error:
-                raise BadInput(
-                    f"[oslo_policy] policy_file: {checks.storable(str(error))}"
-                ) from None
+        with self._lock, _reading_policy():
+            rule, target = f"reserver:{rule}", {"project_id": project}
+            return self._enforcer.authorize(rule, target, credentials)
+
+    def load(self) -> None:
+        """Refuse a faulty policy file now, and not at the first call that needs it."""
+        with self._lock, _reading_policy():
+            self._enforcer.load_rules()
 
     @functools.cached_property
     def _enforcer(self) -> Any:
         from oslo_policy import policy
 
-        enforcer = policy.Enforcer(conf.read(self._files))
-        for name, rule in default_rules(self._methods).items():
+        options, defaults = conf.read(self._files), default_rules(self._methods)
+        enforcer = policy.Enforcer(options)
+        for name, rule in defaults.items():
             enforcer.register_default(policy.RuleDefault(name, rule))
+        enforcer.load_rules()
+        # oslo.policy passes over both of these, which would leave a call open.
+        if not enforcer.policy_path and enforcer.policy_file != "policy.yaml":
+            raise ValueError(f"there is no file {enforcer.policy_file}")
+        for name in sorted(map(str, enforcer.rules.keys() - defaults)):
+            if name.startswith("reserver:"):
+                raise ValueError(f"unknown rule {name}{checks.suggestion(name, defaults)}")
         return enforcer
+
+
+@contextlib.contextmanager
+def _reading_policy() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, AttributeError, cfg.Error) as error:
+        # AttributeError is what oslo.policy makes of a file that holds no mapping.
+        raise BadInput(f"[oslo_policy] policy_file: {checks.storable(str(error))}") from None
 
 
 def scoped(

@@ -50,7 +50,7 @@ class Api:
     ) -> None:
         """`on_loop` runs a function on the flow runner's loop, and gives its result."""
         self._ledger, self._timing = ledger, timing
-        self._access = access.Access(files, METHODS)
+        self.access = access.Access(files, METHODS)
         self._on_loop: Callable[[Callable[[Bookings], Any]], Any] = on_loop
 
     def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
@@ -351,7 +351,7 @@ def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, An
     """Check the arguments, make the call, and give the result as plain values."""
     function = getattr(Api, method)
     access.caller.set(access.Caller.of(context))
-    project, confined = api._access.project_of(context, method)
+    project, confined = api.access.project_of(context, method)
     arguments = checked(function, arguments)
     if project:
         arguments = access.scoped(arguments, takes(function, "project"), project, confined)

@@ -10,6 +10,7 @@ import pytest
 
 from reserver.ledger import migrate
 from tests import services
+from tests.integration.cloud import Cloud
 
 PASSWORD = "s3cret-word"
 
@@ -60,3 +61,11 @@ def test_a_newer_ledger_is_refused_untouched(tmp_path, words):
         before = list(ledger.iterdump())
         assert "newer" in complaint(tmp_path, f"[database]\nconnection = sqlite:///{file}\n", words)
         assert list(ledger.iterdump()) == before
+
+
+def test_a_worker_does_not_start_without_its_policy_file(tmp_path, port):
+    settings = {"oslo_policy": {"policy_file": tmp_path / "absent.yaml"}}
+    with contextlib.closing(Cloud(tmp_path, None, f"rabbit://127.0.0.1:{port}/")) as cloud:
+        worker = cloud.worker(settings=settings)
+        assert worker.wait() == 2
+        assert "absent.yaml" in worker.log()

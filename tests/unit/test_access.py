@@ -4,7 +4,7 @@ import pytest
 from oslo_context.context import RequestContext
 
 from reserver.client import Client
-from reserver.errors import Forbidden, NotFound, Unavailable
+from reserver.errors import BadInput, Forbidden, NotFound, Unavailable
 from reserver.model import limits
 from reserver.worker import access, api
 from tests.world import flat, vcpu
@@ -72,6 +72,32 @@ def test_a_policy_file_overrides_the_defaults(tmp_path):
         assert client.host_list() == []
         with pytest.raises(Forbidden):
             client.fleet_export()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "there is no file"),
+        ('"reserver:capcity": "role:admin"', "did you mean reserver:capacity"),
+        ("{", "policy_file"),
+        ("- a list", "policy_file"),
+    ],
+)
+def test_a_faulty_policy_file_leaves_no_call_open(tmp_path, text, words):
+    if text:
+        (tmp_path / "policy.yaml").write_text(text)
+    config = tmp_path / "reserver.conf"
+    config.write_text(f"[oslo_policy]\npolicy_file = {tmp_path / 'policy.yaml'}\n")
+    with Client.from_config(config, context={"project_id": "p"}) as client:
+        for _ in range(2):
+            with pytest.raises(BadInput, match=words):
+                client.capacity(vcpu())
+
+
+@pytest.mark.parametrize("context", [{"project_id": ""}, {"project_name": "p"}, {"user_name": "u"}])
+def test_a_context_that_names_someone_badly_is_not_the_operator(make_world, context):
+    with pytest.raises(Forbidden):
+        make_world().workers[0].call(context, "quota_show", {"project": "q"})
 
 
 def test_an_overloaded_worker_refuses_new_work_until_it_has_room(make_world, monkeypatch):

@@ -24,6 +24,13 @@ def test_a_misspelt_option_is_refused_and_another_programs_is_not(tmp_path):
     assert load(tmp_path, "[scheduler]\nworkers = 4").filters == []
 
 
+def test_a_value_out_of_range_is_refused_in_plain_words(tmp_path):
+    with pytest.raises(
+        BadInput, match=r"^\[moves\] per_host: Should be greater than or equal to 1$"
+    ):
+        load(tmp_path, "[moves]\nper_host = 0")
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -18,8 +18,8 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from reserver.ledger import migrate
-from tests import services
-from tests.faults.campaign import checker, faults, servers
+from tests import servers, services
+from tests.faults.campaign import checker, faults
 from tests.faults.campaign.load import PROJECT_WITH_QUOTA, Load
 from tests.integration.cloud import PROGRAMS, Cloud, until
 

@@ -1,4 +1,4 @@
-"""A database and a broker of the campaign's own, which it is free to restart and to kill."""
+"""A database and a broker of a test's own, which it is free to restart and to kill."""
 
 import contextlib
 import os
@@ -68,7 +68,7 @@ class PostgreSQL(Server):
 
     def __init__(self, folder):
         super().__init__(folder, "postgres")
-        port, data = _free_port(), folder / "data"
+        port, data = free_port(), folder / "data"
         found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         programs = Path(found).resolve().parent
         self.run(programs / "initdb", "-D", data, "-U", "postgres", "-A", "trust", "--no-sync")
@@ -85,7 +85,7 @@ class MariaDB(Server):
 
     def __init__(self, folder):
         super().__init__(folder, "mysql")
-        port, own = _free_port(), ["--no-defaults", f"--datadir={folder}/data"]
+        port, own = free_port(), ["--no-defaults", f"--datadir={folder}/data"]
         self.run("mariadb-install-db", *own, "--auth-root-authentication-method=normal")
         self.command = ["mariadbd", *own, "--bind-address=127.0.0.1", f"--port={port}"]
         self.command += [f"--socket={folder}/socket", f"--pid-file={folder}/pid"]
@@ -102,18 +102,19 @@ class RabbitMQ(Server):
 
     clean_stop = signal.SIGTERM
 
-    def __init__(self, folder):
+    def __init__(self, folder, settings=""):
         super().__init__(folder, "rabbitmq")
-        self._port = _free_port()
-        (folder / "rabbitmq.conf").write_text(f"listeners.tcp.local = 127.0.0.1:{self._port}\n")
+        self._port = free_port()
+        listener = f"listeners.tcp.local = 127.0.0.1:{self._port}\n"
+        (folder / "rabbitmq.conf").write_text(listener + settings)
         (folder / "rabbitmq-env.conf").touch()
         (folder / "plugins").write_text("[].\n")
         self.env |= {
             "ERL_EPMD_ADDRESS": "127.0.0.1",
-            "ERL_EPMD_PORT": str(_free_port()),
+            "ERL_EPMD_PORT": str(free_port()),
             "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
             "RABBITMQ_NODENAME": f"campaign{self._port}@localhost",
-            "RABBITMQ_DIST_PORT": str(_free_port()),
+            "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONF_ENV_FILE": f"{folder}/rabbitmq-env.conf",
             "RABBITMQ_CONFIG_FILE": f"{folder}/rabbitmq.conf",
             "RABBITMQ_ADVANCED_CONFIG_FILE": f"{folder}/advanced.config",
@@ -143,7 +144,7 @@ class RabbitMQ(Server):
 DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
 
 
-def _free_port():
+def free_port():
     """Below the ephemeral range, so that no client takes it while its server is down."""
     while True:
         with contextlib.suppress(OSError), socket.socket() as probe:
