@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from reserver.model.request import Request, trait_rule
+from reserver.model.request import Request
 from reserver.scheduler.hosts import Hosts, SlotTable, total
 from reserver.scheduler.layout import Layout, Units
-from reserver.scheduler.shape import Need, Shape
+from reserver.scheduler.shape import Shape
 from reserver.scheduler.snapshot import Column, Snapshot
 
 # A nearness is the logarithm of the share of the request that is free: 0 where all of it is.
@@ -19,17 +19,7 @@ _NEVER = 3 * NOTHING
 class LooseShape(Shape):
     """Blind to unit rules, which another amount might meet."""
 
-    def servers(self, need: Need, layout: Layout) -> list[int]:
-        rule = trait_rule(need.traits)
-        forbidden = trait_rule(self.traits).forbidden if need.part is None else rule.forbidden
-        return [
-            provider
-            for provider, node in enumerate(layout.nodes)
-            if all((node.path, resource) in layout.slots for resource, _ in need.resources)
-            and rule.required <= node.traits
-            and forbidden.isdisjoint(node.traits)
-            and all(choice & node.traits for choice in rule.any_of)
-        ]
+    heeds_units = False
 
 
 def slot_of(layout: Layout, provider: int, resource: str) -> int:

@@ -55,6 +55,8 @@ def shape_key(request: Request) -> Hashable:
 
 
 class Shape:
+    heeds_units = True
+
     def __init__(self, request: Request) -> None:
         self.key = shape_key(request)
         self.traits = request.traits
@@ -118,7 +120,7 @@ class Shape:
             for provider, node in enumerate(layout.nodes)
             if all(
                 (slot := layout.slots.get((node.path, resource))) is not None
-                and layout.units[slot].allows(amount)
+                and (not self.heeds_units or layout.units[slot].allows(amount))
                 for resource, amount in need.resources
             )
             and rule.required <= node.traits

@@ -101,7 +101,7 @@ class Api:
 
         def submit(bookings: Bookings) -> builtins.list[str]:
             accepted = bookings.accept(named, new_ids, "committed", request_id)
-            bookings.await_placement(accepted)
+            bookings.watch.placement(accepted)
             return accepted
 
         return self._on_loop(submit)
@@ -113,7 +113,7 @@ class Api:
         seconds = _seconds(wait)
         if project:
             self.show_many(ids, project)
-        return self._on_loop(lambda bookings: bookings.states(ids, seconds))
+        return self._on_loop(lambda bookings: bookings.watch.states(ids, seconds))
 
     def show(self, id: Name, project: Name | None = None) -> views.Reservation:
         return self._ledger.read(lambda r: queries.reservation(r, id, project, self._timing))
@@ -339,7 +339,9 @@ class Api:
         return self._outcome(seconds, drive)
 
     def _outcome(self, seconds: float, act: Callable[[Bookings], str]) -> dict[str, Any]:
-        case, done = self._on_loop(lambda bookings: bookings.wait([act(bookings)], seconds)[0])
+        case, done = self._on_loop(
+            lambda bookings: bookings.watch.wait([act(bookings)], seconds)[0]
+        )
         view = describe.reservation(case, self._ledger.now(), self._timing)
         return msgspec.structs.asdict(view) | {"done": done}
 

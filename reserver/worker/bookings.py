@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
 from reserver.model import claims, disputes, doubt, limits, reservations, views
@@ -11,23 +10,22 @@ from reserver.model.request import Request
 from reserver.worker import admission, advice, waiting
 from reserver.worker.boot import BootJob
 from reserver.worker.desk import File
-from reserver.worker.job import Job
 from reserver.worker.loop import Batch
 from reserver.worker.moves import Moves
 from reserver.worker.round import first_wish
 from reserver.worker.runner import Runner
 from reserver.worker.timing import ms
+from reserver.worker.watch import Watch
 
 _SHORT_QUEUE = 200  # a longer one is not looked through for each newcomer
 _BUSY_SECONDS = 2
-_POLL_SECONDS = (0.01, 0.25)  # at first, and at most
 
 
 class Bookings:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._tools = runner, runner.tools
         self._admitting = 0
-        self.moves = Moves(runner)
+        self.moves, self.watch = Moves(runner), Watch(runner)
         self._desk, self._loop = runner.tools.desk, runner.loop
         self._look_up: Batch[admission.Named, admission.Verdict] = runner.loop.batch(
             lambda named: runner.ledger.read(lambda reader: admission.look_up(reader, named))
@@ -74,11 +72,6 @@ class Bookings:
                 if other and other.reservation.key != named[i][1].key:
                     raise BadInput("token: already names another call")
         return ids
-
-    def await_placement(self, ids: list[str]) -> None:
-        for id in ids:
-            if job := self._runner.jobs.get(id):
-                self._loop.join(job.placed)
 
     def raise_goal(self, id: str, goal: str, adopt: bool = True) -> None:
         def raise_goal(case: Case, now: int) -> bool:
@@ -199,44 +192,6 @@ class Bookings:
         wish = first_wish(spec)
         return self._tools.placer.rehearse([wish], functools.partial(advice.capacity, wish, by))
 
-    def states(self, ids: Sequence[str], seconds: float) -> dict[str, str]:
-        """The state of each that has its outcome; once all have, or the time is up."""
-        ended = self._runner.ended
-        known = {id: ended[id] for id in ids if id in ended}
-        results = self.wait([id for id in ids if id not in known], seconds)
-        return known | {c.reservation.id: c.reservation.state for c, done in results if done}
-
-    def wait(self, ids: Sequence[str], seconds: float) -> list[tuple[Case, bool]]:
-        """Each reservation, and whether it has its outcome; once all have, or the time is up."""
-        loop, timing = self._loop, self._tools.timing
-        until, pause = loop.monotonic() + seconds, _POLL_SECONDS[0]
-        results: dict[str, tuple[Case, bool]] = {}
-        todo = list(dict.fromkeys(ids))
-        while True:
-            local = [job for id in todo if (job := self._runner.jobs.get(id))]
-            look_again = min(until, loop.monotonic() + 1)
-            for job in local:
-                loop.wait(job.ended, look_again - loop.monotonic())
-            cases = self._cases(todo, local)
-            now = self._desk.now()
-            for id, case in cases.items():
-                results[id] = (case, waiting.has_outcome(case, now, timing))
-            todo = [id for id in todo if not results[id][1]]
-            if not todo or loop.monotonic() >= until or self._runner.stopping.is_set:
-                return [results[id] for id in ids]
-            loop.sleep(min(pause, until - loop.monotonic()))
-            pause = min(pause * 1.5, _POLL_SECONDS[1])
-
-    def _cases(self, ids: list[str], local: list[Job]) -> dict[str, Case]:
-        """A flow that has just ended here saves reading its reservation back."""
-        cases = {j.reservation.id: j.file.case for j in local if j.ended.is_set and j.intact}
-        unknown = [id for id in ids if id not in cases]
-        for id, case in zip(unknown, self._desk.reservations.many(unknown), strict=True):
-            if case is None:
-                raise NotFound(f"no reservation has the id {id!r}")
-            cases[id] = case
-        return cases
-
     def _await_room(self, flows: int) -> None:
         """An overloaded worker delays new work a little, then refuses it. Recovery goes on."""
         until = self._loop.monotonic() + _BUSY_SECONDS
@@ -274,7 +229,7 @@ class Bookings:
                 f"`reserver cancel {reservation_id}` gives up all of them"
             )
         self.cancel(reservation_id)
-        self.wait([reservation_id], max(seconds, 0.05))
+        self.watch.wait([reservation_id], max(seconds, 0.05))
 
 
 def _refuse_clashing_keys(named: list[admission.Named]) -> None:
