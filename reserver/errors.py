@@ -22,7 +22,10 @@ class Forbidden(ReserverError):
 
 
 class Unavailable(ReserverError):
-    """The ledger, the bus or a worker cannot be reached, or is too busy. Trying again is safe."""
+    """The ledger, the bus or a worker cannot be reached, or is too busy.
+
+    The call may still run, so give a request a key before you send it again.
+    """
 
 
 class Refused(ReserverError):
