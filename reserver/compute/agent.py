@@ -6,9 +6,11 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from reserver.compute.batch import Batch
 from reserver.compute.driver import Driver, Found, Refusal
-from reserver.compute.journal import NO_VERSION, Entry, Journal
+from reserver.compute.journal import NO_VERSION, Account, Entry, Journal
 from reserver.errors import Unavailable
 from reserver.model.host import Host
 from reserver.model.orders import Answer, Guest, Order, Report, Standing
@@ -146,10 +148,19 @@ class Agent:
                         account.fenced = standing.fenced
                         self._journal.save([account])
                     orders += standing.orders
+                    self._forget(account, standing.forget)
                     if standing.report_again:
                         self._hurry([standing.host])
             self._batch().run(orders)
             self._register(outdated)
+
+    def _forget(self, account: Account, claims: Iterable[str]) -> None:
+        for claim in claims:
+            with self._reading():
+                entry = self._journal.entry(account.host, claim)
+                if entry and self._driver.state(account.host, claim) == "missing":
+                    self._journal.write(account, entry, replace(entry, share=None))
+                    self._journal.save([account])
 
     def _register(self, hosts: list[str]) -> None:
         """The caller holds the lock."""

@@ -72,4 +72,6 @@ class Standing(Message, frozen=True):
     fenced: bool = False
     # Drops and stops, to obey before serving anything else.
     orders: tuple[Order, ...] = ()
+    # Claims that the ledger does not know, and whose guests someone has removed.
+    forget: tuple[str, ...] = ()
     report_again: bool = False  # at once: the ledger waits for it

@@ -61,9 +61,10 @@ class _Comparison:
         known |= reader.records(ClaimRecord, {id for _, id in self._guests} - known.keys())
         self._claims = [c for c in known.values() if c.host in hosts and not c.imported]
         self._strangers: dict[str, list[Guest]] = {name: [] for name in hosts}
+        self._gone: dict[str, list[Guest]] = {name: [] for name in hosts}
         for (host, id), guest in sorted(self._guests.items(), key=lambda item: item[0]):
             if id not in known or known[id].host != host:
-                self._strangers[host].append(guest)
+                (self._gone if guest.state == "missing" else self._strangers)[host].append(guest)
         # Any other report may be older than a restore, or be followed by an order that is.
         self._current = {
             r.host for r in reports if r.host in hosts and r.epoch == hosts[r.host].epoch
@@ -143,7 +144,8 @@ class _Comparison:
 
     def _standing(self, name: str, orders: tuple[Order, ...]) -> Standing:
         if host := self._hosts.get(name):
-            return Standing(name, host.epoch, host.fenced, orders, name in self._again)
+            gone = tuple(each.claim for each in self._gone[name])
+            return Standing(name, host.epoch, host.fenced, orders, gone, name in self._again)
         return Standing(name, None)
 
 

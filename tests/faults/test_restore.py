@@ -63,7 +63,6 @@ def test_nothing_starts_an_instance_that_has_an_unknown_copy(evacuated):
 def test_an_instance_can_be_moved_once_its_unknown_copy_is_gone(evacuated, end):
     if end == "removed":
         evacuated.hypervisor.wipe("b")
-        evacuated.restart_agent("b", lose_journal=True)
     else:
         evacuated.power_off("b")
         evacuated.client.host_fence("b")
@@ -236,4 +235,17 @@ def test_an_instance_that_was_released_since_the_backup_is_to_be_released_again(
     world.run(20)
     assert world.admin.show(id).waiting.help == f"reserver instance release {id}"
     world.client.instance_release(id)
+    assert world.settled()
+
+
+def test_an_unknown_guest_that_is_removed_by_hand_gives_its_room_back(make_world):
+    world = make_world(flat(4))
+    backup = world.back_up()
+    world.client.boot(vcpu(4))
+    world.restore(backup)
+    world.run(20)
+    assert findings(world) == [("unknown-guest", "a")]
+    world.hypervisor.wipe("a")
+    world.run(20)
+    assert world.client.boot(vcpu(4)).state == "committed"
     assert world.settled()
