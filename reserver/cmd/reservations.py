@@ -12,7 +12,7 @@ _GIVEN_UP = ("reverting", "reverted")
 
 
 def status(results: list[Reservation], *, waited: bool = False) -> int:
-    """The exit status. If the command `waited`, a committed move must also have arrived."""
+    """The exit status. If the command `waited`, each must be at its goal, and a move have arrived."""
     refused = any(one.state in _GIVEN_UP for one in results)
     failed = any(each.state == "failed" for one in results for each in one.instances)
     return NO if refused or failed or (waited and any(map(_fell_short, results))) else DONE
@@ -20,7 +20,8 @@ def status(results: list[Reservation], *, waited: bool = False) -> int:
 
 def _fell_short(one: Reservation) -> bool:
     unanswered = one.kind != "boot" and any(claim.state == "starting" for claim in one.claims)
-    return unanswered or bool(describe.turned_back(one))
+    disputed = one.expires_at is not None and one.state != one.goal
+    return unanswered or disputed or bool(describe.turned_back(one))
 
 
 class _Reserving(Command):
@@ -52,7 +53,7 @@ class Boot(_Asking):
         result = self.client.boot(request, wait=args.wait)
         self.emit(result)
         self.note_if_simulated()
-        return status([result])
+        return status([result], waited=args.wait)
 
 
 class Reserve(_Asking):

@@ -152,6 +152,9 @@ class Reader:
     def hosts_with_due_claims(self) -> list[str]:
         return self._ids(sa.select(_c.host).where(_c.due_at.is_not(None)).distinct())
 
+    def unreported_hosts(self) -> list[str]:
+        return sorted(self._ids(sa.select(_h.id).where(_h.unreported)))
+
     def due_notices(self, now: int, limit: int) -> list[NoticeRecord]:
         c = schema.notices.c
         query = _ALL[NoticeRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)

@@ -129,6 +129,7 @@ hosts = sa.Table(
     _needs("refusals", sa.Integer),
     sa.Column("refused_at", sa.BigInteger),
     sa.Column("refusal", sa.Text),
+    _needs("unreported", sa.Boolean),
     _needs("strangers", _JSON),
 )
 

@@ -2,18 +2,36 @@
 
 from reserver.model import doubt, reservations, settling
 from reserver.model.case import Case
-from reserver.model.records import InstanceRecord
+from reserver.model.records import ClaimRecord, InstanceRecord
 
 
 def overrule(case: Case, now: int, by: str) -> None:
     """The ledger goes on from here, in a way that never puts two guests on one disk."""
     for id, instance in case.instances.items():
-        if instance.move and settling.source(case, instance).doubt not in (None, doubt.RIVALLED):
+        doubts = {each.doubt for each in case.claims[id] if each.doubt}
+        if not doubts or doubt.RIVALLED in doubts:
+            continue
+        if instance.move:
             _catch_up(case, instance, now, by)
         for claim in case.claims[id]:
             new = not (claim.started or claim.inherit)
-            if claim.doubt == doubt.DISPUTED or (new and claim.doubt == doubt.UNREPORTED):
+            if (claim.doubt == doubt.DISPUTED or new) and not belies_fence(case, claim):
                 doubt.lift_unproven(claim, now)
+
+
+def belies_fence(case: Case, claim: ClaimRecord) -> bool:
+    """Only unfencing its host, or fencing it again, settles this."""
+    return bool(claim.doubt) and claim.found in doubt.ACTIVE and case.routes[claim.host].fenced
+
+
+def would_restart(case: Case) -> bool:
+    """Whether overruling would start a guest that has run before, and is not seen to run now."""
+    return any(
+        any(c.doubt == doubt.DISPUTED and c.started for c in claims)
+        and not any(c.doubt and c.found == "running" for c in claims)
+        for id, claims in case.claims.items()
+        if case.instances[id].live
+    )
 
 
 def undecided(case: Case) -> str | None:
@@ -30,16 +48,18 @@ def undecided(case: Case) -> str | None:
 def vanished(case: Case, instance_id: str) -> bool:
     """Whether it once ran, and every host that should have its guest says that it has none."""
     left = [each for each in case.claims[instance_id] if each.state != "dropped"]
-    return any(c.started for c in left) and all(c.found == "missing" for c in left)
+    # With `keep`, a copy had its disk, which it may well boot from again.
+    return any(c.started for c in left) and all(c.found == "missing" and not c.keep for c in left)
 
 
 def _catch_up(case: Case, instance: InstanceRecord, now: int, by: str) -> None:
     home = settling.source(case, instance)
-    if any(each.found in doubt.ACTIVE for each in settling.destinations(case, instance)):
+    tries = [each for each in settling.destinations(case, instance) if each.state != "dropped"]
+    if any(each.found in doubt.ACTIVE for each in tries):
         # The move went on after the backup, so the source must wait for the destination.
         doubt.lift_unproven(home, now)
         settling.stop_source(case, instance, now)
-    elif (home.state, home.found) == ("stopped", "running"):
+    elif home.doubt and (home.state, home.found) == ("stopped", "running"):
         reason = f"the move was undone after the backup: the guest runs on {home.host}"
         reservations.give_up(case.reservation, "cancelled", reason, now, by)
         settling.turn_back(case, instance, now)

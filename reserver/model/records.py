@@ -152,6 +152,7 @@ class HostRecord(Gate, kw_only=True):
     refusals: int = 0
     refused_at: int | None = None
     refusal: str | None = None
+    unreported: bool = False  # since a restore: it may have guests that nobody has heard of
     strangers: tuple[Guest, ...] = ()  # guests in its last report that the ledger does not know
 
     def spec(self) -> Host:

@@ -204,7 +204,7 @@ class Overview(View, frozen=True):
 class Restored(View, frozen=True):
     hosts: int
     claims: int  # in doubt until their hosts report
-    fenced: tuple[str, ...]  # of those hosts, the ones whose fence is to be given again, or lifted
+    fenced: tuple[str, ...]  # the hosts whose fence is to be given again, or lifted
 
 
 class Finding(View, frozen=True):

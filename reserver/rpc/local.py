@@ -48,7 +48,7 @@ class LocalLink:
 
     def report_all(self) -> None:
         """Every host that it has served, or that the ledger waits for. The rest hold nothing."""
-        waited_for = self._ledger.read(lambda reader: reader.hosts_with_due_claims())
+        waited_for = self._ledger.read(lambda r: r.hosts_with_due_claims() + r.unreported_hosts())
         if hosts := sorted({*self._journal.hosts(), *waited_for}):
             self.report(hosts)
 

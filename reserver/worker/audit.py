@@ -24,6 +24,7 @@ from reserver.model.records import (
 )
 from reserver.model.states import GIVEN_UP
 from reserver.model.views import Finding
+from reserver.worker.waiting import on_host
 
 # A finding, and the change that mends it where one is safe.
 Found = tuple[Finding, Change | None]
@@ -58,17 +59,20 @@ def _mends_so_far(reader: Reader) -> int:
 
 def _findings(reader: Reader) -> list[Found]:
     counters, sums, at_rest = reader.counters(), Change(), Change()
-    hosts: set[str] = set()
+    hosts: dict[str, bool] = {}  # whether each is unreported
     found = list(_hosts(reader, counters, hosts))
     found += _instances(reader, hosts, sums, at_rest)
     found += (*_counters(counters, sums), *_groups(reader, at_rest))
     return [(replace(f, help="reserver audit --fix") if mend else f, mend) for f, mend in found]
 
 
-def _hosts(reader: Reader, counters: Counters, names: set[str]) -> Iterator[Found]:
+def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterator[Found]:
     for page in reader.scan(HostRecord):
         for host in page:
-            names.add(host.id)
+            names[host.id] = host.unreported
+            if host.unreported:
+                detail = "has not reported since the restore, and may have guests of any instance"
+                yield Finding("unreported", host.id, detail, help=on_host("show", host.id)), None
             for guest in host.strangers:
                 detail = (
                     f"has a {guest.state} guest that the ledger does not know: "
@@ -88,7 +92,9 @@ def _hosts(reader: Reader, counters: Counters, names: set[str]) -> Iterator[Foun
                     yield Finding("ceiling-drift", charges.label(scope, name), detail), mend
 
 
-def _instances(reader: Reader, hosts: set[str], sums: Change, at_rest: Change) -> Iterator[Found]:
+def _instances(
+    reader: Reader, hosts: dict[str, bool], sums: Change, at_rest: Change
+) -> Iterator[Found]:
     for page in reader.scan(InstanceRecord):
         by_instance = collections.defaultdict(list)
         for claim in reader.claims_of(each.id for each in page):
@@ -109,7 +115,7 @@ def _instances(reader: Reader, hosts: set[str], sums: Change, at_rest: Change) -
 
 
 def _against_hosts(
-    instance: InstanceRecord, claims: list[ClaimRecord], hosts: set[str]
+    instance: InstanceRecord, claims: list[ClaimRecord], hosts: dict[str, bool]
 ) -> Iterator[tuple[str, str]]:
     if instance.live and instance.state != "held" and all(c.state in GIVEN_UP for c in claims):
         yield "orphan", f"it is {instance.state}, but has no claim"
@@ -117,7 +123,8 @@ def _against_hosts(
         if claim.state != "dropped" and claim.host not in hosts:
             yield "orphan", f"it has a claim on {claim.host}, which is not in the fleet"
         elif claim.doubt == doubt.UNREPORTED:
-            yield "unreported", f"{claim.host} has not reported since the ledger was restored"
+            if not hosts[claim.host]:  # or else the host's own finding says it
+                yield "unreported", f"it waits for a report of {claim.host}, or for its fence"
         elif claim.doubt == doubt.DISPUTED:
             yield "disputed", f"on {claim.host}, {claim.error}"
         elif claim.doubt == doubt.RIVALLED:

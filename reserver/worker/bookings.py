@@ -7,7 +7,7 @@ from reserver.errors import BadInput, NotFound, Refused, Unavailable
 from reserver.model import claims, disputes, doubt, limits, reservations, views
 from reserver.model.case import Case
 from reserver.model.request import Request
-from reserver.worker import admission, advice, waiting
+from reserver.worker import admission, advice, restore, waiting
 from reserver.worker.boot import BootJob
 from reserver.worker.desk import File
 from reserver.worker.loop import Batch
@@ -81,7 +81,7 @@ class Bookings:
                     if claim.doubt == doubt.RIVALLED:
                         raise Refused(f"{claim.error}: remove that copy, or cancel this")
                 # Its expiry was suspended by a restore, and now its caller has spoken.
-                disputes.overrule(case, now, self._tools.name)
+                self._overrule(case, now, self._tools.name)
                 reservation.expires_at = now + self._tools.timing.ttl_ms
                 reservation.due_at = now
             reservations.raise_goal(reservation, goal, now, self._tools.name)
@@ -100,7 +100,7 @@ class Bookings:
             reservations.give_up(case.reservation, "cancelled", why, now, by)
             if case.reservation.state != "reverting":
                 return False
-            disputes.overrule(case, now, by)
+            self._overrule(case, now, by)
             return True
 
         self._runner.take(self._desk.open(id), cancel)
@@ -133,7 +133,7 @@ class Bookings:
             # Not while undecided: the next step may be to expire, and take a running guest along.
             disputed = any(each.doubt == doubt.DISPUTED for each in case.all_claims())
             if disputed and not disputes.undecided(case):
-                disputes.overrule(case, now, who or self._tools.name)
+                self._overrule(case, now, who or self._tools.name)
             for claim in case.all_claims():
                 if claim.due_at is not None and not claim.doubt:
                     claim.due_at = now
@@ -191,6 +191,11 @@ class Bookings:
     def capacity(self, spec: Request, by: str | None) -> views.Capacity:
         wish = first_wish(spec)
         return self._tools.placer.rehearse([wish], functools.partial(advice.capacity, wish, by))
+
+    def _overrule(self, case: Case, now: int, by: str) -> None:
+        if disputes.would_restart(case) and (why := self._runner.ledger.read(restore.blind_spot)):
+            raise Refused(why)
+        disputes.overrule(case, now, by)
 
     def _await_room(self, flows: int) -> None:
         """An overloaded worker delays new work a little, then refuses it. Recovery goes on."""

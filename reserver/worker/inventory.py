@@ -93,8 +93,9 @@ def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[Change, No
 def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
     record = host_record(reader, name)
     change = restore.host_is_off(reader, record) if fenced else Change()
-    if record.fenced != fenced:
+    if record.fenced != fenced or (fenced and record.unreported):
         record.fenced, record.epoch = fenced, ids.new()
+        record.unreported &= not fenced
         change.edit(record)
     return change, None
 

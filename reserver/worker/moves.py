@@ -13,7 +13,7 @@ from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
 from reserver.model.request import Request, Resources, parse_request
 from reserver.model.states import GIVEN_UP
-from reserver.worker import planner, queries, waiting
+from reserver.worker import planner, queries, restore, waiting
 from reserver.worker.desk import File
 from reserver.worker.move import MoveJob, mover, wish_for
 from reserver.worker.round import No
@@ -44,12 +44,12 @@ class Moves:
         names = (each for each in numbered if each not in taken)
         results = [_outcome(case) for case in earlier]
         begun = {id for case in earlier for id in case.reservation.members}
-        cases, silent = self._runner.ledger.read(
+        cases, barred = self._runner.ledger.read(
             functools.partial(self._look, [id for id in instance_ids if id not in begun])
         )
         wishes, exclude = [], dict.fromkeys(leaving, "is being evacuated")
         for id, case in cases.items():
-            if reason := _obstacle(case, case.instances[id], silent, leaving):
+            if reason := _obstacle(case, case.instances[id], barred, leaving):
                 results.append([views.NotMoved(id, reason)])
             else:
                 wishes.append(
@@ -78,12 +78,12 @@ class Moves:
     ) -> str:
         desk = self._tools.desk
         while not desk.reservations(id):  # it is there if this call is a repeat
-            cases, silent = self._runner.ledger.read(functools.partial(self._look, [instance_id]))
+            cases, barred = self._runner.ledger.read(functools.partial(self._look, [instance_id]))
             if instance_id not in cases:
                 raise NotFound(f"no instance has the id {instance_id!r}")
             instance = cases[instance_id].instances[instance_id]
             spec = _resized(instance.spec, resources)
-            if reason := _obstacle(cases[instance_id], instance, silent, []):
+            if reason := _obstacle(cases[instance_id], instance, barred, []):
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
             case = self._new_case(id, "resize", spec, "committed", [cases[instance_id]])
             case.reservation.request_id = request_id
@@ -92,11 +92,22 @@ class Moves:
                 break
         return id
 
-    def _look(self, instance_ids: list[str], reader: Reader) -> tuple[dict[str, Case], set[str]]:
-        """The instances, and which of their hosts are silent and not fenced."""
+    def _look(
+        self, instance_ids: list[str], reader: Reader
+    ) -> tuple[dict[str, Case], dict[str, str]]:
+        """The instances, and why nothing may now leave some of their hosts."""
         cases = reader.instance_cases(instance_ids)
         records = reader.records(HostRecord, {host for c in cases.values() for host in c.routes})
-        return cases, queries.unreachable(reader, list(records.values()), self._tools.timing)
+        silent = queries.unreachable(reader, list(records.values()), self._tools.timing)
+        barred = {
+            host: f"host {host} is silent, so its guest may still be running: once the host is "
+            f"surely off, run `{waiting.on_host('fence', host)}`"
+            for host in silent
+        }
+        fenced = [each.id for each in records.values() if each.fenced]
+        if fenced and (reason := restore.blind_spot(reader)):
+            barred |= dict.fromkeys(fenced, reason)
+        return cases, barred
 
     def _new_case(
         self, id: str, kind: str, request: Request, goal: str, members: list[Case]
@@ -149,7 +160,7 @@ def _home(case: Case, instance_id: str) -> ClaimRecord:
 
 
 def _obstacle(
-    case: Case, instance: InstanceRecord, silent: set[str], leaving: list[str]
+    case: Case, instance: InstanceRecord, barred: dict[str, str], leaving: list[str]
 ) -> str | None:
     if not instance.live:
         return f"it is {instance.state}"
@@ -166,11 +177,8 @@ def _obstacle(
     home = _home(case, instance.id)
     if leaving and home.host not in leaving:
         return f"it has meanwhile gone to {home.host}"
-    if home.host in silent:
-        return (
-            f"host {home.host} is silent, so its guest may still be running: once the host is "
-            f"surely off, run `{waiting.on_host('fence', home.host)}`"
-        )
+    if home.host in barred:
+        return barred[home.host]
     if home.state != "running" and not (case.routes[home.host].fenced or home.returned):
         return "it is still starting"
     if any(c.state == "dropping" and c.id == home.replaces for c in case.claims[instance.id]):

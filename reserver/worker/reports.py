@@ -6,12 +6,11 @@ import functools
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import claims, doubt, ids
-from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.orders import Guest, Order, Report, Standing
 from reserver.model.records import ClaimRecord, HostRecord
 from reserver.model.states import GIVEN_UP
-from reserver.worker import inventory
+from reserver.worker import inventory, strangers
 
 
 class Reports:
@@ -77,8 +76,6 @@ class _Comparison:
         to_halt = [claim for claim, guest in trusted if guest and _must_halt(claim, guest)]
         to_resend = [(claim, guest) for claim, guest in trusted if self._must_resend(claim, guest)]
         concerned = {c.instance_id for c in (*doubted, *to_halt, *(c for c, _ in to_resend))}
-        for name in self._current:
-            concerned |= doubt.rivals((*self._hosts[name].strangers, *self._strangers[name])).keys()
         cases = self._reader.instance_cases(sorted(concerned))
 
         def working(claim: ClaimRecord) -> ClaimRecord:
@@ -94,8 +91,9 @@ class _Comparison:
         for claim in doubted:
             if claim.instance_id in cases:
                 self._hear(working(claim))
-        edits = [self._note_strangers(host, cases) for host in self._hosts.values()]
-        changes = [change for change in (*(c.change() for c in cases.values()), *edits) if change]
+        # First, so that a copy of an instance outweighs another host's agreement about it.
+        changes = [self._note_strangers(), *(case.change() for case in cases.values())]
+        changes = [each for each in changes if each]
         return changes, [self._standing(r.host, tuple(orders[r.host])) for r in self._reports]
 
     def _must_resend(self, claim: ClaimRecord, guest: Guest | None) -> bool:
@@ -122,25 +120,16 @@ class _Comparison:
         guest, fenced = self._guests.get((claim.host, claim.id)), self._hosts[claim.host].fenced
         doubt.hear(claim, guest.state if guest else "missing", fenced, self._now)
 
-    def _note_strangers(self, host: HostRecord, cases: dict[str, Case]) -> Change:
-        change, strangers = Change(), tuple(self._strangers[host.id])
-        ready = host.id in self._current
-        if ready:
-            rivals = doubt.rivals(strangers)
-            for id in rivals.keys() & cases.keys():
-                if cases[id].instances[id].live:
-                    doubt.rival(cases[id].claims[id], host.id, rivals[id])
-            for id in (doubt.rivals(host.strangers).keys() - rivals.keys()) & cases.keys():
-                # Only the old list says whose rival has gone, so it stays until that is stored.
-                ready &= all(each.doubt != doubt.RIVALLED for each in cases[id].claims[id])
-                doubt.end_rivalry(cases[id].claims[id])
-        if strangers != host.strangers:
-            if ready:
-                host.strangers = strangers
-                change.edit(host)
-            else:
+    def _note_strangers(self) -> Change:
+        seen = [(host, tuple(self._strangers[name])) for name, host in self._hosts.items()]
+        seen = [
+            (host, guests) for host, guests in seen if guests or host.strangers or host.unreported
+        ]
+        for host, guests in seen:
+            if host.id not in self._current and (host.unreported or guests != host.strangers):
                 self._again.add(host.id)
-        return change
+        current = [each for each in seen if each[0].id in self._current]
+        return strangers.note(self._reader, current) if current else Change()
 
     def _standing(self, name: str, orders: tuple[Order, ...]) -> Standing:
         if host := self._hosts.get(name):

@@ -7,6 +7,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import doubt, ids, views
 from reserver.model.change import Change
 from reserver.model.records import HostRecord
+from reserver.model.reservations import some
 
 _HOSTS_AT_ONCE = 200
 
@@ -35,6 +36,16 @@ def host_is_off(reader: Reader, host: HostRecord) -> Change:
     return case.change()
 
 
+def blind_spot(reader: Reader) -> str | None:
+    """Why a guest that is not seen to run may not be started: it may be running elsewhere."""
+    if hosts := reader.unreported_hosts():
+        return (
+            f"the guest may be on a host that has not reported since the restore ({some(hosts)}): "
+            "start its agent, or fence it once it is surely off"
+        )
+    return None
+
+
 def _suspend(names: list[str], reader: Reader) -> tuple[Change, views.Restored]:
     live = reader.live_claims(names)
     case, there = reader.case_of({each.instance_id for each in live}), set(names)
@@ -44,8 +55,7 @@ def _suspend(names: list[str], reader: Reader) -> tuple[Change, views.Restored]:
     change, records = case.change(), reader.records(HostRecord, names)
     for record in records.values():
         # Versions have gone backwards, so agents must forget the ones that they have seen.
-        record.epoch = ids.new()
+        record.epoch, record.unreported = ids.new(), record.agent is not None
         change.edit(record)
-    doubted = [each.host for each in own if each.doubt]
-    fenced = sorted({host for host in doubted if records[host].fenced})
-    return change, views.Restored(len(names), len(doubted), tuple(fenced))
+    fenced = sorted(name for name, record in records.items() if record.fenced)
+    return change, views.Restored(len(names), sum(bool(c.doubt) for c in own), tuple(fenced))

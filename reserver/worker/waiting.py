@@ -34,6 +34,8 @@ def has_outcome(case: Case, now: int, timing: Timing) -> bool:
         if reservation.id in moves or any(each.state == "starting" for each in duties):
             return now - reservation.since >= timing.confirm_ms
         return not any(c.state == "dropping" and now - c.since < GRACE_MS for c in duties)
+    if any(each.doubt in (doubt.DISPUTED, doubt.RIVALLED) for each in case.all_claims()):
+        return reservation.owner is None  # only an operator can take it further
     return reservation.state == reservation.goal and reservation.owner is None
 
 
@@ -127,6 +129,7 @@ def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
     disputed = [each for each in doubted if each.doubt != doubt.UNREPORTED]
     first, reservation = (disputed or doubted)[0], case.reservation
     what, then = "an operator to settle what a restore left in dispute", "nothing"
+    command = None
     if not disputed:
         what, then = (
             f"{_hosts(doubted)} to report, after a restore",
@@ -134,9 +137,12 @@ def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
         )
         command = on_host("show", first.host)
     elif first.doubt == doubt.RIVALLED:
-        then, command = "it goes on once that copy is gone", "reserver audit"
-    elif case.routes[first.host].fenced:
-        command = on_host("show", first.host)
+        then = (
+            "nothing. Either remove that copy but not its disk, and look here again; or keep it, "
+            f"with `reserver instance release {first.instance_id}`"
+        )
+    elif disputes.belies_fence(case, first):
+        command = on_host("unfence", first.host)
     elif disputes.vanished(case, first.instance_id):
         command = f"reserver instance release {first.instance_id}"
     elif undecided := disputes.undecided(case):

@@ -60,7 +60,7 @@ def test_a_fence_ends_the_doubt_about_a_host_that_never_reports(make_world):
     world.power_off("a")
     world.restore(world.back_up())
     world.run(100)
-    assert findings(world) == [("unreported", "held")]
+    assert findings(world) == [("unreported", "a")]
     world.client.host_fence("a")
     world.run(10)
     assert world.admin.show("held").cause == "expired"

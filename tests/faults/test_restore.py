@@ -109,7 +109,7 @@ def test_a_fence_that_was_lifted_since_the_backup_starts_no_second_copy(make_wor
     world.run(20)
     world.restore(backup)
     world.run(20)
-    assert "has the host fenced" in world.admin.show("vm").waiting.last_error
+    assert world.client.retry("vm").waiting.help == "reserver host unfence a"
     assert (len(world.client.evacuate("a").failed), running(world)) == (1, ["a"])
     world.client.host_unfence("a")
     world.run(20)
@@ -122,9 +122,11 @@ def test_a_dead_host_holds_up_nothing_that_had_left_it(make_world):
     world.power_off("a")
     world.client.host_fence("a")
     world.client.evacuate("a")
-    assert world.restore(world.back_up()).fenced == ()
+    world.restore(world.back_up())
     world.run(20)
     assert world.client.instance_move("vm").failed == ()
+    assert findings(world) == [("unreported", "a")]
+    world.client.host_fence("a")
     assert world.settled()
 
 
@@ -248,4 +250,82 @@ def test_an_unknown_guest_that_is_removed_by_hand_gives_its_room_back(make_world
     world.hypervisor.wipe("a")
     world.run(20)
     assert world.client.boot(vcpu(4)).state == "committed"
+    assert world.settled()
+
+
+@pytest.mark.parametrize("source", ["up", "dead"])
+def test_no_guest_is_started_again_while_a_host_that_may_have_it_is_unheard(make_world, source):
+    world = make_world(flat(8, 4, 2))
+    world.client.boot(vcpu(name="vm", host="a"))
+    backup = world.back_up()
+    world.client.instance_move("vm")
+    world.off.add("b")  # its agent is down, and its guest runs on
+    if source == "dead":
+        world.power_off("a")
+    world.restore(backup)
+    world.run(100)
+    assert ("unreported", "b") in findings(world)
+    if source == "dead":
+        world.client.host_fence("a")
+        assert "since the restore (b)" in world.client.evacuate("a").failed[0].reason
+    else:
+        with pytest.raises(Refused, match=r"since the restore \(b\)"):
+            world.client.retry("vm")
+    world.run(20)
+    assert running(world) == ["b"]
+
+
+@pytest.mark.parametrize("verb", ["commit", "cancel"])
+def test_a_source_that_was_fenced_and_is_back_waits_for_the_destination(make_world, verb):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    (move,) = world.client.evacuate("a", hold=True, ttl=600).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    world.power_off("a")
+    world.restore(backup)
+    world.client.host_fence("a")
+    world.restart_agent("a")
+    world.client.host_unfence("a")
+    world.run(20)
+    seen = watch(world)
+    world.deaf.add("b")
+    getattr(world.client, verb)(move, wait=False)
+    world.run(25)
+    world.deaf.clear()
+    world.run(60)
+    assert ["a", "b"] not in seen
+    assert world.settled()
+
+
+def test_a_caller_does_not_wait_for_what_only_an_operator_can_settle(make_world):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    (move,) = world.client.evacuate("a", hold=True, ttl=60).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    world.mute |= {"a", "b"}
+    world.restore(backup)
+    world.client.commit(move, wait=False)
+    world.mute.clear()
+    world.run(20)
+    reply = world.workers[0].call({}, "wait", {"id": move})
+    assert (reply["done"], reply["waiting"]["stuck"]) == (True, True)
+
+
+@pytest.mark.parametrize("change", ["move", "resize"])
+def test_an_instance_boots_again_from_the_disk_of_its_removed_copy(make_world, change):
+    world = make_world(flat(4, 4))
+    id = world.client.boot(vcpu(3, host="a")).instances[0].id
+    backup = world.back_up()
+    if change == "move":
+        world.client.instance_move(id)
+    else:
+        world.client.instance_resize(id, {"VCPU": 4})
+    world.restore(backup)
+    world.run(20)
+    world.hypervisor.wipe(*running(world))
+    world.run(30)
+    assert world.admin.show(id).waiting.help.startswith("reserver retry")
+    assert world.client.retry(id).instances[0].state == "running"
     assert world.settled()

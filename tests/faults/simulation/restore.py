@@ -56,13 +56,13 @@ class RestoredStorm(Storm):
             if not waiting:
                 return
             for each in (each for each in waiting if each.waiting.stuck):
-                _, verb, *id = each.waiting.help.split()
+                _, verb, *id = (each.waiting.help or "- choose").split()
                 self.seen[f"advice {verb}"] += 1
                 if verb in ("commit", "retry"):
                     getattr(self.client, verb)(*id, wait=False)
                 elif verb == "instance":
                     self.client.instance_release(id[1], wait=False)
-                elif verb == "audit":  # it has an unknown copy, which is the one to keep
+                elif verb == "choose":  # it has an unknown copy, which is the one to keep
                     for instance in each.instances:
                         with contextlib.suppress(Refused):
                             self.client.instance_release(instance.id, wait=False)

@@ -127,6 +127,7 @@ def upgrade() -> None:
         sa.Column("refusals", sa.Integer, nullable=False),
         sa.Column("refused_at", sa.BigInteger),
         sa.Column("refusal", sa.Text),
+        sa.Column("unreported", sa.Boolean, nullable=False),
         sa.Column("strangers", JSON, nullable=False),
     )
     _table(

@@ -1,0 +1,31 @@
+"""Guests that hosts report and the ledger does not know."""
+
+from collections.abc import Iterable
+
+from reserver.ledger.reader import Reader
+from reserver.model import doubt
+from reserver.model.change import Change
+from reserver.model.orders import Guest
+from reserver.model.records import HostRecord
+
+
+def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -> Change:
+    """Store each host's list, and hold still every instance of which one of them is a copy.
+
+    It is one change, because only the stored list says which instances to let go again.
+    """
+    lists = list(seen)
+    before = {id for host, _ in lists for id in doubt.rivals(host.strangers)}
+    rivals = {id: (h.id, g) for h, guests in lists for id, g in doubt.rivals(guests).items()}
+    case = reader.case_of(sorted(before | rivals.keys()))
+    for id, instance in case.instances.items():
+        if id not in rivals:
+            doubt.end_rivalry(case.claims[id])
+        elif instance.live:
+            doubt.rival(case.claims[id], *rivals[id])
+    change = case.change()
+    for host, guests in lists:
+        if host.unreported or host.strangers != guests:
+            host.unreported, host.strangers = False, guests
+            change.edit(host)
+    return change
