@@ -12,7 +12,7 @@ _GIVEN_UP = ("reverting", "reverted")
 
 
 def status(results: list[Reservation], *, waited: bool = False) -> int:
-    """The exit status. If the command `waited`, each must be at its goal, and a move have arrived."""
+    """The exit status. If the command `waited`, each must be at its goal, and a move arrive."""
     refused = any(one.state in _GIVEN_UP for one in results)
     failed = any(each.state == "failed" for one in results for each in one.instances)
     return NO if refused or failed or (waited and any(map(_fell_short, results))) else DONE
