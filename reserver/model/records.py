@@ -52,7 +52,7 @@ class ReservationRecord(Record, kw_only=True):
     last_error: str | None = None
     history: tuple[Event, ...] = ()
     owner: str | None = None
-    token: int = 0  # the fencing token: raised by each new owner
+    token: int = 0  # the fencing token: raised whenever the owner changes
     # When anyone may take it: the end of the lease, or of its parking. None once it has ended.
     due_at: int | None = None
     # Once it has ended: since when nothing is known to have happened. The archive goes by this.

@@ -86,9 +86,15 @@ def take(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> No
     reservation.token += 1
 
 
+def let_go(reservation: ReservationRecord, until: int) -> None:
+    """Leave it with no owner. The new token fences off the last one too."""
+    reservation.owner, reservation.due_at = None, until
+    reservation.token += 1
+
+
 def park(reservation: ReservationRecord) -> None:
     assert reservation.expires_at is not None
-    reservation.owner, reservation.due_at = None, reservation.expires_at
+    let_go(reservation, reservation.expires_at)
     if reservation.state == "pending":
         reservation.due_at = min(reservation.expires_at, queue_end(reservation))
 

@@ -152,6 +152,7 @@ class Job(Lease, abc.ABC):
         self.file.reload()  # for the host's epoch and agent, which may have changed
 
     def _record(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:
+        self._failed.clear()  # a write that lost a race is decided again, perhaps with more answers
         reservation, standing = case.reservation, case.standing()
         for claim in standing:
             if claim.state == "offered":
@@ -203,5 +204,6 @@ class Job(Lease, abc.ABC):
             claims.move(claim, "start", now)
             if (instance := case.instances[claim.instance_id]).state == "held":
                 instance.state = "starting"
+        assert all(each.state != "held" for each in case.instances.values()), "one has no claim"
         reservations.move(case.reservation, "commit", now, self.tools.name, "the guests may start")
         self._booked = self.tools.courier.book(case, now)

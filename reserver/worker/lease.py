@@ -119,7 +119,7 @@ class Lease:
             if doubted := reservations.undecided(case.reservation) and doubt.any_in(
                 case.all_claims()
             ):
-                case.reservation.owner, case.reservation.due_at = None, now + _DOUBT_POLL_MS
+                reservations.let_go(case.reservation, now + _DOUBT_POLL_MS)
                 return
             self._review(now)
             if reservations.undecided(case.reservation):

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from reserver.errors import Unavailable
+from reserver.errors import NotFound, Unavailable
 
 LOG = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Loop:
         def run(_: None) -> None:
             try:
                 job()
-            except Unavailable as error:
+            except (Unavailable, NotFound) as error:  # the latter, if it was archived meanwhile
                 LOG.warning("%s", error)
             except Exception:
                 LOG.exception("a job failed")

@@ -54,7 +54,8 @@ class MoveJob(Job):
             self._write(functools.partial(self._record_check, parcel, began, not resends))
             if self._failed:
                 raise TryAnotherHost
-            ready |= {each.id for each in unchecked if parcel.answer(each)}
+            # A refusal that came during the write is asked for again, and judged then.
+            ready |= {c.id for c in unchecked if (a := parcel.answer(c)) and a.outcome == "done"}
             if any(each.id not in ready for each in unchecked):
                 self._pause(parcel, resends)
                 resends += 1
@@ -189,6 +190,7 @@ class MoveJob(Job):
             self._turn = None
 
     def _record_check(self, parcel: Parcel, began: int, first: bool, case: Case, now: int) -> None:
+        self._failed.clear()
         for claim in case.standing():
             if claim.id in parcel.orders:
                 self._judge(parcel, claim, began, first, now)

@@ -211,7 +211,6 @@ class Runner:
         def hand_back(case: Case, now: int) -> None:
             reservation = case.reservation
             if reservation.owner and reservation.token == job.token:
-                reservation.owner, reservation.due_at = None, now
-                reservation.token += 1
+                reservations.let_go(reservation, now)
 
         self.tools.desk.open(job.reservation.id).edit(hand_back)

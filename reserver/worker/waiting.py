@@ -127,6 +127,7 @@ def _for_hosts(case: Case, owed: list[ClaimRecord], now: int, timing: Timing) ->
 
 def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
     disputed = [each for each in doubted if each.doubt != doubt.UNREPORTED]
+    disputed.sort(key=lambda each: each.doubt != doubt.RIVALLED)
     first, reservation = (disputed or doubted)[0], case.reservation
     what, then = "an operator to settle what a restore left in dispute", "nothing"
     command = None
@@ -137,9 +138,11 @@ def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
         )
         command = on_host("show", first.host)
     elif first.doubt == doubt.RIVALLED:
+        held = case.instances[first.instance_id].state == "held"
+        keep = f"cancel {reservation.id}" if held else f"instance release {first.instance_id}"
         then = (
             "nothing. Either remove that copy but not its disk, and look here again; or keep it, "
-            f"with `reserver instance release {first.instance_id}`"
+            f"with `reserver {keep}`"
         )
     elif disputes.belies_fence(case, first):
         command = on_host("unfence", first.host)

@@ -97,3 +97,42 @@ def test_a_new_tree_keeps_a_part_whole_while_it_is_resized(make_world):
     world.deaf.clear()
     world.run(60)
     assert world.admin.instance_show("vm").allocations == {"b/large": {"VCPU": 6}}
+
+
+def test_a_gang_stays_whole_when_an_answer_comes_just_as_its_host_is_given_up(make_world):
+    world = make_world(flat(1, 1), confirm_timeout=1)
+    worker, hold = world.workers[0], world.client.reserve(vcpu(count=2))
+    world.mute.add("a")
+    world.client.commit(hold.id, wait=False)
+    world.run(0.5)
+    (late,) = world.mail
+    hitches = [lambda: None, lambda: world.deliver(late)]
+
+    def lose_a_race(_):
+        if hitches:
+            hitches.pop()()
+            world.store.sql.execute("UPDATE reservations SET rev = rev + 1")
+
+    worker.before_write = lose_a_race
+    world.run(1)
+    world.mute.clear()
+    world.run(10)
+    assert [each.state for each in world.admin.show(hold.id).instances] == ["running"] * 2
+    assert world.settled()
+
+
+def test_a_flow_that_has_parked_unseen_writes_nothing_more(make_world):
+    world = make_world(flat(1))
+    worker = world.workers[0]
+
+    def park_twice_and_late(changes):
+        if any(getattr(each, "owner", "") is None for each in changes[0].updates):
+            worker.before_write, worker.writes_twice = None, True
+            world.ms += 2000
+
+    worker.before_write = park_twice_and_late
+    other = world.add_worker(None)
+    world.client.reserve(vcpu(key="k", ttl=1), wait=False)
+    worker.runner.loop.set(worker.runner.stopping)  # so that it does not sweep
+    world.run()
+    assert other.client.show("k").state == "reserved"

@@ -56,7 +56,7 @@ class Promises:
         db = self._world.store.sql
         columns = "id, state, cause, owner, expires_at, request, kind"
         reservations = rows(db, f"SELECT {columns} FROM reservations")
-        instances = rows(db, "SELECT id, state, spec, move FROM instances")
+        instances = rows(db, "SELECT id, state, spec, move, reservation_id FROM instances")
         columns = "id, instance_id, reservation_id, host, state, allocations, disk, started"
         claims = rows(db, f"SELECT {columns}, unheard FROM claims")
         counters = {(s, n): (u, c) for s, n, u, c in db.execute("SELECT * FROM counters")}
@@ -67,6 +67,9 @@ class Promises:
         self._guests(reservations, instances, claims)
         self._room(db, reservations, used)
         self._outcomes(reservations, claims, writer)
+        for each in live.values():
+            decided = reservations[each.reservation_id].state in ("committed", "reverted")
+            require(not (decided and each.state == "held"), "5: a member was left behind")
 
     def _hosts(self, counters, claims):
         shares = {path: collections.defaultdict(list) for path in self._capacity}

@@ -58,7 +58,10 @@ class RestoredStorm(Storm):
             for each in (each for each in waiting if each.waiting.stuck):
                 _, verb, *id = (each.waiting.help or "- choose").split()
                 self.seen[f"advice {verb}"] += 1
-                if verb in ("commit", "retry"):
+                if "'s disk" in (each.waiting.last_error or ""):  # a release had erased it
+                    for instance in each.instances:
+                        self.client.instance_release(instance.id, wait=False)
+                elif verb in ("commit", "retry"):
                     getattr(self.client, verb)(*id, wait=False)
                 elif verb == "instance":
                     self.client.instance_release(id[1], wait=False)
