@@ -18,7 +18,7 @@ def test_a_restored_ledger_touches_no_running_guest_and_audit_lists_each(make_wo
     world.client.commit("held")
     world.client.cancel("forgotten")
     world.client.boot(vcpu(2, name="unknown"))
-    world.run(3600)
+    world.run(600)
 
     world.mute.add("a")
     world.restore(backup)

@@ -7,6 +7,7 @@ import contextlib
 import os
 import pwd
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -112,11 +113,16 @@ class LibvirtHost:
             )
         deadline = time.monotonic() + 60
         # Wait for the socket first: a client that finds none starts a daemon of its own.
-        while not (folder / "run/libvirt/libvirt-sock").exists():
+        while not self._listens():
             if self._daemon.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"libvirtd did not start: {log.read_text()}")
             time.sleep(0.02)
         self.states()
+
+    def _listens(self):
+        """The socket's file appears a moment before it takes connections."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self.folder / "run/libvirt/libvirt-sock")) == 0
 
     def stop(self):
         """End the daemon. Its guests carry on."""
