@@ -118,7 +118,7 @@ class Promises:
             if policy == "anti-affinity":
                 domains = [domain for _, domain in places]
                 require(len(domains) == len(set(domains)), f"1: members of {name} share a {by}")
-            elif not self._world.split_a_group:
+            else:
                 at_rest = {domain for id, domain in places if not instances[id].move}
                 require(len(at_rest) <= 1, f"1: members of {name} are apart")
 

@@ -67,7 +67,7 @@ class Storm(World):
         self.promises = Promises(self, self.capacity, driver == "optimistic")
         self.seen, self.calls, self.fenced = collections.Counter(), [], set()
         self._nested, self._stalled, self._stalls = False, None, 0
-        self.start_was_broken = self.split_a_group = False
+        self.start_was_broken = False
         chosen = {"strategy": pick(["spread", "pack"]), "scheduler_driver": driver}
         super().__init__(workers=0, **chosen, **SETTINGS)
         self.upstream = Post(self, self.upstream)
@@ -359,7 +359,7 @@ class Storm(World):
         return [each for each in super().findings() if each.kind not in self._excused()]
 
     def _excused(self):
-        return ["group-policy"] * (self.promises.racks_changed or self.split_a_group)
+        return ["group-policy"] * self.promises.racks_changed
 
     def _no_false_finding(self, findings, may_be_true):
         may_be_true += self._excused()
