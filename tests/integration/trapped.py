@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 
 from reserver.cmd import daemons
 from reserver.compute import simulated
@@ -20,6 +21,9 @@ from tests.integration.cloud import until
 # Forked from a process that has done the slow imports, a daemon starts several times as fast.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _SLOW_IMPORTS = ["reserver.worker.service", "oslo_messaging._drivers.impl_rabbit", "oslo_log.log"]
+# Starting one child polls all the others. Of two threads that poll one at once, the second finds
+# its pipe empty and stores 255 as the exit code.
+_POLLING = threading.Lock()
 
 
 class Daemon:
@@ -43,7 +47,8 @@ class Daemon:
         self._log_start = self._log.stat().st_size
         _CONTEXT.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
         self._process = _CONTEXT.Process(target=_run, args=self._arguments, daemon=True)
-        self._process.start()
+        with _POLLING:
+            self._process.start()
 
     def is_ready(self):
         return b" is ready" in self._log.read_bytes()[self._log_start :]
@@ -52,7 +57,11 @@ class Daemon:
         (self._log.parent / f"{instance}.{moment}").write_text(str(self._process.pid))
 
     def restart_once_killed(self):
-        until(lambda: not self._process.is_alive(), what=f"{self.name} to be killed")
+        def ended():
+            with _POLLING:
+                return self._process.exitcode is not None
+
+        until(ended, what=f"{self.name} to be killed")
         assert self._process.exitcode == -signal.SIGKILL
         self.start()
 
