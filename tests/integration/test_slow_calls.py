@@ -4,43 +4,46 @@ import contextlib
 import threading
 import time
 import types
-
-import pytest
+from concurrent.futures import ThreadPoolExecutor
 
 from reserver.rpc import callers
 from reserver.rpc.bus import Bus
 from tests import services
 
 
-@pytest.mark.parametrize("first_is_lost", [False, True])
-def test_a_slow_call_is_repeated_only_after_silence(monkeypatch, first_is_lost):
-    monkeypatch.setattr(callers, "_ANSWER_SECONDS", 2)
-    calls, over = [], threading.Event()
+def test_a_slow_call_is_repeated_only_after_silence():
+    """Both calls run at once, as only the real patience leaves room for a late heartbeat."""
+    calls, over = {"slow": [], "lost": []}, threading.Event()
 
-    def audit(context):
-        calls.append("answered")
-        time.sleep(3)  # longer than a caller bears silence
+    def audit(context, name):
+        calls[name].append("answered")
+        if name == "slow":
+            time.sleep(callers._ANSWER_SECONDS + 1)  # longer than a caller bears silence
         return "done"
 
     with services.virtual_hosts() as (url,), contextlib.closing(Bus(url, ())) as bus:
         server = bus.serve(callers.WORKERS, "worker", types.SimpleNamespace(audit=audit), 4)
         dispatch = server.dispatcher.dispatch
 
-        def lose(_):
+        def lose_one(incoming):
             """Like a worker that is killed, take the call and say no more."""
-            server.dispatcher.dispatch = dispatch
-            calls.append("lost")
-            over.wait(30)
+            if incoming.message["args"]["name"] != "lost" or calls["lost"]:
+                return dispatch(incoming)
+            calls["lost"].append("lost")
+            return over.wait(60)
 
-        if first_is_lost:
-            server.dispatcher.dispatch = lose
+        def call(name):
+            return callers.WorkerCaller(bus).call({}, "audit", {"name": name})
+
+        server.dispatcher.dispatch = lose_one
         try:
-            assert callers.WorkerCaller(bus).call({}, "audit", {}) == "done"
+            with ThreadPoolExecutor(2) as pool:
+                assert list(pool.map(call, calls)) == ["done", "done"]
         finally:
             over.set()
             server.stop()
             server.wait()
-    assert calls == ["lost"] * first_is_lost + ["answered"]
+    assert calls == {"slow": ["answered"], "lost": ["lost", "answered"]}
 
 
 def test_a_caller_whose_reply_queue_was_missing_is_soon_answered_again():
