@@ -18,7 +18,7 @@ from reserver import conf
 from reserver.errors import BadInput
 from reserver.rpc import metrics, serving
 from tests import services
-from tests.integration.cloud import Process, hosts, running, until
+from tests.integration.cloud import QUICK, Process, hosts, running, until
 from tests.world import flat, vcpu
 
 ROOT = Path(__file__).parents[2]
@@ -149,7 +149,8 @@ def prometheus(folder, ports):
 def test_a_real_prometheus_scrapes_the_three_daemons(tmp_path):
     program("prometheus")
     on = {"metrics": {"port": 0}}
-    with running(tmp_path) as cloud:
+    # The usual lease, so that cleanup does not take the boot over from a slow worker.
+    with running(tmp_path, QUICK | {"reservation": {}}) as cloud:
         agent = cloud.compute("rack", hosts("a", "b"), on)
         daemons = cloud.ready(cloud.worker(settings=on), cloud.cleanup(settings=on), agent)
         ports = [re.search(r"metrics are on 127.0.0.1, port (\d+)", d.log())[1] for d in daemons]
