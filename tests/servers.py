@@ -17,6 +17,7 @@ from tests import services
 from tests.integration.cloud import until
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
+_PORTS_GIVEN = set()  # their servers may not listen yet
 
 
 class Server:
@@ -147,6 +148,9 @@ DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
 def free_port():
     """Below the ephemeral range, so that no client takes it while its server is down."""
     while True:
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 25_000)))
-            return probe.getsockname()[1]
+        port = random.SystemRandom().randrange(10_000, 25_000)
+        if port not in _PORTS_GIVEN:
+            with contextlib.suppress(OSError), socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+                _PORTS_GIVEN.add(port)
+                return port
