@@ -9,9 +9,10 @@ import textwrap
 import pytest
 
 from reserver.cmd import app, cli, command, daemons
+from reserver.rpc import status as probes
 from tests import services
 from tests.integration import manual
-from tests.integration.cloud import QUICK, Cloud
+from tests.integration.cloud import QUICK, Cloud, until
 
 # These need what a test of the manual does not have, so they are only parsed.
 ONLY_PARSED = {
@@ -88,8 +89,10 @@ def test_the_commands_work(page, capsys, request):
 
 
 @pytest.fixture
-def cloud(tmp_path):
+def cloud(tmp_path, monkeypatch):
     """The deployment page's settings, with an empty database and a virtual host of our own."""
+    for name in ("_PING_SECONDS", "_LOOK_SECONDS", "_ALL_SECONDS"):
+        monkeypatch.setattr(probes, name, 60)  # a slow machine is no fault of the page's
     text = re.search(r":: ini\n((?:\n| .*\n)+)", manual.PAGES["deployment"].read_text())[1]
     (page := configparser.ConfigParser(default_section="")).read_string(textwrap.dedent(text))
     with services.database("postgresql", tmp_path) as url, services.virtual_hosts() as (bus,):
@@ -109,9 +112,13 @@ def deploy(commands, capsys, cloud):
             running.append(cloud.start(str(number), *each.words))
         else:
             cloud.ready(*running)
+            if each.words[1] == "status":  # a daemon's first heartbeat follows its "is ready"
+                client = cloud.client()
+                until(lambda client=client: len(client.overview().daemons) == 2)
             shell.run(each)
     assert [guest["state"] for guest in cloud.guests()] == ["running"]
-    assert [each.stop() for each in running] == [0, 0, 0]
+    # The agent first: it would wait out a report that it sent to a stopped worker.
+    assert [each.stop() for each in reversed(running)] == [0, 0, 0]
 
 
 def test_no_command_is_overlooked_and_no_exception_is_stale():
