@@ -113,23 +113,27 @@ def two_cells(tmp_path):
         (url,) = stack.enter_context(services.virtual_hosts())
         proxy = stack.enter_context(contextlib.closing(Proxy(url)))
 
-        def start(report_interval, confirm_timeout=60):
+        def start(report_interval, confirm_timeout=60, cells=("well",)):
+            """Agents report twice a second, whatever interval the worker expects."""
+            often = {"DEFAULT": {"report_interval": 0.5}, "database": {"connection": None}}
             settings = {
                 "DEFAULT": {"report_interval": report_interval, "service_down_time": 1200},
                 "reservation": {"confirm_timeout": confirm_timeout},
                 "cell_sick": {"transport_url": proxy.url},
             }
-            cloud = stack.enter_context(running(tmp_path, settings, cells=["well"]))
+            cloud = stack.enter_context(running(tmp_path, settings, cells=cells))
             sick = hosts(*SICK, vcpus=1000, cell="sick")
             worker, *_ = cloud.ready(
                 cloud.worker(),
-                cloud.compute("sick", sick),
-                cloud.compute("well", hosts("well", cell="well")),
+                cloud.compute("sick", sick, often),
+                cloud.compute("well", hosts("well", cell="well"), often),
             )
             # With no [database], `list` and `show` must go through the worker.
             client = cloud.client({"database": {"connection": None}})
             assert client.boot(ONE | {"cell": "well"}).state == "committed"
-            assert tries(client.boot(ONE)) == [("sick", "running")]
+            assert tries(started(client, client.boot(ONE))) == [("sick", "running")]
+            # If that first answer was slow, the cell ranks last until its next report.
+            until(lambda: client.explain(ONE).hosts[0] in SICK)
             return cloud, worker, client
 
         yield proxy, start
@@ -139,8 +143,18 @@ def tries(reservation):
     return [(each.host.partition("-")[0], each.state) for each in reservation.claims]
 
 
+def started(client, boot):
+    """A boot returns after `confirm_timeout`, even if its host has yet to answer the start."""
+
+    def look():
+        found = client.show(boot.id)
+        return "starting" not in [each.state for each in found.claims] and found
+
+    return until(look, what=f"{boot.id} to start")
+
+
 def check_that_the_well_cell_serves(client):
-    boots = [client.boot(ONE), *client.boot_many([ONE] * 10)]
+    boots = [started(client, each) for each in (client.boot(ONE), *client.boot_many([ONE] * 10))]
     assert [tries(each) for each in boots] == [[("well", "running")]] * 11
     assert {each.id for each in boots} <= {each.id for each in client.list(state="committed")}
     for each in client.list(cell="sick"):
@@ -151,7 +165,7 @@ def check_that_the_well_cell_serves(client):
 @pytest.mark.parametrize("from_the_start", [True, False])
 def test_a_cell_whose_report_is_overdue_gets_no_try(two_cells, from_the_start):
     proxy, start = two_cells
-    cloud, worker, client = start(report_interval=0.5)
+    cloud, worker, client = start(report_interval=2)  # overdue after 5 s
     proxy.stalled.set()
     if from_the_start:
         cloud.ready(worker.restart())
@@ -169,12 +183,13 @@ def test_a_cell_that_left_an_order_unanswered_gets_no_try_until_it_is_back(
     two_cells, from_the_start
 ):
     proxy, start = two_cells
-    # No report falls due, so only the unanswered order tells on the cell.
-    cloud, worker, client = start(report_interval=600, confirm_timeout=3)
+    # No report falls due, so only the unanswered order tells on the cell. The well one is on the
+    # main bus: with its own, one answer that took a second would have it ranked last too.
+    cloud, worker, client = start(report_interval=600, confirm_timeout=3, cells=())
     proxy.stalled.set()
     if from_the_start:
         cloud.ready(worker.restart())
-    first = client.boot(ONE)
+    first = started(client, client.boot(ONE))
     assert tries(first) == [("sick", "dropping"), ("well", "running")]
     check_that_the_well_cell_serves(client)
 
