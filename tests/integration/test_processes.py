@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from reserver.errors import Unavailable
+from reserver.rpc import callers
+from tests import services
 from tests.integration.cloud import hosts, running, until
 
 ONE = {"resources": {"VCPU": 1}}
@@ -58,8 +60,11 @@ def settled(client, id):
     return until(look, what=f"{id} to settle")
 
 
-def test_200_parallel_requests_for_50_slots_commit_exactly_50(cloud):
-    workers = cloud.ready(cloud.worker("a"), cloud.worker("b"))
+def test_200_parallel_requests_for_50_slots_commit_exactly_50(cloud, monkeypatch):
+    # On a busy machine, repeated calls and lapsed leases would add work faster than it is done.
+    monkeypatch.setattr(callers, "_ANSWER_SECONDS", 120)
+    patient = {"reservation": {"lease": 120, "confirm_timeout": 120}}
+    workers = cloud.ready(cloud.worker("a", patient), cloud.worker("b", patient))
     client = cloud.client()
     with ThreadPoolExecutor(200) as pool:
         results = list(pool.map(client.boot, [ONE | {"zone": "slots"}] * 200))
@@ -86,9 +91,11 @@ def test_a_worker_killed_in_each_state_has_its_work_finished_once(cloud, state):
             else:
                 client.boot(request, wait=False)
 
-    # The call may never be answered, so nothing waits for it.
-    threading.Thread(target=send, daemon=True).start()
-    assert doomed.wait() == -signal.SIGKILL
+    # Or else cleanup would take over from a worker that is only slow, and it would never die.
+    with cleanup.frozen():
+        # The call may never be answered, so nothing waits for it.
+        threading.Thread(target=send, daemon=True).start()
+        assert doomed.wait() == -signal.SIGKILL
     ended = settled(client, key)
     last = ended.history[-1]
     if state == "committed":
@@ -109,10 +116,14 @@ def test_a_worker_killed_in_each_state_has_its_work_finished_once(cloud, state):
 
 
 def test_a_silent_hosts_share_stays_counted_until_it_answers_the_drop(cloud):
-    cloud.ready(cloud.worker(settings={"reservation": {"confirm_timeout": 1.5}}))
-    client = cloud.client({"reservation": {"confirm_timeout": 1.5}})
+    # Reports are lost between workers. An overdue one must not keep `quiet` from being tried first.
+    settings = {"DEFAULT": {"report_interval": 600}, "reservation": {"confirm_timeout": 4}}
+    cloud.ready(cloud.worker(settings=settings))
+    client = cloud.client(settings)
     with named(cloud, "quiet").frozen():
-        boot = client.boot({"resources": {"VCPU": 2}, "zone": "pair"})
+        id = client.boot({"resources": {"VCPU": 2}, "zone": "pair"}, wait=False).id
+        until(lambda: "running" in [each.state for each in client.show(id).claims])
+        boot = client.show(id)
         assert boot.state == "committed"
         claims = [(each.host, each.state) for each in boot.claims]
         assert claims == [("quiet", "dropping"), ("spare", "running")]
@@ -131,9 +142,12 @@ def test_one_pass_of_cleanup_alone_expires_a_hold(cloud):
     client = cloud.client()
     hold = client.confirm(client.reserve(ONE | {"host": "plain"}).id)
     assert guests_of(cloud, hold) == [("plain", "prepared")]
-    client.extend(hold.id, 2)
     worker.stop(signal.SIGKILL)
-    until(lambda: client.show(hold.id).waiting.stuck)
+    # The deadline comes only now, so that the worker cannot be the one to meet it.
+    with services.engine(cloud.ledger_url).connect() as ledger:
+        expire = "UPDATE reservations SET expires_at = since, due_at = since WHERE id = %s"
+        ledger.exec_driver_sql(expire, (hold.id,))
+    assert client.show(hold.id).waiting.stuck
     assert client.show(hold.id).state == "confirmed"
     assert cloud.start("once", "reserver-cleanup", "--once").wait() == 0
     ended = client.show(hold.id)
