@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from xml.etree import ElementTree
 
@@ -110,11 +110,8 @@ class LibvirtDriver:
             domain = self._boot(order, domain, paused=False)
         elif self._state(domain) == "prepared":
             domain.resume()
-        elif (asked := self._asked(domain)) is not None:
-            # A shutdown cannot be called off, so see whether it happens.
-            if self._has_time(asked):
-                raise Underway(_SHUTTING_DOWN)
-            self._note_asked(domain, None)
+        else:
+            self._outlast_shutdown(domain)
         # Last, since it cannot be undone: a guest that fails to start goes back to its old size.
         size = totals(order.allocations).get("DISK_GB", 0) * GIB
         if order.inherit and size > domain.blockInfo(xml.DISK)[0]:
@@ -123,12 +120,9 @@ class LibvirtDriver:
     @_connected
     def stop(self, order: Order) -> None:
         if domain := self._find(order.claim):
-            try:
+            with self._may_go_off(domain):
                 if self._state(domain) == "running":
                     self._ask_to_shut_down(domain)
-            except self._libvirt.libvirtError:
-                if domain.isActive():
-                    raise
             self._power_off(domain)
 
     @_connected
@@ -229,8 +223,22 @@ class LibvirtDriver:
         if asked is None:
             self._note_asked(domain, asked := time.monotonic())
         if self._has_time(asked):
-            # Each time: a guest that was still booting has missed the last one.
-            domain.shutdownFlags(self._libvirt.VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN)
+            # Each time: a guest that was still booting has missed the last one. libvirt refuses
+            # for one that sleeps or is almost gone, and time settles both.
+            with contextlib.suppress(self._libvirt.libvirtError):
+                domain.shutdownFlags(self._libvirt.VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN)
+            raise Underway(_SHUTTING_DOWN)
+
+    def _outlast_shutdown(self, domain: Any) -> None:
+        """A shutdown cannot be called off, so raise Underway until it is over or has not come."""
+        if (asked := self._asked(domain)) is not None:
+            if self._has_time(asked):
+                raise Underway(_SHUTTING_DOWN)
+            with self._may_go_off(domain):
+                self._note_asked(domain, None)
+        # Last, because a guest that goes off takes its note with it.
+        state, _ = domain.state()
+        if state in (self._libvirt.VIR_DOMAIN_SHUTDOWN, self._libvirt.VIR_DOMAIN_SHUTOFF):
             raise Underway(_SHUTTING_DOWN)
 
     def _has_time(self, asked: float) -> bool:
@@ -247,8 +255,14 @@ class LibvirtDriver:
         domain.setMetadata(kind, note, "shutdown", _ASKED, live)
 
     def _power_off(self, domain: Any) -> None:
-        try:
+        with self._may_go_off(domain):
             domain.destroy()
+
+    @contextlib.contextmanager
+    def _may_go_off(self, domain: Any) -> Iterator[None]:
+        """A guest can go off between any two calls. One that fails for that is no fault."""
+        try:
+            yield
         except self._libvirt.libvirtError:
             if domain.isActive():
                 raise

@@ -4,6 +4,7 @@ To use it, import `libvirt_host_fixture` into a test module, and ask for `libvir
 """
 
 import contextlib
+import itertools
 import os
 import pwd
 import shutil
@@ -23,6 +24,7 @@ _OBEY_POWER_BUTTON = bytes.fromhex(
     "ba0006 f4 ed f6c401 74f9"  # sleep until its status bit is set
     "ba0406 b80020 ef f4"  # power off
 )
+_SUSPEND_TO_RAM = bytes.fromhex("ba0406 b80024 ef f4")
 
 
 class LibvirtHost:
@@ -59,8 +61,15 @@ class LibvirtHost:
 
     def obedient_image(self, name):
         """Make an image whose guest shuts down when it is asked to, and return its name."""
+        return self._boot_sector(name, _OBEY_POWER_BUTTON)
+
+    def sleepy_image(self, name):
+        """Make an image whose guest suspends itself as it boots, and return its name."""
+        return self._boot_sector(name, _SUSPEND_TO_RAM)
+
+    def _boot_sector(self, name, code):
         with (self.image_path / self.image(name, "raw")).open("r+b") as file:
-            file.write(_OBEY_POWER_BUTTON.ljust(510, b"\0") + b"\x55\xaa")
+            file.write(code.ljust(510, b"\0") + b"\x55\xaa")
         return name
 
     def connect(self):
@@ -69,8 +78,8 @@ class LibvirtHost:
         return contextlib.closing(libvirt.open(self.uri))
 
     def states(self):
-        """libvirt's own word (running, paused or shutoff) for each guest, by claim id."""
-        words = {1: "running", 3: "paused", 5: "shutoff"}
+        """libvirt's own word for each guest's state, by claim id."""
+        words = {1: "running", 3: "paused", 5: "shutoff", 7: "pmsuspended"}
         with self.connect() as connection:
             return {
                 domain.name().removeprefix("reserver-"): words.get(domain.state()[0], "other")
@@ -85,6 +94,32 @@ class LibvirtHost:
             domain = connection.lookupByName(f"reserver-{claim}")
             human = libvirt_qemu.VIR_DOMAIN_QEMU_MONITOR_COMMAND_HMP
             return libvirt_qemu.qemuMonitorCommand(domain, command, human)
+
+    @contextlib.contextmanager
+    def going_off_before(self, number):
+        """Power a guest off just before this process's call on it of that number, from 0.
+
+        Yields a list, which then holds the call's name.
+        """
+        import libvirt
+
+        calls, went_off = itertools.count(), []
+        active, destroy = libvirt.virDomain.isActive, libvirt.virDomain.destroy
+
+        def spied(method):
+            def call(domain, *args):
+                if next(calls) == number and active(domain):
+                    destroy(domain)
+                    went_off.append(method.__name__)
+                return method(domain, *args)
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name, method in vars(libvirt.virDomain).items():
+                if not name.startswith("_"):
+                    patch.setattr(libvirt.virDomain, name, spied(method))
+            yield went_off
 
     def disks(self):
         return sorted(path.name for path in self.disk_path.iterdir())

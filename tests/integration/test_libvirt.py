@@ -1,6 +1,7 @@
 """The agent with real QEMU guests."""
 
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
@@ -187,6 +188,65 @@ def test_a_deaf_guest_is_powered_off_in_time_however_often_agents_restart(settin
     assert Machine(settings).obey("a", "stopped", 2).outcome == "stale"
     until(lambda: Machine(settings).obey("a", "stopped", 2).outcome == "done")
     assert libvirt_host.states() == {"a": "shutoff"}
+
+
+def test_a_guest_that_cannot_be_asked_has_its_time_and_is_then_powered_off(settings, libvirt_host):
+    machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
+    machine.do("a", "running", 1, image=libvirt_host.sleepy_image("sleepy"))
+    until(lambda: libvirt_host.states() == {"a": "pmsuspended"})
+    answer = machine.obey("a", "stopped", 2)
+    assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
+    Machine(settings).do("a", "stopped", 2)
+    assert libvirt_host.states() == {"a": "shutoff"}
+
+
+def test_a_stop_is_not_refused_at_any_moment_of_a_shutdown(settings, libvirt_host):
+    machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
+    image = libvirt_host.obedient_image("obedient")
+    for version in (1, 3, 5):
+        machine.do("a", "running", version, image=image)
+        deadline = time.monotonic() + 60
+        # No pause: the guest is down, but QEMU has not gone, for only some milliseconds.
+        while (answer := machine.obey("a", "stopped", version + 1)).outcome == "stale":
+            assert time.monotonic() < deadline
+        assert answer.outcome == "done", answer.reason
+        assert libvirt_host.states() == {"a": "shutoff"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "timeout"),
+    [("running", 0), ("running", 600), ("stopped", 0), ("stopped", 600), ("dropped", 0)],
+)
+def test_a_guest_may_go_off_between_any_two_calls(settings, libvirt_host, wanted, timeout):
+    """It was asked to shut down, and does so in the middle of the next order."""
+    patient = Machine(dataclasses.replace(settings, shutdown_timeout=600))
+    machine = Machine(dataclasses.replace(settings, shutdown_timeout=timeout))
+    for call in itertools.count():
+        claim = f"c{call}"
+        patient.do(claim, "running", 1)
+        assert patient.obey(claim, "stopped", 2).outcome == "stale"
+        with libvirt_host.going_off_before(call) as went_off:
+            answer = machine.obey(claim, wanted, 3)
+        if not went_off:
+            break
+        if answer.outcome == "stale":
+            answer = machine.obey(claim, wanted, 3)
+        assert answer.outcome == "done", (went_off, answer.reason)
+        expected = {"running": "running", "stopped": "shutoff", "dropped": None}[wanted]
+        assert libvirt_host.states().get(claim) == expected, went_off
+        patient.do(claim, "dropped", 4)
+        machine.do(claim, "dropped", 4)
+    assert call > 0
+
+
+def test_a_start_waits_for_a_guest_that_has_shut_down_but_not_yet_gone(machine, monkeypatch):
+    import libvirt
+
+    machine.do("a", "running", 1)
+    # A real guest cannot be held in this state.
+    monkeypatch.setattr(libvirt.virDomain, "state", lambda _: [libvirt.VIR_DOMAIN_SHUTDOWN, 0])
+    answer = machine.obey("a", "running", 2)
+    assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
 
 
 def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host):
