@@ -3,6 +3,8 @@
 import abc
 import collections
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from flows.signals import Suspended, TryAnotherHost
 from reserver.model import claims, reservations
@@ -19,12 +21,20 @@ MOST_FAILED_TRIES = 100  # for one instance
 _QUICK_PICKS = 20
 
 
+class Failure(NamedTuple):
+    problem: str
+    blame: bool  # it counts against the host
+
+
+Failures = dict[str, Failure]  # by claim
+
+
 class Job(Lease, abc.ABC):
     def __init__(self, tools: Tools, file: File) -> None:
         super().__init__(tools, file)
         self.placed = Signal()  # its first choice of hosts is stored
         self.ended = Signal()
-        self._failed: dict[str, tuple[str, bool]] = {}  # by claim: why, and is the host to blame
+        self._failed: Failures = {}  # on their way from a step to its revert
         self._booked: set[str] = set()
 
     @abc.abstractmethod
@@ -81,30 +91,27 @@ class Job(Lease, abc.ABC):
 
     @step
     def confirm(self) -> None:
-        self._failed.clear()
         self._write(self._offer)
         resends = 0
         while self.reservation.state == "confirming":
             offered = [each for each in self.file.case.standing() if each.state == "offered"]
             parcel = self._ask(offered)
-            self._write(functools.partial(self._record, parcel, not resends))
-            if self._failed:
-                raise TryAnotherHost
+            self._write_or_leave(functools.partial(self._record, parcel, not resends))
             if self.reservation.state == "confirming":
                 self._pause(parcel, resends)
                 resends += 1
 
     @step
     def drop_failed(self) -> None:
-        if self._failed and reservations.undecided(self.reservation):
+        failures, self._failed = self._failed, {}
+        if failures and reservations.undecided(self.reservation):
             # Not `_write`: a revert that raises would keep the earlier ones from running.
-            while not self._try_undecided(self._drop_failed):
+            while not self._try_undecided(functools.partial(self._drop_failed, failures)):
                 pass
             dropped = [c for c in self.file.case.all_claims() if c.id in self._booked]
             self.tools.placer.reconsider(claim.host for claim in dropped)
             for instance_id in dict.fromkeys(claim.instance_id for claim in dropped):
                 self.tools.courier.deliver_later(instance_id, self._booked)
-        self._failed.clear()
 
     @step
     def commit(self) -> None:
@@ -151,38 +158,58 @@ class Job(Lease, abc.ABC):
             self._wait(Signal(), min(timing.back_off_ms(resends) / 2000, timing.order_seconds))
         self.file.reload()  # for the host's epoch and agent, which may have changed
 
-    def _record(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:
-        self._failed.clear()  # a write that lost a race is decided again, perhaps with more answers
+    def _write_or_leave(self, rule: Callable[[Case, int], Failures]) -> None:
+        """Store what the rule records, and try other hosts for the failures that it finds."""
+        failures: Failures = {}
+
+        def judge(case: Case, now: int) -> None:
+            nonlocal failures
+            # A write that lost a race is decided again, perhaps with more answers: the last counts.
+            failures = rule(case, now)
+
+        self._write(judge)
+        if failures:
+            self._failed = failures
+            raise TryAnotherHost
+
+    def _record(self, parcel: Parcel, first: bool, case: Case, now: int) -> Failures:
         reservation, standing = case.reservation, case.standing()
-        for claim in standing:
-            if claim.state == "offered":
-                self._judge(parcel, claim, claim.since, first, now)
+        failures = {
+            claim.id: failure
+            for claim in standing
+            if claim.state == "offered"
+            and (failure := self._judge(parcel, claim, claim.since, first, now))
+        }
         if reservation.state == "confirming" and all(c.state == "prepared" for c in standing):
             reservations.move(reservation, "confirm", now, self.tools.name, "every host is ready")
+        return failures
 
-    def _judge(self, parcel: Parcel, claim: ClaimRecord, since: int, first: bool, now: int) -> None:
-        """Record the host's answer; and its refusal, or its silence since then, as a failure."""
+    def _judge(
+        self, parcel: Parcel, claim: ClaimRecord, since: int, first: bool, now: int
+    ) -> Failure | None:
+        """Record the host's answer. Its refusal, or its silence since then, is a failure."""
         case, answer, patience = self.file.case, parcel.answer(claim), self.tools.timing.confirm_ms
         if answer is not None and answer.version == claim.version:
             claims.answered(case, claim, answer, now)
             if answer.outcome == "refused":
                 # With no guard on capacity, a host is right to refuse what overbooks it.
                 blame = not (answer.blameless or self.tools.placer.optimistic)
-                self._failed[claim.id] = (f"refused: {claim.error}", blame)
+                return Failure(f"refused: {claim.error}", blame)
         elif case.routes[claim.host].fenced:
-            self._failed[claim.id] = ("is fenced", False)
+            return Failure("is fenced", False)
         # An old epoch is no fault of the host's, so it gets one more order.
         elif now - since >= patience and not (parcel.stale and first):
             problem = f"did not answer within {patience / 1000:g} s ({parcel.problem(claim)})"
-            self._failed[claim.id] = (problem, True)
+            return Failure(problem, True)
         elif not parcel.stale:
             case.reservation.last_error = f"{claim.host}: {parcel.problem(claim)}"
+        return None
 
-    def _drop_failed(self, case: Case, now: int) -> None:
+    def _drop_failed(self, failures: Failures, case: Case, now: int) -> None:
         reservation, by = case.reservation, self.tools.name
-        failed = [each for each in case.standing() if each.id in self._failed]
+        failed = [each for each in case.standing() if each.id in failures]
         for claim in failed:
-            problem, blame = self._failed[claim.id]
+            problem, blame = failures[claim.id]
             claims.drop(claim, now, erase=not claim.inherit, error=problem)
             if blame:
                 case.extra.passage(HostRecord, claim.host).blame = problem

@@ -7,7 +7,6 @@ import functools
 
 from msgspec.structs import replace
 
-from flows.signals import TryAnotherHost
 from reserver.model import charges, claims, reservations, settling
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, InstanceRecord
@@ -15,7 +14,7 @@ from reserver.model.request import Request
 from reserver.model.reservations import some
 from reserver.worker.courier import Parcel
 from reserver.worker.desk import File
-from reserver.worker.job import Job
+from reserver.worker.job import Failures, Job
 from reserver.worker.lease import Tools, step
 from reserver.worker.loop import Signal
 from reserver.worker.round import Choice, Mover, No, Wish
@@ -51,9 +50,7 @@ class MoveJob(Job):
         ready: set[str] = set()
         while unchecked := [c for c in self.file.case.standing() if c.id not in ready]:
             parcel = self._ask(unchecked)
-            self._write(functools.partial(self._record_check, parcel, began, not resends))
-            if self._failed:
-                raise TryAnotherHost
+            self._write_or_leave(functools.partial(self._record_check, parcel, began, not resends))
             # A refusal that came during the write is asked for again, and judged then.
             ready |= {c.id for c in unchecked if (a := parcel.answer(c)) and a.outcome == "done"}
             if any(each.id not in ready for each in unchecked):
@@ -138,14 +135,14 @@ class MoveJob(Job):
         for instance in self._members():
             settling.turn_back(case, instance, now)
 
-    def _drop_failed(self, case: Case, now: int) -> None:
+    def _drop_failed(self, failures: Failures, case: Case, now: int) -> None:
         # The members of a group must agree on a domain, so all of them choose again.
         for claim in case.standing():
-            if claim.id not in self._failed:
+            if claim.id not in failures:
                 claims.drop(claim, now, erase=False)
         self._set_lanes(case, {})
         self._leave_lane()
-        super()._drop_failed(case, now)
+        super()._drop_failed(failures, case, now)
 
     def _take_lanes(self) -> None:
         """Wait until both ends have a lane free, unless the guest is already down."""
@@ -189,11 +186,15 @@ class MoveJob(Job):
             self.tools.lanes.leave(self._turn)
             self._turn = None
 
-    def _record_check(self, parcel: Parcel, began: int, first: bool, case: Case, now: int) -> None:
-        self._failed.clear()
-        for claim in case.standing():
-            if claim.id in parcel.orders:
-                self._judge(parcel, claim, began, first, now)
+    def _record_check(
+        self, parcel: Parcel, began: int, first: bool, case: Case, now: int
+    ) -> Failures:
+        return {
+            claim.id: failure
+            for claim in case.standing()
+            if claim.id in parcel.orders
+            and (failure := self._judge(parcel, claim, began, first, now))
+        }
 
     def _order_stops(self, case: Case, now: int) -> None:
         stopped = [each for each in self._members() if settling.stop_source(case, each, now)]
@@ -204,8 +205,6 @@ class MoveJob(Job):
     def _record_stops(self, parcel: Parcel, first: bool, case: Case, now: int) -> None:
         settling.settle(case, now)
         for claim in self._stopping():
-            self._judge(parcel, claim, claim.since, first, now)
-            if claim.id in self._failed:
-                reason = f"the guest could not be stopped: {claim.host} {self._failed[claim.id][0]}"
+            if failure := self._judge(parcel, claim, claim.since, first, now):
+                reason = f"the guest could not be stopped: {claim.host} {failure.problem}"
                 reservations.give_up(case.reservation, "refused", reason, now, self.tools.name)
-        self._failed.clear()
