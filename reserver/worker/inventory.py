@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
-from reserver.model import charges, doubt, ids, views
+from reserver.model import charges, ids, views
 from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.host import Host
@@ -14,7 +14,7 @@ from reserver.model.request import Request
 from reserver.model.reservations import some
 from reserver.model.states import GIVEN_UP
 from reserver.model.tenants import Tenant
-from reserver.worker import restore, tenants
+from reserver.worker import restore, strangers, tenants
 from reserver.worker.queries import host_record
 
 _OFF_TRAIT, _OFF_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
@@ -102,8 +102,7 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
 
 def delete(reader: Reader, name: str) -> tuple[Change, None]:
     record = host_record(reader, name)
-    rivalled = doubt.rivals(record.strangers)
-    case = reader.case_of({c.instance_id for c in reader.live_claims([name])} | rivalled.keys())
+    case = strangers.disregard(reader, record, {c.instance_id for c in reader.live_claims([name])})
     there = [each for each in case.all_claims() if each.host == name]
     if held := [case.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
         instances = some([f"{each.name!r} ({each.id})" for each in held], 10)
@@ -112,8 +111,6 @@ def delete(reader: Reader, name: str) -> tuple[Change, None]:
         raise Refused(f"host {name!r} has not answered some drops: if it is off, fence it first")
     for claim in there:
         claim.unheard, claim.due_at = False, None  # there is nobody left to tell
-    for id in rivalled:
-        doubt.end_rivalry(case.claims.get(id, []))
     change = case.change()
     change.deletes.append(record)
     counters = reader.counters([charges.HOST + name, charges.MOVES + name])

@@ -61,9 +61,10 @@ class _Comparison:
         self._claims = [c for c in known.values() if c.host in hosts and not c.imported]
         self._strangers: dict[str, list[Guest]] = {name: [] for name in hosts}
         self._gone: dict[str, list[Guest]] = {name: [] for name in hosts}
-        for (host, id), guest in sorted(self._guests.items(), key=lambda item: item[0]):
-            if id not in known or known[id].host != host:
-                (self._gone if guest.state == "missing" else self._strangers)[host].append(guest)
+        unknown = [(h, id) for h, id in self._guests if id not in known or known[id].host != h]
+        for host, id in sorted(unknown):  # so that an unchanged list compares equal
+            guest = self._guests[host, id]
+            (self._gone if guest.state == "missing" else self._strangers)[host].append(guest)
         # Any other report may be older than a restore, or be followed by an order that is.
         self._current = {
             r.host for r in reports if r.host in hosts and r.epoch == hosts[r.host].epoch
@@ -140,4 +141,4 @@ class _Comparison:
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:
     stopped = claims.WANTED.get(claim.state) == "stopped"
-    return claim.state in GIVEN_UP or (stopped and guest.state in ("prepared", "running"))
+    return claim.state in GIVEN_UP or (stopped and guest.state in doubt.ACTIVE)

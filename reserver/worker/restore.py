@@ -8,6 +8,7 @@ from reserver.model import doubt, ids, views
 from reserver.model.change import Change
 from reserver.model.records import HostRecord
 from reserver.model.reservations import some
+from reserver.worker import strangers
 
 _HOSTS_AT_ONCE = 200
 
@@ -26,10 +27,7 @@ def restored(ledger: Ledger) -> views.Restored:
 def host_is_off(reader: Reader, host: HostRecord) -> Change:
     """Only a word given since the restore counts: a fence in the backup may have been lifted."""
     doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.doubt}
-    rivalled = doubt.rivals(host.strangers)
-    case, now = reader.case_of(doubted | rivalled.keys()), reader.now()
-    for id in rivalled:
-        doubt.end_rivalry(case.claims.get(id, []))
+    case, now = strangers.disregard(reader, host, doubted), reader.now()
     for claim in case.all_claims():
         if claim.host == host.id and claim.doubt != doubt.RIVALLED:
             doubt.lift_unproven(claim, now, there=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from reserver.ledger.reader import Reader
 from reserver.model import doubt
+from reserver.model.case import Case
 from reserver.model.change import Change
 from reserver.model.orders import Guest
 from reserver.model.records import HostRecord
@@ -29,3 +30,12 @@ def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -
             host.unreported, host.strangers = False, guests
             change.edit(host)
     return change
+
+
+def disregard(reader: Reader, host: HostRecord, instance_ids: set[str]) -> Case:
+    """The case of these instances, and of those that the host's strangers no longer hold still."""
+    rivalled = doubt.rivals(host.strangers)
+    case = reader.case_of(instance_ids | rivalled.keys())
+    for id in rivalled:
+        doubt.end_rivalry(case.claims.get(id, []))
+    return case
