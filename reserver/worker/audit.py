@@ -62,7 +62,12 @@ def _findings(reader: Reader) -> list[Found]:
     hosts: dict[str, bool] = {}  # whether each is unreported
     found = list(_hosts(reader, counters, hosts))
     found += _instances(reader, hosts, sums, at_rest)
-    found += (*_counters(counters, sums), *_groups(reader, at_rest))
+    orphans = reader.orphaned_claims()
+    found += (
+        (Finding("orphan", claim.id, f"this claim on {claim.host} has no instance"), None)
+        for claim in orphans
+    )
+    found += (*_counters(counters, sums, orphans), *_groups(reader, at_rest))
     return [(replace(f, help="reserver audit --fix") if mend else f, mend) for f, mend in found]
 
 
@@ -105,25 +110,30 @@ def _instances(
             if instance.spec.group and not instance.move:  # a moving group holds two pins
                 at_rest.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims):
-                mend = Case(None, [instance], claims).recount()
+                # The guest of a lost claim still takes its room.
+                lost = _has_lost_its_claim(instance, claims)
+                mend = None if lost else Case(None, [instance], claims).recount()
                 yield Finding("charge-drift", subject, "its charges do not match its claims"), mend
             for kind, detail in dict.fromkeys(_against_hosts(instance, claims, hosts)):
                 look = instance.move.reservation if instance.move else instance.reservation_id
                 yield Finding(kind, subject, detail, help=f"reserver show {look}"), None
-    for claim in reader.orphaned_claims():
-        yield Finding("orphan", claim.id, f"this claim on {claim.host} has no instance"), None
+
+
+def _has_lost_its_claim(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
+    return instance.live and instance.state != "held" and all(c.state in GIVEN_UP for c in claims)
 
 
 def _against_hosts(
     instance: InstanceRecord, claims: list[ClaimRecord], hosts: dict[str, bool]
 ) -> Iterator[tuple[str, str]]:
-    if instance.live and instance.state != "held" and all(c.state in GIVEN_UP for c in claims):
+    if _has_lost_its_claim(instance, claims):
         yield "orphan", f"it is {instance.state}, but has no claim"
     for claim in claims:
         if claim.state != "dropped" and claim.host not in hosts:
             yield "orphan", f"it has a claim on {claim.host}, which is not in the fleet"
         elif claim.doubt == doubt.UNREPORTED:
-            if not hosts[claim.host]:  # or else the host's own finding says it
+            # Or else an unreported host's own finding says it.
+            if not hosts[claim.host] and claim.found != "missing":
                 yield "unreported", f"it waits for a report of {claim.host}, or for its fence"
         elif claim.doubt == doubt.DISPUTED:
             yield "disputed", f"on {claim.host}, {claim.error}"
@@ -133,7 +143,9 @@ def _against_hosts(
             yield "guest-differs", f"{claim.host}: {claim.error}; its order is sent again"
 
 
-def _counters(counters: Counters, sums: Change) -> Iterator[Found]:
+def _counters(counters: Counters, sums: Change, orphans: list[ClaimRecord]) -> Iterator[Found]:
+    # Their guests may still run, so a counter that may count them is not lowered.
+    hosts, domains = {charges.HOST + c.host for c in orphans}, {c.domain for c in orphans}
     for key in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
         scope, name = key
         counter, charged = counters[scope].get(name, _NO_COUNTER), sums.deltas.get(key, 0)
@@ -143,6 +155,10 @@ def _counters(counters: Counters, sums: Change) -> Iterator[Found]:
                 mend.passage(HostRecord, scope.removeprefix(charges.HOST))
                 if name not in counters[scope]:
                     mend = Change()  # the mend of its ceiling makes the row, if the host has it
+            if charged < counter.used and (
+                scope in hosts or (scope.startswith(charges.GROUP) and name in domains)
+            ):
+                mend = Change()
             detail = f"counted {counter.used}, where its charges sum to {charged}"
             yield Finding("counter-drift", charges.label(*key), detail), mend
         if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):

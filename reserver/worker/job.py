@@ -71,10 +71,11 @@ class Job(Lease, abc.ABC):
 
     @step
     def reserve(self) -> None:
-        tries = 0
+        tries, drifted = 0, dict[str, str]()
         while wish := self._wish():
             wish.again, tries = tries > 0, tries + 1
             if tries > _QUICK_PICKS:  # no race is lost this often: the ledger may have drifted
+                wish.exclude = {**wish.exclude, **drifted}
                 self.tools.loop.sleep(min(0.5, tries / 1000))
             answer = self.tools.placer.choose(wish)
             stored = False
@@ -85,6 +86,8 @@ class Job(Lease, abc.ABC):
                     held = stored and self.reservation.state == "reserved"
                     self.tools.placer.stored(answer, held)
             self._leave_if_given_up()
+            if not stored and tries >= _QUICK_PICKS and isinstance(answer, Choice):
+                drifted |= self.tools.placer.drifted(answer.routes)
             if stored and reservations.queued(self.reservation):
                 raise Suspended
         self.tools.loop.set(self.placed)

@@ -1,13 +1,13 @@
 """Chooses hosts for the flows, from a snapshot that only proposes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from reserver.conf import Settings
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import charges
-from reserver.model.records import Route
+from reserver.model.records import Counter, HostRecord, Route
 from reserver.scheduler.place import Scheduler
 from reserver.worker import groups, planner
 from reserver.worker.loop import Loop
@@ -59,6 +59,20 @@ class Placer:
     def reconsider(self, hosts: Iterable[str]) -> None:
         """Read these again before the next choice: they may be avoided now."""
         self._mirror.doubt(hosts)
+
+    def drifted(self, hosts: Collection[str]) -> dict[str, str]:
+        """Those whose ceilings refuse what their inventory offers, each with the words for that."""
+
+        def read(reader: Reader) -> dict[str, str]:
+            counters = reader.counters(charges.HOST + each for each in hosts)
+            return {
+                host: "has a counter that has drifted: run `reserver audit --fix`"
+                for host, record in reader.records(HostRecord, hosts).items()
+                for name, room in charges.host_counters(host, record.spec().capacity()).items()
+                if counters[charges.HOST + host].get(name, Counter(0, 0)).ceiling < room
+            }
+
+        return self._ledger.read(read)
 
     def unanswered(self, route: Route) -> None:
         """A cell with a bus of its own may be dead: prefer the others until it reports."""

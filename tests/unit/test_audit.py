@@ -38,6 +38,29 @@ def test_a_missing_row_is_found_and_no_guest_is_touched(make_world, table):
     assert world.guests("a") == ["running"]
 
 
+@pytest.mark.parametrize("table", ["instances", "claims"])
+def test_a_mend_does_not_free_the_room_of_an_orphan(make_world, table):
+    world = make_world(flat(4, 4))
+    rule = {"name": "g", "policy": "anti-affinity"}
+    world.client.boot(vcpu(3, host="a", group=rule))
+    with world.sql() as ledger:
+        ledger.execute(f"DELETE FROM {table}")
+    world.admin.audit(fix=True)
+    assert world.admin.host_show("a").used["VCPU"] == 3
+    assert world.client.boot(vcpu(host="a", group=rule)).state == "reverted"
+
+
+@pytest.mark.parametrize("damage", ["DELETE FROM counters", "UPDATE counters SET ceiling = 0"])
+def test_a_host_whose_ceiling_has_drifted_is_passed_over_by_name(make_world, damage):
+    world = make_world(flat(8, 4))
+    with world.sql() as ledger:
+        ledger.execute(f"{damage} WHERE scope = 'host:a'")
+    assert world.client.boot(vcpu()).instances[0].host == "b"
+    assert "reserver audit --fix" in world.client.boot(vcpu(host="a")).reason
+    world.admin.audit(fix=True)
+    assert world.client.boot(vcpu(host="a")).state == "committed"
+
+
 def test_audit_finds_nothing_at_any_step_of_work_in_flight(make_world):
     world = make_world(flat(8, 8))
     seen = []
