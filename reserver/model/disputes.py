@@ -34,6 +34,20 @@ def would_restart(case: Case) -> bool:
     )
 
 
+def would_boot(case: Case) -> bool:
+    """Whether committing would start a guest that may have been committed, and moved, before."""
+    return any(
+        each.doubt and doubt.is_new(each) and each.found not in doubt.ACTIVE
+        for each in case.all_claims()
+    )
+
+
+def cost_of_cancel(case: Case) -> str:
+    """The end of a sentence that offers to cancel a hold, so as to keep a copy of one member."""
+    held = sum(each.state == "held" for each in case.instances.values())
+    return ", which removes the guests of the gang's others" if held > 1 else ""
+
+
 def undecided(case: Case) -> str | None:
     """The reservation that must be committed or cancelled: left alone, it would expire."""
     if reservations.undecided(case.reservation):

@@ -32,13 +32,19 @@ def any_in(claims: Iterable[ClaimRecord]) -> bool:
     return any(each.doubt for each in claims)
 
 
+def is_new(claim: ClaimRecord) -> bool:
+    """A boot's claim that still waits for its commit."""
+    return not (claim.started or claim.inherit or claim.state in GIVEN_UP)
+
+
 def cast(claim: ClaimRecord) -> None:
     if claim.state != "dropped" and not claim.imported:
         claim.doubt, claim.due_at, claim.error = UNREPORTED, NEVER, None
         claim.found = "unknown"
 
 
-def hear(claim: ClaimRecord, guest: GuestState, fenced: bool, now: int) -> None:
+def hear(claim: ClaimRecord, guest: GuestState, now: int, *, fenced: bool, blind: bool) -> None:
+    """`blind`: some host has not reported."""
     if claim.doubt == RIVALLED:
         return
     claim.found = guest
@@ -46,6 +52,11 @@ def hear(claim: ClaimRecord, guest: GuestState, fenced: bool, now: int) -> None:
         claim.error = f"the restored ledger has it {claim.state}, but the guest is {guest}"
     elif fenced and guest in ACTIVE and claim.state not in GIVEN_UP:
         claim.error = f"the restored ledger has the host fenced, but the guest is {guest}"
+    elif guest == "missing" and claim.keep and is_new(claim):
+        claim.error = "the guest is missing, but a copy of it has run and may have left it a disk"
+    elif guest == "missing" and blind and is_new(claim):
+        claim.doubt, claim.error = UNREPORTED, "its guest may be on a host that has not reported"
+        return
     else:
         lift(claim, now, there=guest != "missing")
         return
@@ -72,7 +83,7 @@ def end_rivalry(claims: list[ClaimRecord]) -> None:
 
 
 def lift(claim: ClaimRecord, now: int, *, there: bool) -> None:
-    """`there`: the guest is known to be on its host."""
+    """`there`: the guest is taken to be on its host."""
     if not (there or claim.started or claim.inherit):
         # It may have been committed and moved since. Its old disk is not this claim's to erase.
         claim.disk = ids.new()
@@ -80,8 +91,9 @@ def lift(claim: ClaimRecord, now: int, *, there: bool) -> None:
     claim.due_at = now if claim.state in ("starting", "running", "dropping") else None
 
 
-def lift_unproven(claim: ClaimRecord, now: int, *, there: bool = True) -> None:
-    """On someone's word, and not its host's: so another guest may have its disk."""
+def lift_unproven(claim: ClaimRecord, now: int) -> None:
+    """On someone's word, and not its host's: so another guest may have its disk, or its room."""
     if claim.doubt:
         claim.keep = True
-        lift(claim, now, there=there)
+        claim.returned |= claim.state == "running"
+        lift(claim, now, there=True)

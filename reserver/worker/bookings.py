@@ -79,7 +79,10 @@ class Bookings:
             if adopt and reservations.undecided(reservation) and doubt.any_in(case.all_claims()):
                 for claim in case.all_claims():
                     if claim.doubt == doubt.RIVALLED:
-                        raise Refused(f"{claim.error}: remove that copy, or cancel this")
+                        cost = disputes.cost_of_cancel(case)
+                        raise Refused(f"{claim.error}: remove that copy, or cancel this{cost}")
+                if disputes.would_boot(case):
+                    self._refuse_if_blind()
                 # Its expiry was suspended by a restore, and now its caller has spoken.
                 self._overrule(case, now, self._tools.name)
                 reservation.expires_at = now + self._tools.timing.ttl_ms
@@ -193,9 +196,13 @@ class Bookings:
         return self._tools.placer.rehearse([wish], functools.partial(advice.capacity, wish, by))
 
     def _overrule(self, case: Case, now: int, by: str) -> None:
-        if disputes.would_restart(case) and (why := self._runner.ledger.read(restore.blind_spot)):
-            raise Refused(why)
+        if disputes.would_restart(case):
+            self._refuse_if_blind()
         disputes.overrule(case, now, by)
+
+    def _refuse_if_blind(self) -> None:
+        if why := self._runner.ledger.read(restore.blind_spot):
+            raise Refused(why)
 
     def _await_room(self, flows: int) -> None:
         """An overloaded worker delays new work a little, then refuses it. Recovery goes on."""

@@ -82,6 +82,10 @@ def host(
             if agent
             else "no reserver-compute has registered it"
         )
+    if record.unreported:
+        reasons.append(
+            "it has not reported since the restore: start its agent, or fence it if it is off"
+        )
     if avoided:
         reasons.append(
             f"avoided until {timestamp(condition.avoided_until(record))} after {record.refusals} "

@@ -102,6 +102,8 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[Change, None]:
 
 def delete(reader: Reader, name: str) -> tuple[Change, None]:
     record = host_record(reader, name)
+    if record.unreported:
+        raise Refused(f"host {name!r} has not reported since the restore: if it is off, fence it")
     case = strangers.disregard(reader, record, {c.instance_id for c in reader.live_claims([name])})
     there = [each for each in case.all_claims() if each.host == name]
     if held := [case.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:

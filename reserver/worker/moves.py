@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
-from reserver.model import doubt, ids, outcomes, reservations, views
+from reserver.model import ids, outcomes, reservations, views
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, HostRecord, InstanceRecord, Move
 from reserver.model.request import Request, Resources, parse_request
@@ -168,8 +168,9 @@ def _obstacle(
         return "it was imported: move it with the scheduler that placed it, and import again"
     if instance.state == "held":
         return f"it is only held: commit or cancel reservation {instance.reservation_id}"
-    if doubt.any_in(case.claims[instance.id]):
-        return "the ledger was restored, and is in doubt about it: see reserver audit"
+    if doubted := [each for each in case.claims[instance.id] if each.doubt]:
+        remedy = waiting.fence_again(case, doubted) or "see reserver audit"
+        return f"the ledger was restored, and is in doubt about it: {remedy}"
     if instance.move and leaving and _home(case, instance.id).host not in leaving:
         return f"it is on its way here: cancel reservation {instance.move.reservation}, or wait"
     if instance.move:

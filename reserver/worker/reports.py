@@ -89,9 +89,10 @@ class _Comparison:
         for claim, guest in to_resend:
             if claim.instance_id in cases:
                 self._resend(working(claim), guest)
+        unreported = set(self._reader.unreported_hosts() if doubted else ())
         for claim in doubted:
             if claim.instance_id in cases:
-                self._hear(working(claim))
+                self._hear(working(claim), unreported)
         # First, so that a copy of an instance outweighs another host's agreement about it.
         changes = [self._note_strangers(), *(case.change() for case in cases.values())]
         changes = [each for each in changes if each]
@@ -114,12 +115,15 @@ class _Comparison:
             claim.error = f"its guest is {guest.state if guest else 'missing'}"
         claim.due_at = self._now
 
-    def _hear(self, claim: ClaimRecord) -> None:
+    def _hear(self, claim: ClaimRecord, unreported: set[str]) -> None:
         if claim.host not in self._current:
             self._again.add(claim.host)
             return
         guest, fenced = self._guests.get((claim.host, claim.id)), self._hosts[claim.host].fenced
-        doubt.hear(claim, guest.state if guest else "missing", fenced, self._now)
+        found = guest.state if guest else "missing"
+        doubt.hear(claim, found, self._now, fenced=fenced, blind=bool(unreported))
+        if claim.doubt == doubt.UNREPORTED and unreported <= self._current:
+            self._again.add(claim.host)  # it waits only for these reports to be stored
 
     def _note_strangers(self) -> Change:
         seen = [(host, tuple(self._strangers[name])) for name, host in self._hosts.items()]

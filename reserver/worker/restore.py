@@ -2,6 +2,7 @@
 
 import functools
 
+from reserver.errors import BadInput
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import doubt, ids, views
@@ -17,6 +18,11 @@ def restored(ledger: Ledger) -> views.Restored:
     """`reserver db restored`. Safe to run again, should it be cut short."""
     claims, fenced = 0, list[str]()
     names = sorted(ledger.read(lambda reader: reader.host_revs()))
+    if not names:
+        raise BadInput(
+            f"[database] connection: the ledger {ledger.database.name} has no hosts, "
+            "so it is not the one that was restored"
+        )
     for start in range(0, len(names), _HOSTS_AT_ONCE):
         part = ledger.decide(functools.partial(_suspend, names[start : start + _HOSTS_AT_ONCE]))
         claims += part.claims
@@ -28,9 +34,11 @@ def host_is_off(reader: Reader, host: HostRecord) -> Change:
     """Only a word given since the restore counts: a fence in the backup may have been lifted."""
     doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.doubt}
     case, now = strangers.disregard(reader, host, doubted), reader.now()
-    for claim in case.all_claims():
-        if claim.host == host.id and claim.doubt != doubt.RIVALLED:
-            doubt.lift_unproven(claim, now, there=False)
+    # That this host is off does not say where its guests have gone.
+    if set(reader.unreported_hosts()) <= {host.id}:
+        for claim in case.all_claims():
+            if claim.host == host.id and claim.doubt != doubt.RIVALLED:
+                doubt.lift_unproven(claim, now)
     return case.change()
 
 

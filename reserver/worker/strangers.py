@@ -18,12 +18,18 @@ def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -
     lists = list(seen)
     before = {id for host, _ in lists for id in doubt.rivals(host.strangers)}
     rivals = {id: (h.id, g) for h, guests in lists for id, g in doubt.rivals(guests).items()}
-    case = reader.case_of(sorted(before | rivals.keys()))
+    copied = {
+        g.instance for h, guests in lists if h.unreported or h.strangers != guests for g in guests
+    }
+    case = reader.case_of(sorted(before | rivals.keys() | copied))
     for id, instance in case.instances.items():
-        if id not in rivals:
-            doubt.end_rivalry(case.claims[id])
-        elif instance.live:
+        if id in copied:  # even a stopped copy has a disk
+            for claim in case.claims[id]:
+                claim.keep |= bool(claim.doubt)
+        if id in rivals and instance.live:
             doubt.rival(case.claims[id], *rivals[id])
+        elif id in before and id not in rivals:
+            doubt.end_rivalry(case.claims[id])
     change = case.change()
     for host, guests in lists:
         if host.unreported or host.strangers != guests:

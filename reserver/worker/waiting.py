@@ -131,28 +131,45 @@ def _in_doubt(case: Case, doubted: list[ClaimRecord]) -> views.Waiting:
     first, reservation = (disputed or doubted)[0], case.reservation
     what, then = "an operator to settle what a restore left in dispute", "nothing"
     command = None
-    if not disputed:
+    if not disputed and all(each.found == "missing" for each in doubted):
+        what, then = "every host to report, after a restore", "it goes on if none has its guest"
+        command = "reserver audit"
+    elif not disputed:
         what, then = (
             f"{_hosts(doubted)} to report, after a restore",
             "it goes on if the report agrees",
         )
+        if remedy := fence_again(case, doubted):
+            then += f"; or {remedy}"
         command = on_host("show", first.host)
     elif first.doubt == doubt.RIVALLED:
         held = case.instances[first.instance_id].state == "held"
         keep = f"cancel {reservation.id}" if held else f"instance release {first.instance_id}"
         then = (
-            "nothing. Either remove that copy but not its disk, and look here again; or keep it, "
-            f"with `reserver {keep}`"
+            "nothing. Either remove that copy but not its disk, and look here again; or leave it "
+            f"running, unmanaged, with `reserver {keep}`{disputes.cost_of_cancel(case)}"
         )
     elif disputes.belies_fence(case, first):
         command = on_host("unfence", first.host)
     elif disputes.vanished(case, first.instance_id):
+        then = (
+            "nothing. Release it only if it was released since the backup. If it may have moved to "
+            f"a host that is now off, `reserver retry {reservation.id}` starts it here"
+        )
         command = f"reserver instance release {first.instance_id}"
     elif undecided := disputes.undecided(case):
         command = f"reserver commit {undecided}"
     else:
         command = f"reserver retry {reservation.id}"
     return views.Waiting(what, timestamp(first.since), None, first.error, then, command, True)
+
+
+def fence_again(case: Case, doubted: list[ClaimRecord]) -> str | None:
+    """A fence ends no doubt if it is in the backup, or came while other hosts were unreported."""
+    hosts = [c.host for c in doubted if c.doubt == doubt.UNREPORTED and case.routes[c.host].fenced]
+    if not hosts:
+        return None
+    return f"if {hosts[0]} is still off, fence it again once no other host is unreported"
 
 
 def on_host(verb: str, host: str) -> str:

@@ -267,7 +267,7 @@ def test_no_guest_is_started_again_while_a_host_that_may_have_it_is_unheard(make
     assert ("unreported", "b") in findings(world)
     if source == "dead":
         world.client.host_fence("a")
-        assert "since the restore (b)" in world.client.evacuate("a").failed[0].reason
+        assert "no other host is unreported" in world.client.evacuate("a").failed[0].reason
     else:
         with pytest.raises(Refused, match=r"since the restore \(b\)"):
             world.client.retry("vm")
@@ -329,3 +329,72 @@ def test_an_instance_boots_again_from_the_disk_of_its_removed_copy(make_world, c
     assert world.admin.show(id).waiting.help.startswith("reserver retry")
     assert world.client.retry(id).instances[0].state == "running"
     assert world.settled()
+
+
+def test_an_instance_whose_old_room_is_taken_waits_and_can_be_moved(make_world):
+    world = make_world(flat(4, 4))
+    id = world.client.boot(vcpu(3, host="a")).instances[0].id
+    backup = world.back_up()
+    world.client.instance_move(id)
+    world.client.boot(vcpu(3, host="a"))
+    world.restore(backup)
+    world.run(20)
+    world.hypervisor.wipe("b")
+    world.run(30)
+    assert "its own books" in world.client.retry(id).waiting.last_error
+    world.run(60)
+    assert world.client.instance_move(id).failed == ()
+    assert (running(world), findings(world)) == (["a", "b"], [("unknown-guest", "a")])
+
+
+def test_an_instance_that_has_a_stopped_copy_is_not_taken_for_released(make_world):
+    world = make_world(flat(4, 4))
+    id = world.client.boot(vcpu(host="a")).instances[0].id
+    backup = world.back_up()
+    world.client.instance_move(id)
+    world.power_off("b")
+    world.restore(backup)
+    world.run(30)
+    assert "retry" in world.admin.show(id).waiting.next
+    world.restart_agent("b")
+    world.run(30)
+    assert world.admin.show(id).waiting.help.startswith("reserver retry")
+
+
+@pytest.mark.parametrize("since", ["its host died", "it moved"])
+def test_a_hold_that_was_committed_boots_again_from_its_own_disk(make_world, since):
+    world = make_world(flat(4, 4))
+    world.client.confirm(world.client.reserve(vcpu(key="held", host="a", ttl=600)).id)
+    backup = world.back_up()
+    id, disks = world.client.commit("held").instances[0].id, set(world.hypervisor.disks())
+    if since == "it moved":
+        world.client.instance_move(id)
+        world.restore(backup)
+        world.run(30)
+        world.hypervisor.wipe("b")
+        world.run(600)  # past its deadline
+    else:
+        world.power_off("a")
+        world.restore(backup)
+        world.run(20)
+        world.client.host_fence("a")
+        world.restart_agent("a")
+        world.client.host_unfence("a")
+        world.run(30)
+    assert world.admin.show("held").waiting.help.startswith("reserver commit")
+    world.client.commit("held")
+    assert (running(world), world.hypervisor.disks()) == (["a"], disks)
+
+
+def test_the_advice_to_cancel_a_gang_says_what_becomes_of_the_rest(make_world):
+    world = make_world(flat(4, 4, 4))
+    world.client.confirm(world.client.reserve(vcpu(3, key="held", count=2, ttl=600)).id)
+    backup = world.back_up()
+    world.client.instance_move(world.client.commit("held").instances[0].id)
+    world.restore(backup)
+    world.run(30)
+    assert "removes the guests of the gang's others" in world.admin.show("held").waiting.next
+    with pytest.raises(Refused, match="removes the guests of the gang's others"):
+        world.client.commit("held")
+    world.client.cancel("held")
+    assert (running(world), len(world.hypervisor.disks())) == (["c"], 2)

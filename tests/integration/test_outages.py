@@ -25,11 +25,12 @@ def port(request):
         yield own.getsockname()[1]
 
 
-def complaint(folder, settings, words):
+def complaint(folder, settings, words, status=1):
     (config := folder / "reserver.conf").write_text(settings)
     command = [sys.executable, "-m", "reserver.cmd", "--config-file", config, *words.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1), done.stderr
+    assert done.returncode == status, done.stderr
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1), done.stderr
     assert PASSWORD not in done.stderr
     return done.stderr
 
@@ -61,6 +62,13 @@ def test_a_newer_ledger_is_refused_untouched(tmp_path, words):
         before = list(ledger.iterdump())
         assert "newer" in complaint(tmp_path, f"[database]\nconnection = sqlite:///{file}\n", words)
         assert list(ledger.iterdump()) == before
+
+
+def test_an_empty_ledger_is_not_taken_for_a_restored_one(tmp_path):
+    url = f"sqlite:///{tmp_path}/other.sqlite"
+    migrate.upgrade(url)
+    said = complaint(tmp_path, f"[database]\nconnection = {url}\n", "db restored", status=2)
+    assert "other.sqlite has no hosts" in said
 
 
 def test_a_worker_does_not_start_without_its_policy_file(tmp_path, port):

@@ -21,7 +21,10 @@ class RestoredStorm(Storm):
         if self.random.random() < 0.5:
             self.end_faults()
             self.run(self.random.choice([1, 20]))
-        self._restore(backup)
+        if self.random.random() < 0.5:
+            self._restore(backup)
+        else:
+            self._restore_blind(backup)
         self.rage_for(TICKS // 2)
         self.seen["restore"] += 1
 
@@ -61,6 +64,11 @@ class RestoredStorm(Storm):
                 if "'s disk" in (each.waiting.last_error or ""):  # a release had erased it
                     for instance in each.instances:
                         self.client.instance_release(instance.id, wait=False)
+                elif "its own books" in (
+                    each.waiting.last_error or ""
+                ):  # a newer guest has its room
+                    for instance in each.instances:
+                        self._move_or_release(instance.id)
                 elif verb in ("commit", "retry"):
                     getattr(self.client, verb)(*id, wait=False)
                 elif verb == "instance":
@@ -71,6 +79,10 @@ class RestoredStorm(Storm):
                             self.client.instance_release(instance.id, wait=False)
                     self.client.cancel(each.id, wait=False)
         raise Broken(f"6: the advice did not settle {waiting[0]}")
+
+    def _move_or_release(self, instance_id):
+        if self.client.instance_move(instance_id).failed:
+            self.client.instance_release(instance_id, wait=False)
 
     def _restore(self, backup):
         self._restored, self.calls = True, []
@@ -85,6 +97,35 @@ class RestoredStorm(Storm):
             w * (a not in harmful) for a, w in zip(self._acts, self._weights, strict=True)
         ]
         self.promises.racks_changed = True
+
+    def _restore_blind(self, backup):
+        """A dead host is evacuated to one whose agent then stops. The operator hurries."""
+        self.end_faults()
+        dead, unheard = self.random.sample(HOSTS, 2)
+        for each in self.admin.list(unsettled=True):
+            self.client.commit(each.id, wait=False)
+        self.run(5)
+        self.power_off(dead)
+        self.client.host_fence(dead)
+        self.client.evacuate(dead, wait=False)
+        self.run(10)
+        self.off.add(unheard)
+        self._restore(backup)
+        self.run(self.random.choice([0, 15]))
+        self.client.host_fence(dead)
+        self._push_on()
+        self._restart(dead)
+        self.admin.host_unfence(dead)
+        self._push_on()
+        self.seen["blind restore"] += 1
+
+    def _push_on(self):
+        self.run(self.random.choice([0, 15]))
+        for each in self.admin.list(unsettled=True):
+            for verb in (self.client.commit, self.client.retry):
+                with contextlib.suppress(Refused):
+                    verb(each.id, wait=False)
+        self.run(5)
 
     def _running_disks(self):
         return {disk for _, _, _, state, disk, _ in self.hypervisor.rows() if state == "running"}

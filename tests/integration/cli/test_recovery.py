@@ -35,10 +35,11 @@ def test_a_backup_is_restored_and_its_disputes_are_settled(cli, ledger):
 
     assert cli.json("commit held")["instances"][0]["state"] == "running"
     cli("instance release gone")
-    cli("retry lost")
+    assert "disk" in cli.json("retry lost")["waiting"]["last_error"]
+    cli("instance release lost")
     assert findings(cli) == [("unknown-guest", False)]
     running = {each["name"] for each in cli.json("instance list") if each["state"] == "running"}
-    assert running - {"lost"} == {"kept", "held"}
+    assert running == {"kept", "held"}
 
 
 def test_only_fix_mends_drift(cli, ledger):
