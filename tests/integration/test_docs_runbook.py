@@ -96,6 +96,14 @@ def unreported(world):
     world.restart_agent("a")
 
 
+def another_unreported(world):
+    world.client.reserve(vcpu(host="a", ttl=5))
+    world.off.add("b")
+    world.restore(world.back_up())
+    yield
+    world.restart_agent("b")
+
+
 def disputed(world):
     hold, backup = world.client.confirm(world.client.reserve(vcpu()).id), world.back_up()
     world.client.commit(hold.id)
@@ -116,6 +124,7 @@ TROUBLES = [
     silent_source,
     silent_destination,
     unreported,
+    another_unreported,
     disputed,
 ]
 
