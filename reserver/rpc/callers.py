@@ -1,6 +1,7 @@
 """The calling side of each RPC: clients to workers, workers to agents, and agents to workers."""
 
 import collections
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -47,12 +48,12 @@ class WorkerCaller:
         seconds = _SLOW.get(method, _ANSWER_SECONDS)
         # A slow call that died with its worker is noticed as soon as any other.
         silence = _ANSWER_SECONDS if method in _SLOW else None
-        # More patience once a worker has been seen alive.
-        for tries_left in reversed(range(4 if self._answered else 2)):
+        for tries in itertools.count(1):
             try:
                 result = self._bus.call(WORKERS, None, context, method, arguments, seconds, silence)
             except Unanswered as error:
-                if not tries_left:
+                # More patience once a worker has been seen alive, by this caller's other calls too.
+                if tries >= (4 if self._answered else 2):
                     cause = "`reserver status` tells a dead worker from a hung database"
                     raise Unanswered(f"{error}, but the call may still run; {cause}") from None
             else:

@@ -6,8 +6,10 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from reserver.rpc import callers
-from reserver.rpc.bus import Bus
+from reserver.rpc.bus import Bus, Unanswered
 from tests import services
 
 
@@ -44,6 +46,24 @@ def test_a_slow_call_is_repeated_only_after_silence():
             server.stop()
             server.wait()
     assert calls == {"slow": ["answered"], "lost": ["lost", "answered"]}
+
+
+@pytest.mark.parametrize(("others_answered", "tries"), [(False, 2), (True, 4)])
+def test_a_call_gains_patience_if_others_are_answered_meanwhile(others_answered, tries):
+    """As when a new client's first burst finds the workers busy."""
+    sent = []
+
+    def call(topic, server, context, method, *_):
+        if method == "boot":
+            sent.append(method)
+            if others_answered:
+                caller.call({}, "show", {})
+            raise Unanswered("no answer")
+
+    caller = callers.WorkerCaller(types.SimpleNamespace(call=call))
+    with pytest.raises(Unanswered, match="may still run"):
+        caller.call({}, "boot", {})
+    assert len(sent) == tries
 
 
 def test_a_caller_whose_reply_queue_was_missing_is_soon_answered_again():
