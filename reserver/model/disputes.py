@@ -1,6 +1,6 @@
 """How an operator's word settles what a restore left in doubt."""
 
-from reserver.model import doubt, reservations, settling
+from reserver.model import claims, doubt, reservations, settling
 from reserver.model.case import Case
 from reserver.model.records import ClaimRecord, InstanceRecord
 
@@ -27,9 +27,9 @@ def belies_fence(case: Case, claim: ClaimRecord) -> bool:
 def would_restart(case: Case) -> bool:
     """Whether overruling would start a guest that has run before, and is not seen to run now."""
     return any(
-        any(c.doubt == doubt.DISPUTED and c.started for c in claims)
-        and not any(c.doubt and c.found == "running" for c in claims)
-        for id, claims in case.claims.items()
+        any(c.doubt == doubt.DISPUTED and c.started for c in own)
+        and not any(c.doubt and c.found == "running" for c in own)
+        for id, own in case.claims.items()
         if case.instances[id].live
     )
 
@@ -73,6 +73,9 @@ def _catch_up(case: Case, instance: InstanceRecord, now: int, by: str) -> None:
         # The move went on after the backup, so the source must wait for the destination.
         doubt.lift_unproven(home, now)
         settling.stop_source(case, instance, now)
+        # Another guest has its disk, so it has stopped. Asking a silent host would undo the move.
+        if home.state == "stopping" and home.found not in doubt.ACTIVE:
+            claims.move(home, "answer", now)
     elif home.doubt and (home.state, home.found) == ("stopped", "running"):
         reason = f"the move was undone after the backup: the guest runs on {home.host}"
         reservations.give_up(case.reservation, "cancelled", reason, now, by)

@@ -4,7 +4,7 @@ import pytest
 
 from reserver.errors import Refused
 from tests.faults.test_recovery_scenarios import findings
-from tests.faults.test_restore import running
+from tests.faults.test_restore import running, watch
 from tests.world import flat, vcpu
 
 
@@ -79,6 +79,27 @@ def test_a_move_does_not_go_on_when_its_source_is_fenced(make_world, held):
         world.client.commit(move, wait=False)
     world.run(60)
     assert running(world) == ["c"]
+
+
+@pytest.mark.parametrize("silent_from", ["the restore", "its report"])
+def test_a_move_that_has_ended_is_committed_without_a_word_from_its_source(make_world, silent_from):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    (move,) = world.client.evacuate("a", hold=True, ttl=600).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    world.restore(backup)
+    if silent_from == "its report":
+        world.run(20)
+    world.off.add("a")
+    world.run(20)
+    seen = watch(world)
+    world.client.commit(move, wait=False)
+    world.run(200)
+    assert (seen, world.admin.show(move).state) == ([["b"]], "committed")
+    world.restart_agent("a")
+    world.run(20)
+    assert world.settled()
 
 
 def test_a_hold_with_no_guest_goes_on_once_every_host_has_reported(make_world):
