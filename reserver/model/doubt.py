@@ -95,5 +95,6 @@ def lift_unproven(claim: ClaimRecord, now: int) -> None:
     """On someone's word, and not its host's: so another guest may have its disk, or its room."""
     if claim.doubt:
         claim.keep = True
-        claim.returned |= claim.state == "running"
+        # Not a move's destination: if that cannot start, the guest has its source to go back to.
+        claim.returned |= claim.state == "running" or not claim.inherit
         lift(claim, now, there=True)

@@ -120,7 +120,8 @@ def _instances(
 
 
 def _has_lost_its_claim(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
-    return instance.live and instance.state != "held" and all(c.state in GIVEN_UP for c in claims)
+    between_tries = instance.state == "held" and bool(claims)
+    return instance.live and not between_tries and all(c.state in GIVEN_UP for c in claims)
 
 
 def _against_hosts(
@@ -133,7 +134,7 @@ def _against_hosts(
             yield "orphan", f"it has a claim on {claim.host}, which is not in the fleet"
         elif claim.doubt == doubt.UNREPORTED:
             # Or else an unreported host's own finding says it.
-            if not hosts[claim.host] and claim.found != "missing":
+            if not (any(hosts.values()) if claim.found == "missing" else hosts[claim.host]):
                 yield "unreported", f"it waits for a report of {claim.host}, or for its fence"
         elif claim.doubt == doubt.DISPUTED:
             yield "disputed", f"on {claim.host}, {claim.error}"

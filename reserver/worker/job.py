@@ -223,6 +223,13 @@ class Job(Lease, abc.ABC):
                 reservations.move(reservation, "retry", now, by, some(problems, 3))
             else:
                 reservations.note(reservation, now, by, some(problems, 3))
+        kept = [claim for claim in failed if claim.keep and not claim.inherit]
+        if kept and not any(each.found == "running" for each in case.standing()):
+            reason = (
+                f"{kept[0].host} {kept[0].error}. It may have run since the backup, and another "
+                f"host would start it on a new disk; its own is {kept[0].disk}"
+            )
+            reservations.give_up(reservation, "refused", reason, now, by)
         tries = collections.Counter(each.instance_id for each in case.tries())
         if max(tries.values()) >= MOST_FAILED_TRIES:
             reason = f"{MOST_FAILED_TRIES} hosts were tried; the last, {reservation.last_error}"

@@ -35,10 +35,14 @@ def host_is_off(reader: Reader, host: HostRecord) -> Change:
     doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.doubt}
     case, now = strangers.disregard(reader, host, doubted), reader.now()
     # That this host is off does not say where its guests have gone.
-    if set(reader.unreported_hosts()) <= {host.id}:
-        for claim in case.all_claims():
-            if claim.host == host.id and claim.doubt != doubt.RIVALLED:
-                doubt.lift_unproven(claim, now)
+    blind = set(reader.unreported_hosts()) - {host.id}
+    for claim in case.all_claims():
+        if claim.host != host.id or claim.doubt in (None, doubt.RIVALLED):
+            continue
+        if blind:
+            doubt.cast(claim)  # what it last reported no longer holds
+        else:
+            doubt.lift_unproven(claim, now)
     return case.change()
 
 

@@ -347,6 +347,33 @@ def test_an_instance_whose_old_room_is_taken_waits_and_can_be_moved(make_world):
     assert (running(world), findings(world)) == (["a", "b"], [("unknown-guest", "a")])
 
 
+@pytest.mark.parametrize("state", ["reserved", "confirmed", "committed"])
+def test_a_boot_whose_old_room_is_taken_never_starts_on_a_blank_disk(make_world, state):
+    world = make_world(flat(6, 4))
+    backups = {}
+
+    def back_up(_):
+        backups.setdefault(world.admin.list()[0].state, world.back_up())
+
+    world.workers[0].after_write = back_up
+    id = world.client.boot(vcpu(4, key="boot", ttl=600)).instances[0].id
+    (disk,) = world.hypervisor.disks()
+    world.client.instance_move(id)
+    world.client.boot(vcpu(4, host="a"))
+    world.restore(backups[state])
+    world.run(20)
+    world.hypervisor.wipe("b")
+    world.run(30)
+    getattr(world.client, world.admin.show("boot").waiting.help.split()[1])("boot")
+    world.run(20)
+    if state == "reserved":
+        assert "new disk" in world.admin.show("boot").reason
+        assert (world.guests("b"), disk in world.hypervisor.disks()) == ([], True)
+    else:
+        assert world.client.instance_move(id).failed == ()
+        assert [(g.state, g.disk) for g in world.hypervisor.guests("b")] == [("running", disk)]
+
+
 def test_an_instance_that_has_a_stopped_copy_is_not_taken_for_released(make_world):
     world = make_world(flat(4, 4))
     id = world.client.boot(vcpu(host="a")).instances[0].id
@@ -398,3 +425,16 @@ def test_the_advice_to_cancel_a_gang_says_what_becomes_of_the_rest(make_world):
         world.client.commit("held")
     world.client.cancel("held")
     assert (running(world), len(world.hypervisor.disks())) == (["c"], 2)
+
+
+def test_a_gang_that_runs_is_not_given_up_for_a_member_whose_host_died(make_world):
+    world = make_world(flat(4, 4, 4))
+    world.client.reserve(vcpu(3, key="held", count=2, ttl=600))
+    backup = world.back_up()
+    world.client.commit("held")
+    world.power_off("a")
+    world.restore(backup)
+    world.run(20)
+    world.client.host_fence("a")
+    assert world.client.commit("held").state == "committed"
+    assert running(world) == ["b", "c"]

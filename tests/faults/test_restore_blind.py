@@ -114,6 +114,39 @@ def test_a_hold_with_no_guest_goes_on_once_every_host_has_reported(make_world):
     assert world.admin.show("held").cause == "expired"
 
 
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_host_that_dies_after_its_report_is_to_be_fenced_again(make_world, committed):
+    world = make_world(flat(4, 4))
+    world.client.reserve(vcpu(key="held", host="a", ttl=60))
+    backup = world.back_up()
+    if committed:
+        world.client.commit("held")
+    world.off.add("b")
+    world.restore(backup)
+    world.run(20)
+    world.power_off("a")
+    world.client.host_fence("a")
+    world.client.host_fence("b")
+    world.run(100)
+    assert "fence it again" in world.admin.show("held").waiting.next
+    assert findings(world) == [("unreported", "held")]
+    world.client.host_fence("a")
+    world.run(20)
+    assert world.admin.show("held").cause == "expired"
+
+
+def test_audit_names_a_host_that_falls_silent_while_a_hold_waits(make_world):
+    world = make_world(flat(4, 4))
+    world.client.reserve(vcpu(key="held", host="a", ttl=60))
+    world.off.add("b")
+    world.restore(world.back_up())
+    world.run(20)
+    assert findings(world) == [("unreported", "b")]
+    world.off.add("a")
+    world.client.host_fence("b")
+    assert "report of a" in world.findings()[0].detail
+
+
 def test_an_unreported_host_is_deleted_only_once_it_is_fenced(make_world):
     world = make_world(flat(4, 4))
     world.off.add("b")

@@ -39,10 +39,11 @@ def test_a_missing_row_is_found_and_no_guest_is_touched(make_world, table):
 
 
 @pytest.mark.parametrize("table", ["instances", "claims"])
-def test_a_mend_does_not_free_the_room_of_an_orphan(make_world, table):
+@pytest.mark.parametrize("verb", ["confirm", "commit"])
+def test_a_mend_does_not_free_the_room_of_an_orphan(make_world, table, verb):
     world = make_world(flat(4, 4))
     rule = {"name": "g", "policy": "anti-affinity"}
-    world.client.boot(vcpu(3, host="a", group=rule))
+    getattr(world.client, verb)(world.client.reserve(vcpu(3, host="a", group=rule)).id)
     with world.sql() as ledger:
         ledger.execute(f"DELETE FROM {table}")
     world.admin.audit(fix=True)
