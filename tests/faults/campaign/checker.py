@@ -120,14 +120,22 @@ def _guests(ledger, guests, limits):
             yield f"uncounted: guest {guest['claim']} on {host} has no claim"
         elif guest["state"] == "running" and claim["outcome"] != "committed":
             yield f"uncommitted: guest {guest['claim']} runs, and is {claim['outcome']}"
+        elif guest["state"] == "running" and not claim["started"]:
+            yield f"uncommitted: guest {guest['claim']} runs, and its try was given up"
         if guest["state"] != "stopped":
-            copies[guest["instance"]] += 1
+            copies[guest["instance"]] += not _abandoned_try(guest, claim)
             load.update({(f"host:{host}", f":{r}"): n for r, n in _size(guest).items()})
         if guest["state"] == "running" and (group := groups.get(guest["instance"])):
             neighbours[group["name"], host] += 1
     yield from (f"two copies: instance {id}" for id, count in copies.items() if count > 1)
     yield from (f"overfull: {key} runs {n}" for key, n in load.items() if n > limits[key])
     yield from (f"group: {key} has {n} members" for key, n in neighbours.items() if n > 1)
+
+
+def _abandoned_try(guest, claim):
+    """A boot does not wait for a silent host to drop its try, which has a disk of its own."""
+    given_up = claim and claim["state"] == "dropping" and not (claim["started"] or claim["inherit"])
+    return given_up and guest["state"] == "prepared"
 
 
 def _answers(ledger, log):

@@ -21,9 +21,8 @@ def cloud():
         id, both = f"i{host}", {"host": host, "state": "running"}
         both["allocations"] = {host: {"VCPU": 2}}
         c.instances += [{"id": id, "project": "p", "spec": gang, "state": "running", "move": None}]
-        c.claims += [
-            {"id": f"c{host}", "instance_id": id, "replaces": None, "outcome": "committed", **both}
-        ]
+        claim = {"id": f"c{host}", "instance_id": id, "replaces": None, "outcome": "committed"}
+        c.claims += [claim | {"started": True, "inherit": False} | both]
         c.guests += [{"claim": f"c{host}", "instance": id, **both}]
         c.started += [{"reservation_id": "r1", "instance_id": id}]
         used |= {(f"host:{host}", ":VCPU"): 2, ("group:g", host): 1}
@@ -84,6 +83,26 @@ def test_a_sound_cloud_passes(cloud):
 def test_a_doctored_cloud_fails(cloud, finding, doctor):
     doctor(cloud)
     assert any(each.startswith(finding) for each in findings(cloud)), findings(cloud)
+
+
+@pytest.mark.parametrize(
+    ("claim", "guest", "kinds"),
+    [
+        ({}, {}, set()),
+        ({}, {"state": "running"}, {"two copies", "uncommitted"}),
+        ({"state": "prepared"}, {}, {"two copies"}),
+        ({"inherit": True}, {}, {"two copies"}),
+        ({"started": True}, {}, {"two copies"}),
+    ],
+)
+def test_only_a_boots_abandoned_try_may_wait_paused_beside_its_guest(cloud, claim, guest, kinds):
+    old = {"id": "old", "host": "b", "state": "dropping", "started": False}
+    cloud.claims.append(cloud.claims[0] | old | claim)
+    cloud.guests.append(
+        cloud.guests[0] | {"claim": "old", "host": "b", "state": "prepared"} | guest
+    )
+    found = checker.at_any_time(vars(cloud), cloud.guests, cloud.limits)
+    assert {each.partition(":")[0] for each in found} & {"two copies", "uncommitted"} == kinds
 
 
 def test_the_checker_loads_none_of_the_product():
