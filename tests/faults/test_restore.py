@@ -23,6 +23,15 @@ def watch(world):
     return seen
 
 
+def move_after_a_backup(world, ttl):
+    """A move from a, and a backup that has it only held."""
+    world.client.boot(vcpu(name="vm", host="a"))
+    (move,) = world.client.evacuate("a", hold=True, ttl=ttl).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    return move, backup
+
+
 @pytest.fixture(params=["at once", "after the reports"])
 def evacuated(make_world, request):
     """Since the backup, a died and its guest went to b. The operator has fenced a again."""
@@ -133,10 +142,7 @@ def test_a_dead_host_holds_up_nothing_that_had_left_it(make_world):
 @pytest.mark.parametrize(("verb", "homes"), [("commit", [["b"]]), ("cancel", [["b"], [], ["a"]])])
 def test_a_move_that_ended_since_the_backup_never_runs_two_copies(make_world, verb, homes):
     world = make_world(flat(4, 4))
-    world.client.boot(vcpu(name="vm", host="a"))
-    (move,) = world.client.evacuate("a", hold=True, ttl=60).reservations
-    backup = world.back_up()
-    world.client.commit(move)
+    move, backup = move_after_a_backup(world, ttl=60)
     world.run(600)
     world.restore(backup)
     seen = watch(world)
@@ -278,10 +284,7 @@ def test_no_guest_is_started_again_while_a_host_that_may_have_it_is_unheard(make
 @pytest.mark.parametrize("verb", ["commit", "cancel"])
 def test_a_source_that_was_fenced_and_is_back_waits_for_the_destination(make_world, verb):
     world = make_world(flat(4, 4))
-    world.client.boot(vcpu(name="vm", host="a"))
-    (move,) = world.client.evacuate("a", hold=True, ttl=600).reservations
-    backup = world.back_up()
-    world.client.commit(move)
+    move, backup = move_after_a_backup(world, ttl=600)
     world.power_off("a")
     world.restore(backup)
     world.client.host_fence("a")
@@ -300,10 +303,7 @@ def test_a_source_that_was_fenced_and_is_back_waits_for_the_destination(make_wor
 
 def test_a_caller_does_not_wait_for_what_only_an_operator_can_settle(make_world):
     world = make_world(flat(4, 4))
-    world.client.boot(vcpu(name="vm", host="a"))
-    (move,) = world.client.evacuate("a", hold=True, ttl=60).reservations
-    backup = world.back_up()
-    world.client.commit(move)
+    move, backup = move_after_a_backup(world, ttl=60)
     world.mute |= {"a", "b"}
     world.restore(backup)
     world.client.commit(move, wait=False)

@@ -4,7 +4,7 @@ import pytest
 
 from reserver.errors import Refused
 from tests.faults.test_recovery_scenarios import findings
-from tests.faults.test_restore import running, watch
+from tests.faults.test_restore import move_after_a_backup, running, watch
 from tests.world import flat, vcpu
 
 
@@ -13,6 +13,14 @@ def evacuate_to_a_host_whose_agent_then_stops(world):
     world.client.host_fence("a")
     world.client.evacuate("a")
     world.off.add("b")
+
+
+def restored_hold_with_b_unreported(make_world):
+    world = make_world(flat(4, 4))
+    world.client.reserve(vcpu(key="held", host="a", ttl=60))
+    world.off.add("b")
+    world.restore(world.back_up())
+    return world
 
 
 def test_a_fence_that_is_lifted_again_starts_nothing(make_world):
@@ -84,10 +92,7 @@ def test_a_move_does_not_go_on_when_its_source_is_fenced(make_world, held):
 @pytest.mark.parametrize("silent_from", ["the restore", "its report"])
 def test_a_move_that_has_ended_is_committed_without_a_word_from_its_source(make_world, silent_from):
     world = make_world(flat(4, 4))
-    world.client.boot(vcpu(name="vm", host="a"))
-    (move,) = world.client.evacuate("a", hold=True, ttl=600).reservations
-    backup = world.back_up()
-    world.client.commit(move)
+    move, backup = move_after_a_backup(world, ttl=600)
     world.restore(backup)
     if silent_from == "its report":
         world.run(20)
@@ -103,10 +108,7 @@ def test_a_move_that_has_ended_is_committed_without_a_word_from_its_source(make_
 
 
 def test_a_hold_with_no_guest_goes_on_once_every_host_has_reported(make_world):
-    world = make_world(flat(4, 4))
-    world.client.reserve(vcpu(key="held", host="a", ttl=60))
-    world.off.add("b")
-    world.restore(world.back_up())
+    world = restored_hold_with_b_unreported(make_world)
     world.run(100)
     assert world.admin.show("held").waiting.waits_for.startswith("every host to report")
     world.client.host_fence("b")
@@ -136,10 +138,7 @@ def test_a_host_that_dies_after_its_report_is_to_be_fenced_again(make_world, com
 
 
 def test_audit_names_a_host_that_falls_silent_while_a_hold_waits(make_world):
-    world = make_world(flat(4, 4))
-    world.client.reserve(vcpu(key="held", host="a", ttl=60))
-    world.off.add("b")
-    world.restore(world.back_up())
+    world = restored_hold_with_b_unreported(make_world)
     world.run(20)
     assert findings(world) == [("unreported", "b")]
     world.off.add("a")

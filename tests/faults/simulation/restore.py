@@ -61,12 +61,11 @@ class RestoredStorm(Storm):
             for each in (each for each in waiting if each.waiting.stuck):
                 _, verb, *id = (each.waiting.help or "- choose").split()
                 self.seen[f"advice {verb}"] += 1
-                if "'s disk" in (each.waiting.last_error or ""):  # a release had erased it
+                error = each.waiting.last_error or ""
+                if "'s disk" in error:  # a release had erased it
                     for instance in each.instances:
                         self.client.instance_release(instance.id, wait=False)
-                elif "its own books" in (
-                    each.waiting.last_error or ""
-                ):  # a newer guest has its room
+                elif "its own books" in error:  # a newer guest has its room
                     for instance in each.instances:
                         self._move_or_release(instance.id)
                 elif verb in ("commit", "retry"):
