@@ -175,3 +175,14 @@ def test_the_first_of_two_dead_hosts_is_fenced_again(make_world):
     world.client.host_fence("a")
     assert world.client.evacuate("a").failed == ()
     assert running(world) == ["c", "c"]
+
+
+def test_a_host_that_agreed_and_then_died_is_not_evacuated(make_world):
+    world = make_world(flat(4, 4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.off.add("b")
+    world.restore(world.back_up())
+    world.run(20)
+    world.power_off("a")
+    world.client.host_fence("a")
+    assert "since the restore (b)" in world.client.evacuate("a").failed[0].reason
