@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from taskflow import retry, task
 from taskflow.patterns import linear_flow
 
-from flows.signals import TryAnotherHost
+from flows.exceptions import TryAnotherHost
 
 
 class Boot(Protocol):

@@ -14,8 +14,8 @@ from taskflow.engines.action_engine import compiler, deciders, executor
 from taskflow.engines.action_engine.engine import SerialActionEngine
 from taskflow.types.failure import Failure
 
-from flows.scratch import Scratch
-from flows.signals import GivenUp, Suspended
+from flows.exceptions import GivenUp, Suspended
+from flows.storage import MemoryStorage
 
 
 class Engines:
@@ -57,7 +57,7 @@ class StockEngines(Engines):
 
 class _ReusedEngine(SerialActionEngine):
     def __init__(self, flow: flow.Flow, shared: Any, ways: dict[object, list[Any]]) -> None:
-        self._scratch, self._ways = Scratch(flow.name), ways
+        self._scratch, self._ways = MemoryStorage(flow.name), ways
         super().__init__(flow, None, None, {"gather_statistics": False})
         self._compiler = shared
         self._task_executor = self._retry_executor = _Inline()
@@ -71,7 +71,7 @@ class _ReusedEngine(SerialActionEngine):
         self._memory, builder.build = built[1], lambda *args, **options: built
 
     @property
-    def storage(self) -> Scratch:
+    def storage(self) -> MemoryStorage:
         return self._scratch
 
     def validate(self) -> None:

@@ -14,9 +14,9 @@ import msgspec
 
 from reserver import conf
 from reserver.errors import BadInput, NotFound
-from reserver.model import limits, outcomes
-from reserver.model.request import Request, parse_request
-from reserver.model.views import (
+from reserver.model import limits
+from reserver.model.messages import move_results
+from reserver.model.messages.results import (
     Audit,
     Capacity,
     Explanation,
@@ -30,6 +30,7 @@ from reserver.model.views import (
     Replayed,
     Reservation,
 )
+from reserver.model.specs.request import Request, parse_request
 from reserver.rpc import channels
 
 __all__ = [
@@ -333,7 +334,7 @@ class Client:
             ended += self._call(list[Reservation], "show_many", ids=chunk)
         if progress:
             progress(len(ids), len(ids))
-        return outcomes.as_ended(begun, ended)
+        return move_results.as_ended(begun, ended)
 
     def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
         found: builtins.list[T] = []

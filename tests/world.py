@@ -17,13 +17,14 @@ from reserver.ledger import migrate, schema
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
 from reserver.model import ids
-from reserver.model.host import parse_fleet
-from reserver.model.request import parse_request
-from reserver.worker import api, restore
-from reserver.worker.bookings import Bookings
-from reserver.worker.reports import Reports
-from reserver.worker.runner import Runner
-from reserver.worker.timing import Timing
+from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.request import parse_request
+from reserver.worker.api import methods
+from reserver.worker.execution.runner import Runner
+from reserver.worker.hosts import restore
+from reserver.worker.hosts.agent_reports import AgentReports
+from reserver.worker.operations.reservations import Bookings
+from reserver.worker.runtime.timeouts import Timeouts
 
 _FAST_DISK = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -150,15 +151,15 @@ class Worker:
         self.writes_twice = False  # as when the connection breaks just after the next commit
         self.before_write = self.after_write = None
         self.ledger = _Ledger(world, self)
-        self.runner = Runner(name, world.settings, world.timing, self.ledger, world)
+        self.runner = Runner(name, world.settings, world.timeouts, self.ledger, world)
         self.bookings = Bookings(self.runner)
-        self.api = api.Api(self.ledger, world.timing, self._on_loop)
+        self.api = methods.Api(self.ledger, world.timeouts, self._on_loop)
         self.client = Client(self)
         if sweep_every:
             self.runner.loop.spawn(lambda: self.runner.keep_sweeping(sweep_every))
 
     def call(self, context, method, arguments):
-        return api.call(self.api, context, method, arguments)
+        return methods.call(self.api, context, method, arguments)
 
     def begin(self, work):
         """Start `work(bookings)` without letting anything run. Gives a future."""
@@ -198,11 +199,11 @@ class World:
     def __init__(self, hosts=(), books=None, workers=1, **settings):
         self.ms = 1_800_000_000_000
         self.settings = conf.defaults(**settings)
-        self.timing = Timing.of(self.settings)
+        self.timeouts = Timeouts.of(self.settings)
         self.store = _Store.idle.pop() if _Store.idle else _Store()
         self.store.clock = self.seconds
         self.ledger = _Ledger(self)
-        self.upstream = Reports(self.ledger)
+        self.upstream = AgentReports(self.ledger)
         self.hypervisor = Hypervisor()
         self.agents, self.journals, self.books = {}, {}, {}
         self.mail, self.sent = [], []

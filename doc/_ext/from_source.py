@@ -6,7 +6,7 @@ import shutil
 from sphinx.util.docutils import SphinxDirective
 
 from reserver.model import states
-from reserver.worker import api
+from reserver.worker.api import methods
 
 
 class StateMachine(SphinxDirective):
@@ -30,8 +30,8 @@ class StateMachine(SphinxDirective):
 class RpcMethods(SphinxDirective):
     def run(self):
         lines = ["::", ""]
-        for name in api.METHODS:
-            _, *parameters = inspect.signature(getattr(api.Api, name)).parameters.values()
+        for name in methods.METHODS:
+            _, *parameters = inspect.signature(getattr(methods.Api, name)).parameters.values()
             plain = (str(each.replace(annotation=each.empty)) for each in parameters)
             lines.append(f"    {name}({', '.join(plain)})")
         return self.parse_text_to_nodes("\n".join(lines))

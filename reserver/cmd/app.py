@@ -8,7 +8,7 @@ from typing import Any
 from cliff import app, commandmanager
 
 from reserver.cmd.command import Parser, add_common_options, complain
-from reserver.model import checks
+from reserver.model import validation
 
 # In the order of --help. Each is a class in a module of this package.
 COMMANDS = {
@@ -19,11 +19,11 @@ COMMANDS = {
     "capacity": "explain:Capacity",
     "confirm": "reservations:Confirm",
     "commit": "reservations:Commit",
-    "cancel": "remedies:Cancel",
+    "cancel": "cancel_retry:Cancel",
     "extend": "reservations:Extend",
     "list": "reservations:List",
     "show": "reservations:Show",
-    "retry": "remedies:Retry",
+    "retry": "cancel_retry:Retry",
     "top": "top:Top",
     "status": "status:Status",
     "replay": "replay:Replay",
@@ -63,7 +63,7 @@ class Reserver(app.App):
         commands = commandmanager.CommandManager()
         super().__init__("Reserve, confirm and commit virtual machines.", None, commands)
         commands.commands = {
-            name: importlib.metadata.EntryPoint(name, f"reserver.cmd.{target}", self.NAME)
+            name: importlib.metadata.EntryPoint(name, f"reserver.cmd.commands.{target}", self.NAME)
             for name, target in COMMANDS.items()
         }
 
@@ -118,9 +118,9 @@ class Reserver(app.App):
 def _unknown(argv: list[str], family: list[str]) -> str:
     if family:
         choices = ", ".join(name.split()[1] for name in family)
-        given = f", not {checks.quoted(argv[1])}" if argv[1:] else ""
+        given = f", not {validation.quoted(argv[1])}" if argv[1:] else ""
         return f"{argv[0]} takes one of {choices}{given}"
     if argv[0].startswith("-"):
-        return f"expected a command before {checks.quoted(argv[0])}; see reserver --help"
-    hint = checks.suggestion(argv[0], {name.split()[0] for name in COMMANDS})
-    return f"unknown command {checks.quoted(argv[0])}{hint or '; see reserver --help'}"
+        return f"expected a command before {validation.quoted(argv[0])}; see reserver --help"
+    hint = validation.suggestion(argv[0], {name.split()[0] for name in COMMANDS})
+    return f"unknown command {validation.quoted(argv[0])}{hint or '; see reserver --help'}"

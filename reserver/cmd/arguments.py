@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.fleet import files
-from reserver.fleet.text import label
-from reserver.model import checks, limits
-from reserver.model.request import parse_request
+from reserver.importers import files
+from reserver.importers.text import label
+from reserver.model import limits, validation
+from reserver.model.specs.request import parse_request
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -17,14 +17,14 @@ def duration(text: str) -> float:
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)([smhd]?)", text)
     if not match:
         raise argparse.ArgumentTypeError(
-            f"expected a duration such as 90, 90s, 2m, 1h or 1d, got {checks.quoted(text)}"
+            f"expected a duration such as 90, 90s, 2m, 1h or 1d, got {validation.quoted(text)}"
         )
     return float(match[1]) * _UNITS[match[2]]
 
 
 def whole(text: str) -> int:
     if not re.fullmatch(r"-?[0-9]{1,100}", text):
-        raise argparse.ArgumentTypeError(f"expected a whole number, got {checks.quoted(text)}")
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {validation.quoted(text)}")
     return int(text)
 
 
@@ -32,7 +32,7 @@ def amount(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"([^=]+)=(-?[0-9]{1,100})", text)
     if not match:
         raise argparse.ArgumentTypeError(
-            f"expected one class and a whole number, as in VCPU=2, got {checks.quoted(text)}"
+            f"expected one class and a whole number, as in VCPU=2, got {validation.quoted(text)}"
         )
     return match[1], int(match[2])
 
@@ -91,7 +91,7 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
     request = {} if args.file is None else files.read_request(args.file)
     overrides = {field: value for field, value in flags.items() if value is not None}
     if args.resource:
-        from_file = checks.mapping(
+        from_file = validation.mapping(
             request.get("resources") or {}, "request.resources", limits.CLASSES
         )
         overrides["resources"] = from_file | amounts(args.resource, "--resource")
@@ -108,7 +108,7 @@ def amounts(pairs: list[tuple[str, int]], flag: str) -> dict[str, int]:
     found: dict[str, int] = {}
     for resource, number in pairs:
         if resource in found:
-            raise BadInput(f"{flag}: {checks.quoted(resource)} is given twice")
+            raise BadInput(f"{flag}: {validation.quoted(resource)} is given twice")
         found[resource] = number
     return found
 

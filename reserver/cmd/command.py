@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from cliff import command
 
-from reserver.cmd import formats
-from reserver.cmd.screen import Screen, safe
+from reserver.cmd.output import formats
+from reserver.cmd.output.terminal import Screen, safe
 from reserver.errors import BadInput, NotFound, ReserverError
 
 if TYPE_CHECKING:
     from reserver.client import Client
     from reserver.conf import Settings
-    from reserver.model.views import View
+    from reserver.model.messages.results import View
 
 Args = argparse.Namespace
 

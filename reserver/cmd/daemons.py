@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from reserver import conf
 from reserver.cmd.command import Parser, complain
 from reserver.conf import Settings
+from reserver.daemon import metrics, serving
 from reserver.errors import BadInput, ReserverError
-from reserver.model.host import Host, parse_fleet
-from reserver.rpc import metrics, serving
+from reserver.model.specs.host import Host, parse_fleet
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
@@ -73,7 +73,7 @@ def _libvirt_agent(settings: Settings) -> Life:
 def _simulators(file: str, settings: Settings) -> list[Life]:
     """One agent for each bus that the file's cells use."""
     from reserver.compute.simulated import SimulatedDriver
-    from reserver.fleet.files import read_fleet
+    from reserver.importers.files import read_fleet
 
     buses = Buses(settings)
     by_bus: dict[Bus, dict[str, Host]] = collections.defaultdict(dict)

@@ -12,8 +12,8 @@ from reserver.compute.batch import Batch
 from reserver.compute.driver import Driver, Found, Refusal
 from reserver.compute.journal import NO_VERSION, Account, Entry, Journal
 from reserver.errors import Unavailable
-from reserver.model.host import Host
-from reserver.model.orders import Answer, Guest, Order, Report, Standing
+from reserver.model.messages.orders import Answer, Guest, Order, Report, ReportReply
+from reserver.model.specs.host import Host
 
 HOSTS_PER_CALL = 500
 CLAIMS_PER_REPORT = 2000
@@ -23,10 +23,10 @@ TOMBSTONES = 10_000  # on one host
 class Upstream(Protocol):
     """The ledger, through a worker. Both calls may raise Unavailable. One Standing per Report."""
 
-    def register(self, agent: str, reports: list[Report]) -> list[Standing]:
+    def register(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         """Renew each host's epoch. It runs under the agent's lock, so must wait for no order."""
 
-    def report(self, agent: str, reports: list[Report]) -> list[Standing]:
+    def report(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         """Also the agent's heartbeat, so `reports` may be empty."""
 
 
@@ -130,13 +130,13 @@ class Agent:
 
     def _send(self, reports: list[Report]) -> None:
         # Outside the lock: orders are served while the ledger thinks.
-        standings = self._upstream.report(self.name, reports)
+        replies = self._upstream.report(self.name, reports)
         reported = {report.host: report.epoch for report in reports}
         orders: list[Order] = []
         outdated = []
         with self._journal.locked():
             with self._journal.transaction():
-                for standing in standings:
+                for standing in replies:
                     self._urgent.discard(standing.host)
                     account = self._journal.account(standing.host)
                     if account.epoch != reported[standing.host]:
@@ -169,18 +169,18 @@ class Agent:
             return
         with self._reading():
             reports = [self._rebuild(spec) for spec in specs]
-        standings = self._upstream.register(self.name, reports)
-        standings = [each for each in standings if each.epoch is not None]
+        replies = self._upstream.register(self.name, reports)
+        replies = [each for each in replies if each.epoch is not None]
         with self._journal.transaction():
             # One transaction, so that no crash leaves an epoch in force but not reconciled. The
             # shares of a drop that it cuts short stay counted, and with no epoch nothing is served.
-            accounts = [self._journal.account(each.host) for each in standings]
-            for account, standing in zip(accounts, standings, strict=True):
+            accounts = [self._journal.account(each.host) for each in replies]
+            for account, standing in zip(accounts, replies, strict=True):
                 account.epoch, account.fenced = standing.epoch, standing.fenced
             self._journal.save(accounts)
-            self._batch().run([order for each in standings for order in each.orders])
-        self._urgent.difference_update(each.host for each in standings)
-        self._hurry(each.host for each in standings if each.report_again)
+            self._batch().run([order for each in replies for order in each.orders])
+        self._urgent.difference_update(each.host for each in replies)
+        self._hurry(each.host for each in replies if each.report_again)
 
     def _rebuild(self, spec: Host) -> Report:
         """Give up the host's epoch, and with it the versions and tombstones that guarded it."""

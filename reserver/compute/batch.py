@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from reserver.compute.books import by_instance, shortage
 from reserver.compute.driver import Driver, Refusal, Underway
 from reserver.compute.journal import Account, Entry, Journal
-from reserver.model import checks
-from reserver.model.host import Allocations, Host
-from reserver.model.orders import Answer, Order
+from reserver.model import validation
+from reserver.model.messages.orders import Answer, Order
+from reserver.model.specs.host import Allocations, Host
 
 _TAKES_ROOM = ("prepared", "running")
 _NEEDS_ROOM = ("checked", *_TAKES_ROOM)
@@ -156,5 +156,5 @@ class Batch:
 
 
 def _refused(order: Order, refusal: Refusal) -> Answer:
-    reason = checks.storable(str(refusal))
+    reason = validation.storable(str(refusal))
     return Answer(order.claim, order.version, "refused", reason, refusal.blameless)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from reserver.compute.driver import Refusal
-from reserver.fleet import capabilities
-from reserver.model.host import Allocations
+from reserver.importers import capabilities
+from reserver.model.specs.host import Allocations
 
 
 class _Bank(NamedTuple):

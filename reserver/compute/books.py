@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from reserver.compute.journal import Entry
-from reserver.model.host import Allocations, Host, Provider, totals
+from reserver.model.specs.host import Allocations, Host, Provider, totals
 
 
 def shortage(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reserver.compute.driver import Refusal
-from reserver.model import checks
+from reserver.model import validation
 
 GIB = 2**30
 _QEMU_IMG_SECONDS = 60
@@ -26,7 +26,7 @@ class Disks:
 
     def path(self, disk: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", disk, re.ASCII):
-            raise Refusal(f"disk {checks.quoted(disk)} is not a plain name", blameless=True)
+            raise Refusal(f"disk {validation.quoted(disk)} is not a plain name", blameless=True)
         return self._folder / f"{disk}.qcow2"
 
     def create(self, disk: str, image: str | None, size_gb: int | None) -> None:
@@ -38,7 +38,7 @@ class Disks:
             size = size if size_gb else least
             if size < least:
                 needs = f"DISK_GB of at least {-(-least // GIB)}"
-                raise Refusal(f"image {checks.quoted(image)} needs {needs}", blameless=True)
+                raise Refusal(f"image {validation.quoted(image)} needs {needs}", blameless=True)
             backing = ["-b", str(source), "-F", kind]
         self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._draft(disk)
@@ -77,7 +77,7 @@ class Disks:
         return self.path(disk).with_suffix(".part")
 
     def _find(self, image: str) -> Path:
-        name = f"image {checks.quoted(image)}"
+        name = f"image {validation.quoted(image)}"
         try:
             path = (self._images / image).resolve()
             plain = os.path.isabs(image) or "/" not in image
@@ -94,7 +94,7 @@ class Disks:
 
 def _inspect(image: Path) -> tuple[str, int]:
     """An image's format, and the size in bytes that a guest sees."""
-    name = f"image {checks.quoted(image.name)}"
+    name = f"image {validation.quoted(image.name)}"
     try:
         info = _info(image)
     except Refusal as error:

@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element, SubElement
 import msgspec
 
 from reserver.compute import binding
-from reserver.fleet import capabilities
-from reserver.model.host import Allocations
-from reserver.model.orders import Order
+from reserver.importers import capabilities
+from reserver.model.messages.orders import Order
+from reserver.model.specs.host import Allocations
 
 PREFIX = "reserver-"
 NAMESPACE = "urn:reserver:guest:1"

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from reserver.errors import ReserverError
-from reserver.model.host import Allocations
-from reserver.model.orders import GuestState, Order
+from reserver.model.messages.orders import GuestState, Order
+from reserver.model.specs.host import Allocations
 
 
 class Refusal(ReserverError):

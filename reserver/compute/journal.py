@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from reserver.compute.store import Store
-from reserver.model.host import Allocations
+from reserver.model.specs.host import Allocations
 
 NO_VERSION = -1  # older than every order
 

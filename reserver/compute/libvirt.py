@@ -16,9 +16,9 @@ from reserver.compute.disks import GIB, Disks
 from reserver.compute.driver import Found, Refusal, Underway
 from reserver.conf import Settings
 from reserver.errors import BadInput
-from reserver.fleet import capabilities
-from reserver.model.host import Host, Inventory, Provider, totals
-from reserver.model.orders import GuestState, Order
+from reserver.importers import capabilities
+from reserver.model.messages.orders import GuestState, Order
+from reserver.model.specs.host import Host, Inventory, Provider, totals
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

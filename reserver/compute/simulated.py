@@ -7,8 +7,8 @@ import msgspec
 
 from reserver.compute.driver import Found, Refusal
 from reserver.compute.store import Store
-from reserver.model.host import Allocations
-from reserver.model.orders import GuestState, Order
+from reserver.model.messages.orders import GuestState, Order
+from reserver.model.specs.host import Allocations
 
 _SCHEMA = (
     """CREATE TABLE guests (

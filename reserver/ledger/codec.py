@@ -8,13 +8,13 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
-from reserver.model.records import Record
+from reserver.model.storage.records import Record
 
 R = TypeVar("R", bound=Record)
 
 # Values that many rows repeat. Equal ones are decoded once and shared, which is safe since they
 # are frozen, and lets the scheduler recognise like hosts by their tree's identity.
-_SHARED = {"tree", "aggregates", "spec", "rule", "strangers"}
+_SHARED = {"tree", "aggregates", "spec", "rule", "unknown_guests"}
 
 
 @functools.cache

@@ -9,12 +9,12 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
-from reserver.ledger.batch import Unsure
+from reserver.ledger.bulk import Unsure
 from reserver.ledger.database import Database
 from reserver.ledger.statements import Statements
-from reserver.model import charges
-from reserver.model.change import Change, CounterKey, GateKey
-from reserver.model.records import Gate, Record
+from reserver.model.storage import charges
+from reserver.model.storage.records import Record, VersionedRecord
+from reserver.model.storage.write_set import CounterKey, RecordKey, WriteSet
 
 _by_id = operator.attrgetter("id")
 
@@ -26,15 +26,17 @@ class _Failed(Exception):
         self.culprits = culprits
 
 
-def commit(database: Database, statements: Statements, changes: Sequence[Change]) -> list[bool]:
+def commit(
+    database: Database, statements: Statements, write_sets: Sequence[WriteSet]
+) -> list[bool]:
     """Whether each change was written. One that was not lost a race, and may be decided again."""
-    written = [False] * len(changes)
-    batches = _without_overlap(changes)
+    written = [False] * len(write_sets)
+    batches = _without_overlap(write_sets)
     careful = False
     while batches:
         batch = batches.pop(0)
         try:
-            database.write(_Transaction(statements, {i: changes[i] for i in batch}, careful).run)
+            database.write(_Transaction(statements, {i: write_sets[i] for i in batch}, careful).run)
         except Unsure:
             careful = True
             batches.insert(0, batch)
@@ -53,19 +55,19 @@ def commit(database: Database, statements: Statements, changes: Sequence[Change]
     return written
 
 
-def _without_overlap(changes: Sequence[Change]) -> list[list[int]]:
+def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:
     """One statement writes a row once, under one guard. A change that needs more goes alone."""
     together: list[int] = []
     alone: list[list[int]] = []
     taken: set[str] = set()
-    shapes: dict[GateKey, int] = {}
-    for index, change in enumerate(changes):
-        rows = [each.id for each in (*change.updates, *change.deletes)]
-        other_shape = any(
-            each.shape is not None and shapes.setdefault(key, each.shape) != each.shape
-            for key, each in change.passages.items()
+    versions: dict[RecordKey, int] = {}
+    for index, writes in enumerate(write_sets):
+        rows = [each.id for each in (*writes.updates, *writes.deletes)]
+        other_version = any(
+            each.version is not None and versions.setdefault(key, each.version) != each.version
+            for key, each in writes.version_checks.items()
         )
-        if change.edits or other_shape or not taken.isdisjoint(rows):
+        if writes.edits or other_version or not taken.isdisjoint(rows):
             alone.append([index])
         else:
             together.append(index)
@@ -76,74 +78,76 @@ def _without_overlap(changes: Sequence[Change]) -> list[list[int]]:
 class _Transaction:
     """Writes the tables in one fixed order, and each table's rows by key, against deadlocks."""
 
-    def __init__(self, statements: Statements, changes: dict[int, Change], careful: bool) -> None:
-        self._statements, self._changes, self._careful = statements, changes, careful
+    def __init__(
+        self, statements: Statements, write_sets: dict[int, WriteSet], careful: bool
+    ) -> None:
+        self._statements, self._changes, self._careful = statements, write_sets, careful
 
     def run(self, connection: sa.Connection) -> None:
-        changes = self._changes.values()
-        inserts = _by_kind(record for change in changes for record in change.inserts)
-        updates = _by_kind(record for change in changes for record in change.updates)
-        deletes = _by_kind(record for change in changes for record in change.deletes)
+        write_sets = self._changes.values()
+        inserts = _by_kind(record for writes in write_sets for record in writes.inserts)
+        updates = _by_kind(record for writes in write_sets for record in writes.updates)
+        deletes = _by_kind(record for writes in write_sets for record in writes.deletes)
         for kind in schema.TABLES:
             self._statements.insert[kind].run(connection, inserts[kind], self._careful)
-            if issubclass(kind, Gate):
+            if issubclass(kind, VersionedRecord):
                 self._edit(connection, kind)
                 self._pass(connection, kind)
             elif failed := self._statements.update[kind].run(
                 connection, sorted(updates[kind], key=_by_id), self._careful
             ):
-                self._fail(lambda change, f=failed: any((r.id,) in f for r in change.updates))
+                self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
             doomed = sorted(deletes[kind], key=_by_id)
             if failed := self._statements.delete[kind].run(connection, doomed, self._careful):
-                self._fail(lambda change, f=failed: any((r.id,) in f for r in change.deletes))
+                self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.deletes))
         self._count(connection)
 
     def _fail(self, is_culprit: Callable[..., object]) -> None:
-        culprits = {index for index, change in self._changes.items() if is_culprit(change)}
+        culprits = {index for index, writes in self._changes.items() if is_culprit(writes)}
         assert culprits
         raise _Failed(culprits)
 
-    def _edit(self, connection: sa.Connection, kind: type[Gate]) -> None:
+    def _edit(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
         rows = [
-            msgspec.structs.asdict(edit.gate)
-            | {"was_shape": edit.was_shape, "was_rev": edit.was_rev}
-            for change in self._changes.values()
-            for edit in change.edits
-            if type(edit.gate) is kind
+            msgspec.structs.asdict(edit.record)
+            | {"was_version": edit.was_version, "was_rev": edit.was_rev}
+            for writes in self._changes.values()
+            for edit in writes.edits
+            if type(edit.record) is kind
         ]
         rows.sort(key=operator.itemgetter("id"))
         if self._statements.edit[kind].run(connection, rows, self._careful):
-            self._fail(lambda change: change.edits)
+            self._fail(lambda writes: writes.edits)
 
-    def _pass(self, connection: sa.Connection, kind: type[Gate]) -> None:
+    def _pass(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
         rows: dict[str, dict[str, Any]] = {}
-        for change in self._changes.values():
-            for (of, id), passage in change.passages.items():
+        for writes in self._changes.values():
+            for (of, id), check_version in writes.version_checks.items():
                 if of is not kind:
                     continue
                 row = rows.get(id)
                 if row is None:
                     row = rows[id] = {
                         "id": id,
-                        "shape": None,
+                        "version": None,
                         "times": 0,
                         "blames": 0,
                         "blame": None,
                     }
                 row["times"] += 1
-                if passage.shape is not None:
-                    row["shape"] = passage.shape
-                if passage.blame is not None:
+                if check_version.version is not None:
+                    row["version"] = check_version.version
+                if check_version.blame is not None:
                     row["blames"] += 1
-                    row["blame"] = passage.blame
+                    row["blame"] = check_version.blame
         ordered = [rows[id] for id in sorted(rows)]
-        failed = self._statements.passage[kind].run(connection, ordered, self._careful)
+        failed = self._statements.check_version[kind].run(connection, ordered, self._careful)
         # With no shape to check, only a deleted gate fails, and nobody needs to hear of that.
-        if closed := {(kind, id) for (id,) in failed if rows[id]["shape"] is not None}:
+        if closed := {(kind, id) for (id,) in failed if rows[id]["version"] is not None}:
             self._fail(
-                lambda change: any(
-                    key in closed and each.shape is not None
-                    for key, each in change.passages.items()
+                lambda writes: any(
+                    key in closed and each.version is not None
+                    for key, each in writes.version_checks.items()
                 )
             )
 
@@ -151,10 +155,10 @@ class _Transaction:
         deltas: dict[CounterKey, int] = collections.defaultdict(int)
         ceilings: dict[CounterKey, int] = {}
         guarded: set[CounterKey] = set()
-        for change in self._changes.values():
-            ceilings |= change.ceilings
-            guarded.update(_guarded(change))
-            for key, delta in change.deltas.items():
+        for writes in self._changes.values():
+            ceilings |= writes.ceilings
+            guarded.update(_guarded(writes))
+            for key, delta in writes.deltas.items():
                 deltas[key] += delta
         keys = sorted(deltas.keys() | ceilings.keys())
         # A host's counters come from its inventory. The others are made when first needed.
@@ -179,9 +183,11 @@ class _Transaction:
             if culprits := self._without_room(connection, full, ceilings):
                 raise _Failed(culprits)
             # Another writer has made room since, so let them all decide again.
-            self._fail(lambda change: not full.isdisjoint(_guarded(change)))
+            self._fail(lambda writes: not full.isdisjoint(_guarded(writes)))
         c = schema.counters.c
-        for scope, name in (key for change in self._changes.values() for key in change.spent):
+        for scope, name in (
+            key for writes in self._changes.values() for key in writes.unused_counters
+        ):
             unused = (c.scope == scope, c.name == name, c.used == 0)
             connection.execute(schema.counters.delete().where(*unused))
 
@@ -194,17 +200,17 @@ class _Transaction:
         for scope, name, used, ceiling in connection.execute(schema.counters.select().where(there)):
             room[scope, name] = ceilings.get((scope, name), ceiling) - used
         culprits = set()
-        for index, change in self._changes.items():
-            if any(change.deltas[key] > room[key] for key in full.intersection(_guarded(change))):
+        for index, writes in self._changes.items():
+            if any(writes.deltas[key] > room[key] for key in full.intersection(_guarded(writes))):
                 culprits.add(index)
             else:
-                for key in full.intersection(change.deltas):
-                    room[key] -= change.deltas[key]
+                for key in full.intersection(writes.deltas):
+                    room[key] -= writes.deltas[key]
         return culprits
 
 
-def _guarded(change: Change) -> list[CounterKey]:
-    return [k for k, n in change.deltas.items() if n > 0 and not k[0].startswith(change.unguarded)]
+def _guarded(writes: WriteSet) -> list[CounterKey]:
+    return [k for k, n in writes.deltas.items() if n > 0 and not k[0].startswith(writes.unguarded)]
 
 
 def _by_kind(records: Iterable[Record]) -> dict[type[Record], list[Record]]:

@@ -9,9 +9,8 @@ import sqlalchemy as sa
 
 from reserver.errors import NotFound
 from reserver.ledger import codec, schema
-from reserver.model import charges
-from reserver.model.case import Case
-from reserver.model.records import (
+from reserver.model.storage import charges
+from reserver.model.storage.records import (
     AgentRecord,
     ClaimRecord,
     Counter,
@@ -19,21 +18,22 @@ from reserver.model.records import (
     GroupRecord,
     HostRecord,
     InstanceRecord,
-    NoticeRecord,
+    NotificationRecord,
     Record,
     ReservationRecord,
     Route,
 )
+from reserver.model.storage.unit_of_work import UnitOfWork
 
 R = TypeVar("R", bound=Record)
 
 _CHUNK = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
-_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.shape, _h.fenced)
+_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
-_LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.unheard)
+_LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Se
 
 def _concerned(where: sa.ColumnElement[bool]) -> sa.Select[Any]:
     """The reservations that made, or wait for, such claims."""
-    both = (sa.select(id).where(where) for id in (_c.reservation_id, _c.steward_id))
+    both = (sa.select(id).where(where) for id in (_c.reservation_id, _c.awaited_by))
     return sa.select(sa.union(*both).subquery())
 
 
@@ -68,17 +68,17 @@ class Reader:
             yield page
             page = self._page(kind, id > page[-1].id) if len(page) == _CHUNK else []
 
-    def cases(self, ids: Iterable[str]) -> dict[str, Case]:
+    def units(self, ids: Iterable[str]) -> dict[str, UnitOfWork]:
         """Reservations, each with its instances and all their claims."""
         found = self.records(ReservationRecord, ids)
         build = self._builder({id for each in found.values() for id in each.members})
         return {id: build(each.members, each) for id, each in found.items()}
 
-    def instance_cases(self, ids: Collection[str]) -> dict[str, Case]:
+    def instance_units(self, ids: Collection[str]) -> dict[str, UnitOfWork]:
         build = self._builder(ids)
-        return {id: case for id in ids if (case := build([id])).instances}
+        return {id: unit for id in ids if (unit := build([id])).instances}
 
-    def case_of(self, instance_ids: Collection[str]) -> Case:
+    def unit_of(self, instance_ids: Collection[str]) -> UnitOfWork:
         return self._builder(instance_ids)(instance_ids)
 
     def by_keys(self, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
@@ -155,13 +155,13 @@ class Reader:
     def unreported_hosts(self) -> list[str]:
         return sorted(self._ids(sa.select(_h.id).where(_h.unreported)))
 
-    def due_notices(self, now: int, limit: int) -> list[NoticeRecord]:
-        c = schema.notices.c
-        query = _ALL[NoticeRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
-        return codec.decode(NoticeRecord, self._connection.execute(query))
+    def due_notifications(self, now: int, limit: int) -> list[NotificationRecord]:
+        c = schema.notifications.c
+        query = _ALL[NotificationRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
+        return codec.decode(NotificationRecord, self._connection.execute(query))
 
-    def count_notices(self) -> int:
-        query = sa.select(sa.func.count()).select_from(schema.notices)
+    def count_notifications(self) -> int:
+        query = sa.select(sa.func.count()).select_from(schema.notifications)
         return int(self._connection.execute(query).scalar_one())
 
     def count_states(self, ended_since: int | None = None) -> dict[str, int]:
@@ -209,7 +209,7 @@ class Reader:
             query = query.where(_r.id.in_(_concerned(in_cell)))
         if unsettled:
             unended = sa.select(_r.id).where(_r.due_at.is_not(None))
-            unanswered = sa.select(_c.steward_id).where(_c.due_at.is_not(None))
+            unanswered = sa.select(_c.awaited_by).where(_c.due_at.is_not(None))
             both = sa.union(unended, unanswered).subquery()
             query = query.where(_r.id.in_(sa.select(both)))
         return self._ids(query)
@@ -263,10 +263,10 @@ class Reader:
         hosts = {claim.host for each in claims.values() for claim in each}
         routes = {id: Route(*rest) for id, *rest in self._where(_ROUTES, _h.id, hosts)}
 
-        def build(ids: Collection[str], reservation: ReservationRecord | None = None) -> Case:
+        def build(ids: Collection[str], reservation: ReservationRecord | None = None) -> UnitOfWork:
             # Copies, since two reservations may share an instance.
             own = [claim.__copy__() for id in ids for claim in claims[id]]
-            return Case(
+            return UnitOfWork(
                 reservation,
                 [instances[id].__copy__() for id in ids if id in instances],
                 own,

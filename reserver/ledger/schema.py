@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from reserver.model import records
+from reserver.model.storage import records
 
 REVISION = "0001"
 
@@ -18,8 +18,9 @@ def _needs(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False, **options)
 
 
-def _gate() -> list[sa.Column[Any]]:
-    return [_needs(name, sa.BigInteger) for name in ("shape", "rev", "touched_at")]
+def _versioned() -> list[sa.Column[Any]]:
+    version = _needs("shape", sa.BigInteger, key="version")
+    return [version, _needs("rev", sa.BigInteger), _needs("touched_at", sa.BigInteger)]
 
 
 reservations = sa.Table(
@@ -44,7 +45,7 @@ reservations = sa.Table(
     sa.Column("last_error", sa.Text),
     _needs("history", _JSON),
     sa.Column("owner", sa.String(255)),
-    _needs("token", sa.BigInteger),
+    _needs("token", sa.BigInteger, key="fencing_token"),
     sa.Column("due_at", sa.BigInteger),
     sa.Column("quiet_since", sa.BigInteger),
     _needs("rev", sa.BigInteger),
@@ -82,7 +83,7 @@ claims = sa.Table(
     sa.Column("id", _ID, primary_key=True),
     _needs("instance_id", _ID),
     _needs("reservation_id", _ID),
-    _needs("steward_id", _ID),
+    _needs("steward_id", _ID, key="awaited_by"),
     _needs("number", sa.Integer),
     _needs("host", _NAME),
     _needs("allocations", _JSON),
@@ -93,12 +94,12 @@ claims = sa.Table(
     _needs("erase", sa.Boolean),
     sa.Column("replaces", _ID),
     sa.Column("source", sa.Integer),
-    _needs("returned", sa.Boolean),
-    _needs("unheard", sa.Boolean),
+    _needs("returned", sa.Boolean, key="must_restart"),
+    _needs("unheard", sa.Boolean, key="drop_undelivered"),
     _needs("imported", sa.Boolean),
-    sa.Column("doubt", _WORD),
-    _needs("keep", sa.Boolean),
-    sa.Column("found", _WORD),
+    sa.Column("doubt", _WORD, key="quarantine"),
+    _needs("keep", sa.Boolean, key="keep_disk"),
+    sa.Column("found", _WORD, key="reported_state"),
     _needs("started", sa.Boolean),
     _needs("state", _WORD),
     _needs("version", sa.Integer),
@@ -115,7 +116,7 @@ hosts = sa.Table(
     "hosts",
     metadata,
     sa.Column("id", _NAME, primary_key=True),
-    *_gate(),
+    *_versioned(),
     _needs("tree", _JSON),
     sa.Column("cell", _NAME),
     sa.Column("zone", _NAME),
@@ -130,14 +131,14 @@ hosts = sa.Table(
     sa.Column("refused_at", sa.BigInteger),
     sa.Column("refusal", sa.Text),
     _needs("unreported", sa.Boolean),
-    _needs("strangers", _JSON),
+    _needs("strangers", _JSON, key="unknown_guests"),
 )
 
 groups = sa.Table(
     "instance_groups",
     metadata,
     sa.Column("id", _ID, primary_key=True),
-    *_gate(),
+    *_versioned(),
     _needs("project", _NAME),
     _needs("rule", _JSON),
 )
@@ -159,7 +160,7 @@ archive = sa.Table(
     _needs("document", _JSON),
 )
 
-notices = sa.Table(
+notifications = sa.Table(
     "notices",
     metadata,
     sa.Column("id", _ID, primary_key=True),
@@ -187,7 +188,7 @@ agents = sa.Table(
     sa.Column("load", sa.Double),
 )
 
-mends = sa.Table(
+repairs = sa.Table(
     "mends",
     metadata,
     sa.Column("id", _WORD, primary_key=True),
@@ -212,10 +213,10 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.GroupRecord: groups,
     records.FlavorRecord: flavors,
     records.ArchiveRecord: archive,
-    records.NoticeRecord: notices,
+    records.NotificationRecord: notifications,
     records.DaemonRecord: daemons,
     records.AgentRecord: agents,
-    records.MendRecord: mends,
+    records.RepairRecord: repairs,
 }
 
 

@@ -5,10 +5,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from reserver.ledger import schema
-from reserver.ledger.batch import Batch, Given
+from reserver.ledger.bulk import BulkStatement, Given
 from reserver.ledger.database import Database
-from reserver.model import condition
-from reserver.model.records import AgentRecord, Gate, HostRecord, Record, ReservationRecord
+from reserver.model.rules import host_status
+from reserver.model.storage.records import (
+    AgentRecord,
+    HostRecord,
+    Record,
+    ReservationRecord,
+    VersionedRecord,
+)
 
 _NEVER_UPDATED = {
     "id",
@@ -28,17 +34,17 @@ class Statements:
     def __init__(self, database: Database) -> None:
         self._database = database
         kinds = schema.TABLES
-        gates = [kind for kind in kinds if issubclass(kind, Gate)]
+        versioned = [kind for kind in kinds if issubclass(kind, VersionedRecord)]
         self.insert = {kind: self._insert(kinds[kind]) for kind in kinds}
-        self.update = {kind: self._update(kind) for kind in kinds if kind not in gates}
+        self.update = {kind: self._update(kind) for kind in kinds if kind not in versioned}
         self.delete = {kind: self._delete(kinds[kind]) for kind in kinds}
-        self.edit = {kind: self._edit(kinds[kind]) for kind in gates}
-        self.passage = {kind: self._passage(kind) for kind in gates}
+        self.edit = {kind: self._edit(kinds[kind]) for kind in versioned}
+        self.check_version = {kind: self._passage(kind) for kind in versioned}
         self.ensure_counter = self._insert(schema.counters, unless_there=True)
         self.ensure_agent = self._insert(schema.agents, unless_there=True)
         self.count = self._count()
 
-    def _insert(self, table: sa.Table, unless_there: bool = False) -> Batch:
+    def _insert(self, table: sa.Table, unless_there: bool = False) -> BulkStatement:
         dialect = self._database.dialect
 
         def build(given: Given) -> Any:
@@ -56,9 +62,9 @@ class Statements:
             # INSERT IGNORE would take a shared lock, on which two writers then deadlock.
             return insert.on_duplicate_key_update({c.name: c for c in table.primary_key})
 
-        return Batch(self._database, table, build)
+        return BulkStatement(self._database, table, build)
 
-    def _update(self, kind: type[Record]) -> Batch:
+    def _update(self, kind: type[Record]) -> BulkStatement:
         table = schema.TABLES[kind]
 
         def build(given: Given) -> sa.Update:
@@ -74,29 +80,29 @@ class Statements:
             return update.values({n: given[n] for n in given if n not in _NEVER_UPDATED})
 
         columns = [n for n in table.c.keys() if n == "id" or n not in _NEVER_UPDATED]  # noqa: SIM118
-        return Batch(self._database, table, build, columns)
+        return BulkStatement(self._database, table, build, columns)
 
-    def _delete(self, table: sa.Table) -> Batch:
+    def _delete(self, table: sa.Table) -> BulkStatement:
         names = [name for name in ("id", "rev") if name in table.c]
 
         def build(given: Given) -> sa.Delete:
             return table.delete().where(*(table.c[name] == given[name] for name in names))
 
-        return Batch(self._database, table, build, names)
+        return BulkStatement(self._database, table, build, names)
 
-    def _edit(self, table: sa.Table) -> Batch:
+    def _edit(self, table: sa.Table) -> BulkStatement:
         def build(given: Given) -> sa.Update:
             values = {name: given[name] for name in table.c.keys() if name != "id"}  # noqa: SIM118
             return (
                 table.update()
-                .where(table.c.id == given["id"], table.c.shape == given["was_shape"])
+                .where(table.c.id == given["id"], table.c.version == given["was_version"])
                 .where(table.c.rev == sa.func.coalesce(given["was_rev"], table.c.rev))
                 .values(values | {"rev": table.c.rev + 1, "touched_at": self._database.now_ms})
             )
 
-        return Batch(self._database, table, build, was_shape=_BIG, was_rev=_BIG)
+        return BulkStatement(self._database, table, build, was_version=_BIG, was_rev=_BIG)
 
-    def _passage(self, kind: type[Record]) -> Batch:
+    def _passage(self, kind: type[Record]) -> BulkStatement:
         table, now = schema.TABLES[kind], self._database.now_ms
         c = table.c
 
@@ -104,7 +110,7 @@ class Statements:
             values = [(c.rev, c.rev + given["times"]), (c.touched_at, now)]
             if kind is HostRecord:
                 blameless = given["blames"] == 0
-                lately = c.refused_at > now - condition.AVOID_WINDOW_MS
+                lately = c.refused_at > now - host_status.AVOID_WINDOW_MS
                 earlier = sa.case((blameless | lately, c.refusals), else_=0)
                 # In this order: MySQL lets a later assignment see an earlier one's result.
                 values += [
@@ -114,14 +120,16 @@ class Statements:
                 ]
             return (
                 table.update()
-                .where(c.id == given["id"], c.shape == sa.func.coalesce(given["shape"], c.shape))
+                .where(
+                    c.id == given["id"], c.version == sa.func.coalesce(given["version"], c.version)
+                )
                 .ordered_values(*values)
             )
 
         extra = {"times": _BIG, "blames": sa.Integer(), "blame": sa.Text()}
-        return Batch(self._database, table, build, ["id", "shape"], **extra)
+        return BulkStatement(self._database, table, build, ["id", "version"], **extra)
 
-    def _count(self) -> Batch:
+    def _count(self) -> BulkStatement:
         c = schema.counters.c
 
         def build(given: Given) -> sa.Update:
@@ -135,4 +143,6 @@ class Statements:
             )
 
         columns = ["scope", "name", "ceiling"]
-        return Batch(self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG)
+        return BulkStatement(
+            self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG
+        )

@@ -12,9 +12,9 @@ from reserver.errors import Unavailable
 from reserver.ledger import migrate
 from reserver.ledger.database import Database
 from reserver.ledger.reader import Reader
-from reserver.model.change import Change
-from reserver.model.news import News
-from reserver.model.records import AgentRecord
+from reserver.model.storage.events import StateChange
+from reserver.model.storage.records import AgentRecord
+from reserver.model.storage.write_set import WriteSet
 
 if TYPE_CHECKING:
     from reserver.ledger.statements import Statements
@@ -33,7 +33,7 @@ class Ledger:
         self.monotonic = monotonic
         self.notifies = False  # store a notification with each change of state
         # Each is told, on the writer's thread, the news of every change that has been committed.
-        self.watchers: list[Callable[[News], None]] = []
+        self.watchers: list[Callable[[StateChange], None]] = []
         self._checked = False
         self._synced: tuple[float, int] | None = None
 
@@ -59,25 +59,25 @@ class Ledger:
         self._check()
         return self.database.read(run)
 
-    def write(self, changes: Sequence[Change]) -> list[bool]:
+    def write(self, write_sets: Sequence[WriteSet]) -> list[bool]:
         """Whether each change held. They share a transaction where they can."""
         from reserver.ledger.commit import commit
 
         self._check()
-        for change in changes if self.notifies else ():
-            change.inserts += [each.notice(self.now()) for each in change.news]
-        written = commit(self.database, self._statements, changes)
+        for writes in write_sets if self.notifies else ():
+            writes.inserts += [each.notification(self.now()) for each in writes.state_changes]
+        written = commit(self.database, self._statements, write_sets)
         for watcher in self.watchers:
-            for change in itertools.compress(changes, written):
-                for news in change.news:
+            for writes in itertools.compress(write_sets, written):
+                for news in writes.state_changes:
                     watcher(news)
         return written
 
-    def decide(self, decision: Callable[[Reader], tuple[Change, T]]) -> T:
+    def decide(self, decision: Callable[[Reader], tuple[WriteSet, T]]) -> T:
         """Read, decide and write; and again, for as long as another writer comes between."""
         for _ in range(_TRIES):
-            change, result = self.read(decision)
-            if not change or self.write([change])[0]:
+            writes, result = self.read(decision)
+            if not writes or self.write([writes])[0]:
                 return result
         raise Unavailable("other work keeps changing the same records; nothing changed, try again")
 

@@ -1,1 +1,1 @@
-"""Values, the two state machines, and the rules that move records through them."""
+"""Reserver's data and its rules. Nothing here does I/O."""

@@ -11,8 +11,8 @@ import msgspec
 
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError
-from reserver.model.orders import Answer, Order, Report, Standing
-from reserver.model.records import Route
+from reserver.model.messages.orders import Answer, Order, Report, ReportReply
+from reserver.model.storage.records import Route
 from reserver.rpc.bus import Bus, Unanswered
 
 WORKERS = "reserver"
@@ -71,16 +71,16 @@ class ReportCaller:
     def __init__(self, bus: Bus, seconds: float) -> None:
         self._bus, self._seconds = bus, seconds
 
-    def register(self, agent: str, reports: list[Report]) -> list[Standing]:
+    def register(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         return self._call("register", agent, reports)
 
-    def report(self, agent: str, reports: list[Report]) -> list[Standing]:
+    def report(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         return self._call("report", agent, reports)
 
-    def _call(self, method: str, agent: str, reports: list[Report]) -> list[Standing]:
+    def _call(self, method: str, agent: str, reports: list[Report]) -> list[ReportReply]:
         arguments = {"agent": agent, "reports": msgspec.to_builtins(reports)}
         reply = self._bus.call(REPORTS, None, {}, method, arguments, self._seconds)
-        return msgspec.convert(reply, list[Standing])
+        return msgspec.convert(reply, list[ReportReply])
 
 
 class Buses:

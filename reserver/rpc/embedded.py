@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from reserver.conf import Settings
 from reserver.errors import BadInput
-from reserver.worker import api
+from reserver.worker.api import methods
+from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.service import Service, open_ledger
-from reserver.worker.timing import Timing
 
 if TYPE_CHECKING:
     from reserver.rpc.local import LocalLink
@@ -24,10 +24,10 @@ class Onlooker:
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = open_ledger(settings)
-        self._api = api.Api(self._ledger, Timing.of(settings), _only_looks, settings.files)
+        self._api = methods.Api(self._ledger, Timeouts.of(settings), _only_looks, settings.files)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
-        return api.call(self._api, context, method, arguments)
+        return methods.call(self._api, context, method, arguments)
 
     def close(self) -> None:
         self._ledger.close()
@@ -37,21 +37,21 @@ class Embedded:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._agent = _LIBVIRT if settings.compute_driver == "libvirt" else _SIMULATED
-        timing = Timing.of(settings, never_silent=self._agent == _SIMULATED)
+        timeouts = Timeouts.of(settings, never_silent=self._agent == _SIMULATED)
         self._ledger = ledger = open_ledger(settings)
         self._service = Service(
-            "embedded", settings, timing, ledger, lambda: self._link, _SWEEP_SECONDS
+            "embedded", settings, timeouts, ledger, lambda: self._link, _SWEEP_SECONDS
         )
-        self._onlooker = api.Api(ledger, Timing.of(settings), _only_looks, settings.files)
+        self._onlooker = methods.Api(ledger, Timeouts.of(settings), _only_looks, settings.files)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         if method not in _FOLLOW_UPS:
             if self._served_elsewhere():
-                return api.call(self._onlooker, context, method, arguments)
+                return methods.call(self._onlooker, context, method, arguments)
             self._catch_up()
         if method == "audit":
             self._link.report_all()  # no agent runs between commands to do it
-        result = api.call(self._service.api, context, method, arguments)
+        result = methods.call(self._service.api, context, method, arguments)
         if method in ("host_fence", "host_unfence"):
             self._link.report([arguments["name"]])
             self._service.settle()

@@ -10,9 +10,9 @@ import msgspec
 import oslo_messaging as messaging
 
 from reserver.errors import BadInput, ReserverError, Unavailable
-from reserver.model import checks, limits
-from reserver.model.host import checked_host
-from reserver.model.orders import Message, Order, Report
+from reserver.model import limits, validation
+from reserver.model.messages.orders import Message, Order, Report
+from reserver.model.specs.host import checked_host
 from reserver.rpc.bus import VERSION
 
 if TYPE_CHECKING:
@@ -78,41 +78,41 @@ class AgentEndpoint:
 
 
 def _reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
-    call = checks.convert(arguments, _Reports, "arguments")
+    call = validation.convert(arguments, _Reports, "arguments")
     reports: dict[str, Report] = {}
     for index, report in enumerate(call.reports):
         where = f"reports[{index}]"
-        if checks.name(report.host, f"{where}.host") in reports:
+        if validation.name(report.host, f"{where}.host") in reports:
             raise BadInput(f"{where}: duplicate host {report.host!r}")
         if report.load is not None and not 0 <= report.load <= 1:
             raise BadInput(f"{where}.load: expected a number from 0 to 1, got {report.load}")
         for guest in report.guests:
-            checks.name(guest.claim, f"{where}.guests.claim")
-            checks.name(guest.instance, f"{where}.guests.instance")
-            checks.whole(guest.version or 0, f"{where}.guests.version", least=-1)
+            validation.name(guest.claim, f"{where}.guests.claim")
+            validation.name(guest.instance, f"{where}.guests.instance")
+            validation.whole(guest.version or 0, f"{where}.guests.version", least=-1)
         spec = report.spec and checked_host(report.spec, f"{where}.spec")
         if spec and spec.name != report.host:
             raise BadInput(f"{where}.spec: describes {spec.name!r}, not {report.host!r}")
         reports[report.host] = msgspec.structs.replace(report, spec=spec)
-    return checks.name(call.agent, "agent", 255), list(reports.values())
+    return validation.name(call.agent, "agent", 255), list(reports.values())
 
 
 def _orders(arguments: dict[str, Any]) -> list[Order]:
-    orders = checks.convert(arguments, _Orders, "arguments").orders
+    orders = validation.convert(arguments, _Orders, "arguments").orders
     for index, order in enumerate(orders):
         where = f"orders[{index}]"
         for field in ("claim", "instance", "disk", "replaces"):
             if (id := getattr(order, field)) is not None and not _ID.fullmatch(id):
-                raise BadInput(f"{where}.{field}: expected an id, got {checks.quoted(id)}")
+                raise BadInput(f"{where}.{field}: expected an id, got {validation.quoted(id)}")
         for field in ("host", "epoch", "name", "image"):
             if (text := getattr(order, field)) is not None:
-                checks.name(text, f"{where}.{field}", limits.IMAGE_LENGTH)
-        checks.whole(order.version, f"{where}.version", least=0)
+                validation.name(text, f"{where}.{field}", limits.IMAGE_LENGTH)
+        validation.whole(order.version, f"{where}.version", least=0)
         at = f"{where}.allocations"
         for path, resources in order.allocations.items():
-            checks.name(path, at, limits.NAME_LENGTH + limits.PATH_LENGTH)
+            validation.name(path, at, limits.NAME_LENGTH + limits.PATH_LENGTH)
             for resource, amount in resources.items():
-                checks.name(resource, at, 255)
+                validation.name(resource, at, 255)
                 # Several parts may draw on one provider.
-                checks.whole(amount, at, least=0, most=limits.AMOUNT * limits.ALLOCATION_RATIO)
+                validation.whole(amount, at, least=0, most=limits.AMOUNT * limits.ALLOCATION_RATIO)
     return orders

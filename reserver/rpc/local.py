@@ -8,10 +8,10 @@ from reserver.compute.driver import Driver
 from reserver.compute.journal import Journal
 from reserver.conf import Settings
 from reserver.ledger.store import Ledger
-from reserver.model.host import Host
-from reserver.model.orders import Answer, Order
-from reserver.model.records import HostRecord, Route
-from reserver.worker.reports import Reports
+from reserver.model.messages.orders import Answer, Order
+from reserver.model.specs.host import Host
+from reserver.model.storage.records import HostRecord, Route
+from reserver.worker.hosts.agent_reports import AgentReports
 
 _REPORTS = 3  # in a row, at most, when the ledger asks for another
 
@@ -36,7 +36,7 @@ class LocalLink:
             driver = LibvirtDriver(settings)
             self._books[settings.host] = driver.discover(settings.host)
         self._journal = Journal(folder)
-        self._agent = Agent(name, self._books, self._journal, driver, Reports(ledger))
+        self._agent = Agent(name, self._books, self._journal, driver, AgentReports(ledger))
 
     def report(self, hosts: Collection[str]) -> None:
         self._open_books(hosts)

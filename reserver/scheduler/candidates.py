@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from reserver.model.host import Host
-from reserver.scheduler.shape import Shape
-from reserver.scheduler.snapshot import Column, Snapshot
+from reserver.model.specs.host import Host
+from reserver.scheduler.state.request_shape import RequestShape
+from reserver.scheduler.state.snapshot import Column, Snapshot
 
 
 class Candidates:
     """Some hosts that may fit a request. Each array is a copy, with one entry for each host."""
 
-    def __init__(self, snapshot: Snapshot, shape: Shape, rows: Column) -> None:
+    def __init__(self, snapshot: Snapshot, shape: RequestShape, rows: Column) -> None:
         self._snapshot = snapshot
         self._shape = shape
         self._rows = rows

@@ -7,16 +7,16 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from reserver.model.views import Capacity
-from reserver.scheduler.ask import Ask, Placement
-from reserver.scheduler.attempt import Attempt
-from reserver.scheduler.bounds import MOST, Bounds
+from reserver.model.messages.results import Capacity
+from reserver.model.query import Placement, PlacementQuery
 from reserver.scheduler.candidates import Candidates
-from reserver.scheduler.constraints import present
-from reserver.scheduler.place import Scheduler
-from reserver.scheduler.ranking import OUT
-from reserver.scheduler.refusal import EMPTY_FLEET
-from reserver.scheduler.snapshot import Column, Snapshot
+from reserver.scheduler.capacity_bounds import MOST, Bounds
+from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET
+from reserver.scheduler.ranking.scores import OUT
+from reserver.scheduler.scheduler import Scheduler
+from reserver.scheduler.search.attempt import Attempt
+from reserver.scheduler.search.constraints import present
+from reserver.scheduler.state.snapshot import Column, Snapshot
 
 # Where arithmetic leaves a host's count open, the boots are rehearsed: at most this many in all.
 REHEARSALS = 5000
@@ -26,13 +26,13 @@ _FILTER_CALLS = 2000
 
 
 def capacity(
-    scheduler: Scheduler, ask: Ask, by: Literal["cell", "zone", "rack"] | None = None
+    scheduler: Scheduler, query: PlacementQuery, by: Literal["cell", "zone", "rack"] | None = None
 ) -> Capacity:
     """Ignores the ask's count, and leaves the snapshot as it was."""
     snapshot = scheduler.snapshot
     if not snapshot:
         return Capacity(0, True, by, reason=EMPTY_FLEET.reason)
-    attempt = scheduler.attempt(replace(ask, count=0))
+    attempt = scheduler.attempt(replace(query, count=0))
     scores = attempt.scores().values.copy()
     rows = np.flatnonzero(scores > OUT)
     room, exact = _room(attempt, rows)
@@ -71,7 +71,7 @@ def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:
             least[like], most[like] = _under_filters(attempt, bounds, like, most[like], rounds)
         elif filtered:
             least[like] = np.minimum(least[like], 1)
-    group = attempt.ask.request.group
+    group = attempt.query.request.group
     # More than the group allows need not be known.
     enough = (group and group.ceiling) or MOST
     if group and group.ceiling:
@@ -155,10 +155,10 @@ def _fill(attempt: Attempt, row: int, wanted: int) -> int:
 
 def _totals(attempt: Attempt, rows: Column, room: Column, bins: Column, size: int) -> Column:
     """What each bin of rows would take under the group's policy. The rows come best first."""
-    totals, group = np.zeros(size, np.int64), attempt.ask.request.group
+    totals, group = np.zeros(size, np.int64), attempt.query.request.group
     if group and group.ceiling and len(rows):
         domains = attempt.snapshot.domains(group.domain)[rows]
-        members = attempt.snapshot.by_domain(group.domain, attempt.ask.members)[rows]
+        members = attempt.snapshot.by_domain(group.domain, attempt.query.members)[rows]
         _, first, pairs = np.unique(
             bins * (domains.max() + 1) + domains, return_index=True, return_inverse=True
         )
@@ -166,7 +166,7 @@ def _totals(attempt: Attempt, rows: Column, room: Column, bins: Column, size: in
         np.add.at(shared, pairs, room)
         np.add.at(totals, bins[first], np.minimum(shared, group.ceiling - members[first]))
         return totals
-    if group and _settles(attempt.ask):
+    if group and _settles(attempt.query):
         domains = attempt.snapshot.domains(group.domain)[rows]
         _, first, places = np.unique(bins, return_index=True, return_inverse=True)
         # If the best host may not fit at all, the domain is unknown and nothing can be promised.
@@ -175,10 +175,10 @@ def _totals(attempt: Attempt, rows: Column, room: Column, bins: Column, size: in
     return totals
 
 
-def _settles(ask: Ask) -> bool:
+def _settles(query: PlacementQuery) -> bool:
     """Whether the first boot would choose the domain for all that follow."""
-    group = ask.request.group
-    return bool(group and group.policy == "affinity" and not any(ask.members.values()))
+    group = query.request.group
+    return bool(group and group.policy == "affinity" and not any(query.members.values()))
 
 
 def _names(attempt: Attempt, by: Literal["cell", "zone", "rack"]) -> dict[str, int]:
@@ -192,7 +192,7 @@ def _names(attempt: Attempt, by: Literal["cell", "zone", "rack"]) -> dict[str, i
 
 
 def _group_limit(attempt: Attempt, rows: Column, binds: bool) -> str | None:
-    group = attempt.ask.request.group
+    group = attempt.query.request.group
     if not group or not attempt.members:
         return None
     able = attempt.ranking.scores.values > OUT
@@ -203,7 +203,7 @@ def _group_limit(attempt: Attempt, rows: Column, binds: bool) -> str | None:
     lead = f"The {group.policy} group {group.name!r}"
     if group.ceiling:
         return f"{lead} allows at most {group.ceiling} to a {group.domain}."
-    if not _settles(attempt.ask):
+    if not _settles(attempt.query):
         return f"{lead} keeps to the {group.domain} that it is in."
     chosen = attempt.snapshot.hosts[rows.item(0)].domain(group.domain)
     return (

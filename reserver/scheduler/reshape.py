@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from reserver.model.host import Allocations, Host, Mappings, Provider
-from reserver.model.request import Part, Request, Resources, trait_rule
+from reserver.model.specs.host import Allocations, Host, Mappings, Provider
+from reserver.model.specs.request import Part, Request, Resources, trait_rule
 
 # The bound on the last, complete search, in providers looked at. Each search before it, which
 # demands what is only preferred, gets a tenth of that.

@@ -1,1 +1,1 @@
-"""Use cases, the flow runner, cleanup and audit."""
+"""The worker: it answers calls, runs the flows and cleans up. `service` puts its parts together."""

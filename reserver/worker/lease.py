@@ -6,39 +6,39 @@ import logging
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from flows.signals import GivenUp, Suspended
+from flows.exceptions import GivenUp, Suspended
 from reserver.errors import NotFound, Unavailable
-from reserver.model import doubt, reservations
-from reserver.model.case import Case
-from reserver.model.records import ReservationRecord
-from reserver.worker.courier import Courier
-from reserver.worker.desk import Desk, File
-from reserver.worker.lanes import Lanes
-from reserver.worker.loop import Loop, Signal
-from reserver.worker.placer import Placer
-from reserver.worker.timing import Timing
+from reserver.model.rules import quarantine, reservations
+from reserver.model.storage.records import ReservationRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.worker.execution.move_throttle import MoveThrottle
+from reserver.worker.execution.order_sender import OrderSender
+from reserver.worker.runtime.batched_ledger import BatchedLedger, OpenRecord
+from reserver.worker.runtime.loop import Loop, Signal
+from reserver.worker.runtime.timeouts import Timeouts
+from reserver.worker.scheduling.host_selector import HostSelector
 
 LOG = logging.getLogger(__name__)
 
 _DOUBT_POLL_MS = 5000
 
 P = ParamSpec("P")
-Rule = Callable[[Case, int], object]
+Rule = Callable[[UnitOfWork, int], object]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tools:
     name: str  # the worker's
-    timing: Timing
+    timeouts: Timeouts
     loop: Loop
-    desk: Desk
-    placer: Placer
-    courier: Courier
-    lanes: Lanes
+    desk: BatchedLedger
+    placer: HostSelector
+    courier: OrderSender
+    lanes: MoveThrottle
 
     def lease_ms(self) -> int:
         """Longer while writes are slow, or daemons would keep taking each other's work."""
-        usual = self.timing.lease_ms
+        usual = self.timeouts.lease_ms
         return min(4 * usual, max(usual, 4 * self.desk.write_ms))
 
 
@@ -59,25 +59,25 @@ def step(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[An
 
 
 class Lease:
-    def __init__(self, tools: Tools, file: File) -> None:
+    def __init__(self, tools: Tools, file: OpenRecord) -> None:
         self.tools, self.file = tools, file
-        self.token = file.case.reservation.token
+        self.fencing_token = file.unit.reservation.fencing_token
         self.intact = True  # the case shows nothing that the ledger does not
 
     @property
     def reservation(self) -> ReservationRecord:
-        return self.file.case.reservation
+        return self.file.unit.reservation
 
     @step
     def open(self) -> None:
-        self._write(lambda case, now: None)
+        self._write(lambda unit, now: None)
 
     @step
     def park_if_goal(self, state: str) -> None:
-        def park(case: Case, now: int) -> None:
+        def park(unit: UnitOfWork, now: int) -> None:
             # Guarded like any write, so a goal that was raised meanwhile is not missed.
-            if case.reservation.goal == state:
-                reservations.park(case.reservation)
+            if unit.reservation.goal == state:
+                reservations.park(unit.reservation)
 
         if self.reservation.goal == state:
             self._write(park)
@@ -85,11 +85,11 @@ class Lease:
                 raise Suspended
 
     def _wait(self, signal: Signal, seconds: float) -> None:
-        loop, timing = self.tools.loop, self.tools.timing
+        loop, timeouts = self.tools.loop, self.tools.timeouts
         until = loop.monotonic() + seconds
         while (left := until - loop.monotonic()) > 0:
             expires = ((self.reservation.expires_at or 0) - self.tools.desk.now() + 1) / 1000
-            if loop.wait(signal, max(0.001, min(left, expires, timing.lease_ms / 3000))):
+            if loop.wait(signal, max(0.001, min(left, expires, timeouts.lease_ms / 3000))):
                 return
             self.open()
 
@@ -114,16 +114,16 @@ class Lease:
     def _try_undecided(self, rule: Rule) -> bool:
         doubted = False
 
-        def in_time(case: Case, now: int) -> None:
+        def in_time(unit: UnitOfWork, now: int) -> None:
             nonlocal doubted
-            if doubted := reservations.undecided(case.reservation) and doubt.any_in(
-                case.all_claims()
+            if doubted := reservations.undecided(unit.reservation) and quarantine.any_in(
+                unit.all_claims()
             ):
-                reservations.let_go(case.reservation, now + _DOUBT_POLL_MS)
+                reservations.let_go(unit.reservation, now + _DOUBT_POLL_MS)
                 return
             self._review(now)
-            if reservations.undecided(case.reservation):
-                rule(case, now)
+            if reservations.undecided(unit.reservation):
+                rule(unit, now)
 
         stored = self._try(in_time)
         if stored and doubted:
@@ -133,10 +133,10 @@ class Lease:
     def _try(self, rule: Rule) -> bool:
         """Apply a rule and store the result, if the reservation is still this job's."""
         reservation, now = self.reservation, self.tools.desk.now()
-        if reservation.token != self.token:
+        if reservation.fencing_token != self.fencing_token:
             raise Suspended
         try:
-            rule(self.file.case, now)
+            rule(self.file.unit, now)
         except Exception:
             self.file.reload()  # the undo must not store half a step
             raise

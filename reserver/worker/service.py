@@ -10,14 +10,14 @@ from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
-from reserver.worker import archive
-from reserver.worker.api import Api
-from reserver.worker.timing import Timing
+from reserver.worker.api.methods import Api
+from reserver.worker.housekeeping import archive
+from reserver.worker.runtime.timeouts import Timeouts
 
 if TYPE_CHECKING:
-    from reserver.worker.bookings import Bookings
-    from reserver.worker.courier import Link
-    from reserver.worker.runner import Runner
+    from reserver.worker.execution.order_sender import AgentLink
+    from reserver.worker.execution.runner import Runner
+    from reserver.worker.operations.reservations import Bookings
 
 T = TypeVar("T")
 
@@ -39,15 +39,15 @@ class Service:
         self,
         role: str,
         settings: Settings,
-        timing: Timing,
+        timeouts: Timeouts,
         ledger: Ledger,
-        link: Callable[[], "Link"],
+        link: Callable[[], "AgentLink"],
         sweep_every: float | None,
     ) -> None:
         self.name = f"{role}-{settings.host[:200]}-{os.getpid()}"
         self.ledger = ledger
-        self.api = Api(ledger, timing, self._on_loop, settings.files)
-        self._settings, self._timing = settings, timing
+        self.api = Api(ledger, timeouts, self._on_loop, settings.files)
+        self._settings, self._timeouts = settings, timeouts
         self._link, self._sweep_every = link, sweep_every
         self._lock = threading.Lock()
         self._started: tuple[Runner, Bookings] | None = None
@@ -58,10 +58,12 @@ class Service:
             if self._closed:
                 raise Unavailable("the worker has stopped")
             if self._started is None:
-                from reserver.worker.bookings import Bookings
-                from reserver.worker.runner import Runner
+                from reserver.worker.execution.runner import Runner
+                from reserver.worker.operations.reservations import Bookings
 
-                runner = Runner(self.name, self._settings, self._timing, self.ledger, self._link())
+                runner = Runner(
+                    self.name, self._settings, self._timeouts, self.ledger, self._link()
+                )
                 self._started = runner, Bookings(runner)
                 runner.start(self._sweep_every)
             return self._started
@@ -77,7 +79,7 @@ class Service:
 
     def archive(self) -> bool:
         """One batch. Whether there may be more."""
-        return archive.archive_some(self.ledger, self._timing)
+        return archive.archive_some(self.ledger, self._timeouts)
 
     def stop_waiting(self) -> None:
         """Answer the calls that are waiting for an outcome with what there is."""

@@ -12,11 +12,11 @@ import sys
 import time
 from pathlib import Path
 
-from reserver.model.host import parse_host
-from reserver.model.request import parse_request
-from reserver.scheduler.ask import Ask
-from reserver.scheduler.place import Scheduler
-from reserver.scheduler.snapshot import Snapshot
+from reserver.model.query import PlacementQuery
+from reserver.model.specs.host import parse_host
+from reserver.model.specs.request import parse_request
+from reserver.scheduler.scheduler import Scheduler
+from reserver.scheduler.state.snapshot import Snapshot
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 GPU = "CUSTOM_GPU_MILLI"
@@ -68,7 +68,7 @@ def allocated_share(requests, fleet, strategy):
         snapshot.put(host, {})
     scheduler, allocated = Scheduler(snapshot, strategy), 0
     for request in requests:
-        placed = scheduler.place(Ask(request, request.count, request.least))
+        placed = scheduler.place(PlacementQuery(request, request.count, request.least))
         if isinstance(placed, list):
             allocated += sum(at.get(GPU, 0) for each in placed for at in each.allocations.values())
     return allocated / _capacity(fleet)

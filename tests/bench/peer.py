@@ -7,8 +7,8 @@ import random
 import time
 from urllib.parse import urlencode
 
-from reserver.model.host import parse_fleet
-from reserver.model.request import parse_request
+from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.request import parse_request
 from tests import services
 from tests.bench import meters
 from tests.bench.rig import Wrong

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reserver.worker import audit
+from reserver.worker.housekeeping import audit
 from tests.world import flat, vcpu
 
 
@@ -60,7 +60,7 @@ def test_a_call_whose_first_write_ran_twice_goes_on_at_once(make_world, call):
         assert world.client.instance_resize("vm", {"VCPU": 2}).state == "committed"
     else:
         assert world.client.boot(vcpu()).state == "committed"
-    assert world.ms - began < world.timing.lease_ms
+    assert world.ms - began < world.timeouts.lease_ms
     assert world.settled()
 
 

@@ -185,9 +185,9 @@ def test_a_report_that_an_older_order_may_still_follow_ends_no_doubt(make_world)
 
     def start_meanwhile(agent, reports):
         world.upstream.report = report
-        standings = report(agent, reports)
+        replies = report(agent, reports)
         world.deliver(world.mail[0])
-        return standings
+        return replies
 
     world.upstream.report = start_meanwhile
     world.agents["a"].report()

@@ -1,6 +1,7 @@
 """Faults that other schedulers had with trees of providers."""
 
-from reserver.scheduler import advice, attempt
+from reserver.scheduler.diagnosis import nearest_host
+from reserver.scheduler.search import attempt
 
 
 def numa(name, *sizes):
@@ -11,8 +12,8 @@ def numa(name, *sizes):
 def test_many_like_devices_are_placed_and_refused_with_little_work(make_world, monkeypatch):
     # Permuting the devices would take millions of steps, and end as "search-limit".
     monkeypatch.setattr(attempt, "WORK_PER_SEARCH", 500)
-    monkeypatch.setattr(advice, "WORK_PER_SOLVE", 500)
-    monkeypatch.setattr(advice, "SOLVES_PER_HOST", 12)
+    monkeypatch.setattr(nearest_host, "WORK_PER_SOLVE", 500)
+    monkeypatch.setattr(nearest_host, "SOLVES_PER_HOST", 12)
     devices = [{"name": f"gpu{n}", "inventory": {"VGPU": 1}} for n in range(16)]
     world = make_world([{"name": "a", "children": devices}])
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from reserver.client import Client
-from reserver.cmd import demo
+from reserver.cmd.commands import demo
 from reserver.errors import ReserverError
 
 

@@ -16,11 +16,11 @@ from reserver.ledger import migrate, schema
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
 from reserver.model import ids
-from reserver.model.change import Change
-from reserver.model.host import parse_fleet
-from reserver.model.records import Event, HostRecord, ReservationRecord
-from reserver.model.request import parse_request
-from reserver.worker.inventory import add
+from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.request import parse_request
+from reserver.model.storage.records import Event, HostRecord, ReservationRecord
+from reserver.model.storage.write_set import WriteSet
+from reserver.worker.hosts.inventory import add
 from tests import services
 from tests.integration.cloud import Cloud, hosts, until
 
@@ -33,7 +33,7 @@ on_servers = pytest.mark.parametrize("ledger_url", services.SERVERS, indirect=Tr
 def ledger(ledger_url):
     """It has one host, `h`, with ten slots."""
     with contextlib.closing(Ledger(Database(ledger_url))) as ledger:
-        change = Change()
+        change = WriteSet()
         add(change, parse_fleet({"hosts": hosts("h", vcpus=10)})[0])
         assert ledger.write([change]) == [True]
         yield ledger
@@ -47,7 +47,7 @@ def reservation(**fields):
 
 
 def taking(slots, **fields):
-    return Change(inserts=[reservation(**fields)], deltas={SLOTS: slots})
+    return WriteSet(inserts=[reservation(**fields)], deltas={SLOTS: slots})
 
 
 def stored(ledger, kind=ReservationRecord):
@@ -87,17 +87,17 @@ def test_racing_threads_fill_a_counter_exactly(ledger):
 def test_a_failed_guard_writes_nothing_and_spoils_no_other_change(ledger, fault):
     old = reservation(key="taken", state="confirmed", expires_at=ledger.now() - 1)
     timely = reservation(state="confirmed", expires_at=ledger.now() + 600_000)
-    assert ledger.write([Change(inserts=[old, timely])]) == [True]
-    shape = stored(ledger, HostRecord)["h"].shape
+    assert ledger.write([WriteSet(inserts=[old, timely])]) == [True]
+    version = stored(ledger, HostRecord)["h"].version
     first, bad, last = taking(1), taking(1), taking(2)
-    first.passage(HostRecord, "h").shape = shape
+    first.check_version(HostRecord, "h").version = version
     last.updates.append(replace(timely, rev=2, state="committed", due_at=None))
     if fault == "ceiling":
         bad.deltas[SLOTS] = 11
     elif fault == "rev":
         bad.updates.append(replace(old, reason="stale"))
     elif fault == "shape":
-        bad.passage(HostRecord, "h").shape = shape + 1
+        bad.check_version(HostRecord, "h").version = version + 1
     elif fault == "key":
         bad.inserts[0].key = "taken"
     else:
@@ -114,16 +114,16 @@ def test_a_group_that_overfills_a_counter_is_served_in_order(ledger):
 
 
 def test_a_stale_shape_does_not_spoil_a_fresh_one_that_follows(ledger):
-    shape, changes = stored(ledger, HostRecord)["h"].shape, [taking(1), taking(2)]
-    changes[0].passage(HostRecord, "h").shape = shape + 1
-    changes[1].passage(HostRecord, "h").shape = shape
+    version, changes = stored(ledger, HostRecord)["h"].version, [taking(1), taking(2)]
+    changes[0].check_version(HostRecord, "h").version = version + 1
+    changes[1].check_version(HostRecord, "h").version = version
     assert ledger.write(changes) == [False, True]
     assert used(ledger) == 2
 
 
 @on_servers
 def test_a_deadlock_is_retried(ledger):
-    assert ledger.write([Change(ceilings={("s", "a"): 9, ("s", "b"): 9})]) == [True]
+    assert ledger.write([WriteSet(ceilings={("s", "a"): 9, ("s", "b"): 9})]) == [True]
     both_hold_one, runs, c = threading.Barrier(2), [], schema.counters.c
 
     def cross(names):
@@ -162,7 +162,7 @@ def test_a_cut_connection_is_made_again(ledger, ledger_url):
 
 def test_keys_that_differ_in_case_accent_or_trailing_space_are_distinct(ledger):
     rows = [reservation(key=key) for key in ("web", "Web", "web ", "wéb", "😀", "😁")]
-    assert all(ledger.write([Change(inserts=[each]) for each in rows]))
+    assert all(ledger.write([WriteSet(inserts=[each]) for each in rows]))
     for each in rows:
         key = ("p", each.key)
         assert ledger.read(lambda reader, key=key: reader.by_keys([key])) == {key: each.id}
@@ -171,9 +171,9 @@ def test_keys_that_differ_in_case_accent_or_trailing_space_are_distinct(ledger):
 def test_awkward_text_comes_back_unchanged(ledger):
     text = "'\"; -- \\ \\u0000 %s %(x)s :rows ? 😀 \t\r\n\x01\x1b[31m\x7f\u2028"
     row = reservation(key=text, reason=text, history=(Event(1, "pending", text, text),))
-    assert ledger.write([Change(inserts=[row])]) == [True]
+    assert ledger.write([WriteSet(inserts=[row])]) == [True]
     row = replace(row, rev=2, last_error=text)
-    assert ledger.write([Change(updates=[row])]) == [True]
+    assert ledger.write([WriteSet(updates=[row])]) == [True]
     assert stored(ledger) == {row.id: row}
 
 
@@ -183,7 +183,7 @@ def test_a_newer_schema_is_refused_untouched(ledger_url):
         with contextlib.closing(Ledger(Database(ledger_url))) as ledger:
             for use in (
                 lambda: migrate.upgrade(ledger_url),
-                lambda: ledger.write([Change(inserts=[reservation()])]),
+                lambda: ledger.write([WriteSet(inserts=[reservation()])]),
                 ledger.now,
             ):
                 with pytest.raises(Unavailable, match=r"9999.*upgrade Reserver"):

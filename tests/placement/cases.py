@@ -3,8 +3,8 @@
 import random
 from typing import NamedTuple
 
-from reserver.model.host import Allocations, Host, parse_host
-from reserver.model.request import Request, parse_request
+from reserver.model.specs.host import Allocations, Host, parse_host
+from reserver.model.specs.request import Request, parse_request
 
 A, B, C = TRAITS = ["CUSTOM_A", "CUSTOM_B", "HW_CPU_X86_AVX2"]
 WANTED = [[A], [C], [f"!{B}"], [f"in:{A},{B}"], [A, C], [A, f"!{B}"], [f"in:{B},{C}", f"!{A}"]]

@@ -6,9 +6,9 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from reserver.scheduler.ask import Ask, Refusal
-from reserver.scheduler.place import Scheduler
-from reserver.scheduler.snapshot import Snapshot
+from reserver.model.query import PlacementQuery, Rejection
+from reserver.scheduler.scheduler import Scheduler
+from reserver.scheduler.state.snapshot import Snapshot
 from tests.placement import cases
 from tests.placement.server import placement
 
@@ -22,8 +22,8 @@ def differences(case, offered):
             snapshot.put(host, case.used.get(host.name, {}))
         scheduler = Scheduler(snapshot, strategy)
         for _ in case.hosts:
-            answer = scheduler.place(Ask(case.request, exclude=dict(ours)))
-            if isinstance(answer, Refusal):
+            answer = scheduler.place(PlacementQuery(case.request, exclude=dict(ours)))
+            if isinstance(answer, Rejection):
                 break
             (chosen,) = answer
             ours[chosen.host] = "was already chosen"

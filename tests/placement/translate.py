@@ -3,7 +3,7 @@
 import itertools
 import uuid
 
-from reserver.model.request import trait_rule
+from reserver.model.specs.request import trait_rule
 
 # An aggregate that holds every provider.
 EVERYTHING = "00000000-0000-4000-8000-000000000001"

@@ -8,15 +8,15 @@ import msgspec
 
 from reserver import client, conf, errors
 from reserver.cmd.app import COMMANDS
-from reserver.model.request import Request
+from reserver.model.specs.request import Request
 from reserver.scheduler.candidates import Candidates
-from reserver.worker import access, api
+from reserver.worker.api import methods, policy
 
 
 def lines():
     found = {*_calls(), *_commands(), *_keys()}
     found |= {f"setting [{group}] {each.dest}" for group, opts in conf.list_opts() for each in opts}
-    found |= {f"policy {rule}" for rule in access.default_rules(api.METHODS)}
+    found |= {f"policy {rule}" for rule in policy.default_rules(methods.METHODS)}
     found |= {f"python reserver.client.{name}" for name in client.__all__}
     found |= {f"plug-in hosts.{name}" for name in dir(Candidates) if not name.startswith("_")}
     for name, kind in inspect.getmembers(errors, inspect.isclass):
@@ -29,7 +29,7 @@ def lines():
 def _calls():
     own = [name for name in vars(client.Client) if name == "__init__" or name[0] != "_"]
     calls = {f"python Client.{name}": getattr(client.Client, name) for name in own}
-    calls |= {f"rpc {name}": getattr(api.Api, name) for name in api.METHODS}
+    calls |= {f"rpc {name}": getattr(methods.Api, name) for name in methods.METHODS}
     for name, function in calls.items():
         parameters = [
             p for p in inspect.signature(function).parameters.values() if p.name != "self"
@@ -44,7 +44,7 @@ def _calls():
 
 def _commands():
     for name, target in COMMANDS.items():
-        command = importlib.metadata.EntryPoint(name, f"reserver.cmd.{target}", "").load()
+        command = importlib.metadata.EntryPoint(name, f"reserver.cmd.commands.{target}", "").load()
         yield f"reserver {name}"
         for action in command(None, None).get_parser(name)._actions:
             for flag in set(action.option_strings) - {"-h", "--help", "--config-file", "--debug"}:

@@ -9,11 +9,11 @@ import pytest
 import sqlalchemy as sa
 from alembic import command, config
 
-from reserver.fleet.files import read_flavors, read_fleet, read_request
+from reserver.importers.files import read_flavors, read_fleet, read_request
 from reserver.ledger import migrate
-from reserver.model.flavor import parse_flavors
-from reserver.model.host import parse_fleet
-from reserver.model.request import parse_request
+from reserver.model.specs.flavor import parse_flavors
+from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.request import parse_request
 from tests import services
 from tests.integration.cloud import Cloud
 from tests.released import record, surface

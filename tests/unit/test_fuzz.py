@@ -15,10 +15,10 @@ from oslo_messaging import ExpectedException
 from reserver import conf
 from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.model import limits
-from reserver.model.host import parse_fleet
+from reserver.model.specs.host import parse_fleet
 from reserver.rpc.embedded import Embedded
 from reserver.rpc.endpoints import AgentEndpoint, ReportEndpoint
-from reserver.worker import api
+from reserver.worker.api import methods
 from tests.world import World, flat, vcpu
 
 HOSTILE = "='\"; DROP TABLE hosts; -- <a>&%s %(x)s :x {0} $(x) \\\x1b[2J\n\u202e"
@@ -102,7 +102,7 @@ def mutant(good, random, other):
 
 
 def mutant_call(method, random, other):
-    _, *names = inspect.signature(getattr(api.Api, method)).parameters
+    _, *names = inspect.signature(getattr(methods.Api, method)).parameters
     arguments = {name: random.choice(GOOD[name]) for name in names}
     if random.random() < 0.2:
         return mutant(CONTEXT, random, other), method, arguments
@@ -135,7 +135,7 @@ def assert_unharmed(call, caplog):
     parse_fleet(call({}, "fleet_export", {}))
 
 
-@pytest.mark.parametrize("method", api.METHODS)
+@pytest.mark.parametrize("method", methods.METHODS)
 @fuzz(3)
 @given(random=st.randoms(use_true_random=True), other=_anything)
 def test_a_public_method_takes_anything(caplog, method, random, other):
@@ -160,7 +160,7 @@ def on_each_database(ledger_url, tmp_path):
 @fuzz(4)
 @given(random=st.randoms(use_true_random=True), other=_anything)
 def test_no_database_chokes_on_a_value(on_each_database, caplog, random, other):
-    for method in api.METHODS:
+    for method in methods.METHODS:
         context, _, arguments = mutant_call(method, random, other)
         if "wait" in arguments:
             arguments["wait"] = False  # this clock is the real one

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reserver import conf
 from reserver.errors import BadInput
-from reserver.fleet import capabilities, files
+from reserver.importers import capabilities, files
 from tests.unit.test_fuzz import GOOD, REQUESTS, fuzz
 
 ETC = Path(__file__).parents[2] / "etc"

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from reserver.errors import BadInput
-from reserver.fleet import files
+from reserver.importers import files
 from reserver.model import limits
 from tests.unit.test_fuzz import HOSTILE
 from tests.world import flat, vcpu

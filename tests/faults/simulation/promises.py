@@ -128,7 +128,7 @@ class Promises:
         for _, id, _, state, *_ in hypervisor.rows():
             claim = claims.get(id)
             require(claim is not None, "2: a guest has no claim")
-            fence_said_so = claim.unheard and state == "stopped"
+            fence_said_so = claim.drop_undelivered and state == "stopped"
             require(claim.state != "dropped" or fence_said_so, "2: a guest is not counted")
             if state == "running":
                 committed = reservations[claim.reservation_id].state == "committed"
@@ -140,7 +140,7 @@ class Promises:
                 require(claim.disk in disks, "a disk was erased that its instance still needs")
 
     def _room(self, db, reservations, used):
-        heard_since = self._world.ms - self._world.timing.down_ms + 50
+        heard_since = self._world.ms - self._world.timeouts.down_ms + 50
         query = "SELECT hosts.id FROM hosts JOIN agents ON agents.id = agent"
         query += " WHERE NOT fenced AND NOT disabled AND seen_at > ?"
         up = {host for (host,) in db.execute(query, (heard_since,))}

@@ -34,7 +34,7 @@ def simulate(seed):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(ids, "urandom", random.Random(seed).randbytes))
         stack.enter_context(mock.patch.object(ids, "serial", type(ids.serial)()))
-        stack.enter_context(mock.patch("reserver.worker.runner.Engines", _engines))
+        stack.enter_context(mock.patch("reserver.worker.execution.runner.Engines", _engines))
         stack.enter_context(mock.patch.multiple(log, handlers=[complaints], propagate=False))
         try:
             storm = stack.enter_context((RestoredStorm if seed % 10 == 9 else Storm)(seed))

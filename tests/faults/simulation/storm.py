@@ -9,8 +9,10 @@ import random
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
 from reserver.model import ids
-from reserver.model.request import Request, parse_request
-from reserver.worker import archive, inventory, queries
+from reserver.model.specs.request import Request, parse_request
+from reserver.worker.hosts import inventory
+from reserver.worker.housekeeping import archive
+from reserver.worker.queries import lookup
 from tests.faults.simulation.promises import Broken, Promises, require
 from tests.world import Crash, World, vcpu
 
@@ -40,21 +42,21 @@ class Post:
 
     def report(self, agent, reports):
         asked = self._storm.agents[agent]
-        standings = self._carry(self._real.report, agent, reports)
+        replies = self._carry(self._real.report, agent, reports)
         if self._storm.chance(0.2):
             self._storm.meanwhile()
         if self._storm.agents[agent] is not asked or agent in self._storm.off:
             raise Unavailable("the agent that asked is gone")
-        return standings
+        return replies
 
     def _carry(self, call, agent, reports):
         self.sent.append(functools.partial(call, agent, reports))
         if self._storm.chance(0.1):
             raise Unavailable("the call was lost")
-        standings = call(agent, reports)
+        replies = call(agent, reports)
         if self._storm.chance(0.1):
             raise Unavailable("the reply was lost")
-        return standings
+        return replies
 
 
 class Storm(World):
@@ -144,7 +146,7 @@ class Storm(World):
                 with self._as_agent(host):
                     self.agents[host].report()
         if self.archives:
-            archive.archive_some(self.ledger, self.timing)
+            archive.archive_some(self.ledger, self.timeouts)
 
     def ask(self):
         pick = self.random.choice
@@ -187,7 +189,7 @@ class Storm(World):
             return self._begin(lambda bookings: bookings.moves.resize(id, size, ids.new()))
         leaving = [self.random.choice(sorted(self.fenced) or HOSTS)]
         leaving = leaving if kind > 0.7 else []
-        movers = self.ledger.read(lambda r: queries.residents(r, leaving)) if leaving else [id]
+        movers = self.ledger.read(lambda r: lookup.residents(r, leaving)) if leaving else [id]
         goal = self.random.choice(["committed"] * 4 + ["reserved"])
         return self._begin(lambda b: b.moves.begin(movers, Request(), goal, ids.new(), leaving))
 

@@ -5,9 +5,9 @@ import io
 import msgspec
 import pytest
 
-from reserver.cmd import drawing
-from reserver.cmd.screen import Screen
-from reserver.model.views import Event, Reservation
+from reserver.cmd.output import charts
+from reserver.cmd.output.terminal import Screen
+from reserver.model.messages.results import Event, Reservation
 from tests.integration.cli.conftest import ETC
 
 
@@ -24,7 +24,7 @@ def test_a_timeline_gives_each_state_its_time(cli):
     ]
     history = [Event(f"2027-01-04T10:{at}Z", state, "w", "") for at, state in times]
     screen = Screen(io.StringIO())
-    drawing.timeline(screen, msgspec.structs.replace(booted, history=history))
+    charts.timeline(screen, msgspec.structs.replace(booted, history=history))
     assert [line.split() for line in screen.text().splitlines()[2:]] == [
         ["pending", "+0ms", "20ms", "#" + "." * 37],
         ["reserved", "+20ms", "2m30s", "#" * 28 + "." * 10],
@@ -52,7 +52,7 @@ def test_a_timeline_goes_on_while_a_host_owes_an_answer(cli, stuck):
     ],
 )
 def test_a_bar_is_empty_or_full_only_if_it_is_so(used, capacity, drawn):
-    assert drawing.bar(Screen(io.StringIO()), used, capacity, 4) == drawn
+    assert charts.bar(Screen(io.StringIO()), used, capacity, 4) == drawn
 
 
 def test_a_host_is_drawn_as_a_tree_in_any_locale(cli, monkeypatch):

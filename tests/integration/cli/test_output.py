@@ -12,7 +12,7 @@ import time
 import pytest
 from rich.cells import cell_len
 
-from reserver.cmd import wording
+from reserver.cmd.output import humanize
 from reserver.compute.simulated import SimulatedDriver
 from tests.integration.cli.conftest import ETC
 
@@ -117,7 +117,7 @@ def test_a_stuck_reservation_is_explained(cli, monkeypatch):
 )
 def test_times_are_said_from_now(ahead, said):
     then = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=ahead)
-    assert wording.relative(f"{then:%Y-%m-%dT%H:%M:%S}.000Z") == said
+    assert humanize.relative(f"{then:%Y-%m-%dT%H:%M:%S}.000Z") == said
 
 
 def test_a_closed_pipe_is_quiet(cli):
@@ -153,5 +153,12 @@ def test_list_imports_nothing_that_it_does_not_need(cli):
     script = "import sys, reserver.cmd.cli as c; c.main(['list']); print(*sys.modules)"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     loaded = set(run.stdout.split())
-    assert "reserver.cmd.reservations" in loaded
-    assert not loaded & {"rich", "cmd2", "numpy", "alembic", "oslo_messaging", "reserver.cmd.hosts"}
+    assert "reserver.cmd.commands.reservations" in loaded
+    assert not loaded & {
+        "rich",
+        "cmd2",
+        "numpy",
+        "alembic",
+        "oslo_messaging",
+        "reserver.cmd.commands.hosts",
+    }

@@ -14,9 +14,9 @@ import pytest
 from rich.cells import cell_len
 
 from reserver.client import Client
-from reserver.cmd import dashboard
-from reserver.cmd.screen import Screen
-from reserver.model.views import Cell
+from reserver.cmd.output import dashboard
+from reserver.cmd.output.terminal import Screen
+from reserver.model.messages.results import Cell
 from tests.integration.cli.test_output import ESCAPED, HOSTILE, RESERVER
 from tests.integration.cloud import until
 

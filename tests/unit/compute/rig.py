@@ -2,8 +2,8 @@
 
 import uuid
 
-from reserver.model.host import Host, Inventory, Provider
-from reserver.model.orders import Order, Standing
+from reserver.model.messages.orders import Order, ReportReply
+from reserver.model.specs.host import Host, Inventory, Provider
 
 
 class Ledger:
@@ -41,7 +41,7 @@ class Ledger:
 
     def _standing(self, host):
         orders = tuple(self.order(*each, host=host) for each in self.owed.get(host, ()))
-        return Standing(host, self.epochs.get(host), host in self.fenced, orders)
+        return ReportReply(host, self.epochs.get(host), host in self.fenced, orders)
 
 
 def host(name="h", vcpu=4):

@@ -14,7 +14,7 @@ from reserver.compute.driver import Refusal
 from reserver.compute.journal import Journal
 from reserver.compute.simulated import SimulatedDriver
 from reserver.errors import Unavailable
-from reserver.model.orders import Guest
+from reserver.model.messages.orders import Guest
 from tests.unit.compute import rig
 
 
@@ -249,10 +249,10 @@ def test_a_reports_orders_are_obeyed(m):
 
 def test_a_late_reply_does_not_undo_a_registration(m):
     def slow(agent, reports):
-        standings = rig.Ledger.report(m.ledger, agent, reports)
+        replies = rig.Ledger.report(m.ledger, agent, reports)
         m.ledger.fenced.add("h")
         m.agent.register()
-        return standings
+        return replies
 
     m.ledger.report = slow
     m.agent.report()

@@ -1,10 +1,10 @@
 """Short ways to write fleets and asks."""
 
-from reserver.model.host import parse_host
-from reserver.model.request import parse_request
-from reserver.scheduler.ask import Ask
-from reserver.scheduler.place import Scheduler
-from reserver.scheduler.snapshot import Snapshot
+from reserver.model.query import PlacementQuery
+from reserver.model.specs.host import parse_host
+from reserver.model.specs.request import parse_request
+from reserver.scheduler.scheduler import Scheduler
+from reserver.scheduler.state.snapshot import Snapshot
 
 
 def node(name, *children, traits=(), **inventory):
@@ -34,7 +34,9 @@ def fleet(*hosts, strategy="spread", **settings):
 def ask(count=1, least=None, members=None, exclude=None, **request):
     if "parts" not in request:
         request.setdefault("resources", {"VCPU": 1})
-    return Ask(parse_request(request), count, least or count, members or {}, exclude or {})
+    return PlacementQuery(
+        parse_request(request), count, least or count, members or {}, exclude or {}
+    )
 
 
 def names(placements):

@@ -48,4 +48,4 @@ def case(seed):
 
 def with_filter(monkeypatch, function):
     """Makes `function` the plug-in of any name, with no package to install."""
-    monkeypatch.setattr("reserver.scheduler.plugins.Plugin._load", lambda *_: function)
+    monkeypatch.setattr("reserver.scheduler.ranking.plugins.Plugin._load", lambda *_: function)

@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from reserver.model.host import Host
+from reserver.model.specs.host import Host
 from reserver.scheduler import capacity as module
 from reserver.scheduler.capacity import capacity
-from reserver.scheduler.place import Scheduler
+from reserver.scheduler.scheduler import Scheduler
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, node, part
 from tests.unit.scheduler.random_cases import case, with_filter
 

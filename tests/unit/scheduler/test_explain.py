@@ -3,11 +3,11 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from reserver.model.request import parse_request
-from reserver.scheduler import advice
-from reserver.scheduler.ask import Refusal
+from reserver.model.query import Rejection
+from reserver.model.specs.request import parse_request
+from reserver.scheduler.diagnosis import nearest_host
 from reserver.scheduler.explain import explain
-from reserver.scheduler.place import Scheduler
+from reserver.scheduler.scheduler import Scheduler
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
 from tests.unit.scheduler.random_cases import case, with_filter
 
@@ -22,7 +22,7 @@ def test_explain_agrees_with_place_and_what_would_fit_does():
         answer = explain(scheduler, asked)
         assert free(snapshot) == before, seed
         placed = scheduler.place(asked)
-        assert answer.fits != isinstance(placed, Refusal), seed
+        assert answer.fits != isinstance(placed, Rejection), seed
         if answer.fits:
             assert list(answer.hosts) == names(placed), seed
             continue
@@ -98,8 +98,8 @@ def test_the_real_obstacle_is_named(tree, asked, words):
 
 
 def test_refusals_reuse_their_study_and_still_follow_the_fleet(monkeypatch):
-    searches, search = [], advice.Search
-    monkeypatch.setattr(advice, "Search", lambda *given: searches.append(1) or search(*given))
+    searches, search = [], nearest_host.Search
+    monkeypatch.setattr(nearest_host, "Search", lambda *given: searches.append(1) or search(*given))
     snapshot, scheduler = fleet(host("a", VCPU=6), host("b", VCPU=9))
     snapshot.set_used("b", {"b": {"VCPU": 8}})
     asked = ask(resources={"VCPU": 10})

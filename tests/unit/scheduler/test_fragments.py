@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from reserver.scheduler import demand, fragments
-from reserver.scheduler.ask import Refusal
+from reserver.model.query import Rejection
 from reserver.scheduler.explain import explain
+from reserver.scheduler.packing import fragmentation, request_mix
 from tests.bench import packing
 from tests.unit.scheduler import random_cases, test_properties
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
@@ -22,7 +22,7 @@ def teach(scheduler, asked, times=16):
     """Ask so many times, and leave the fleet as it was."""
     for _ in range(times):
         placed = scheduler.place(replace(asked, request=replace(asked.request)))
-        for each in [] if isinstance(placed, Refusal) else placed:
+        for each in [] if isinstance(placed, Rejection) else placed:
             scheduler.snapshot.charge(each.host, each.allocations, -1)
 
 
@@ -116,15 +116,15 @@ def test_a_refused_request_counts_once_however_often_it_is_tried(named):
     teach(scheduler, gpu(7), 14)
     for _ in range(5):
         again = gpu(7, zone="nowhere", **named) if named else first
-        assert isinstance(scheduler.place(again), Refusal)
+        assert isinstance(scheduler.place(again), Rejection)
     assert not keeps_room_for_sevens(scheduler)
     teach(scheduler, gpu(7), 1)
     assert keeps_room_for_sevens(scheduler)
 
 
 def test_old_demand_fades(monkeypatch):
-    monkeypatch.setattr(demand, "_HALF_LIFE", 8)
-    monkeypatch.setattr(demand, "_REVIEW_EVERY", 16)
+    monkeypatch.setattr(request_mix, "_HALF_LIFE", 8)
+    monkeypatch.setattr(request_mix, "_REVIEW_EVERY", 16)
     scheduler = two_gpus()
     teach(scheduler, gpu(7), 256)
     assert keeps_room_for_sevens(scheduler)
@@ -133,8 +133,8 @@ def test_old_demand_fades(monkeypatch):
 
 
 def test_a_common_shape_outlasts_a_flood_of_rare_ones(monkeypatch):
-    monkeypatch.setattr(demand, "_SHAPES_COUNTED", 4)
-    monkeypatch.setattr(fragments, "_CELLS_REMEMBERED", 10)
+    monkeypatch.setattr(request_mix, "_SHAPES_COUNTED", 4)
+    monkeypatch.setattr(fragmentation, "_CELLS_REMEMBERED", 10)
     scheduler = two_gpus()
     for vcpu in range(2, 34):
         teach(scheduler, gpu(7), 1)
@@ -144,7 +144,7 @@ def test_a_common_shape_outlasts_a_flood_of_rare_ones(monkeypatch):
 
 
 def test_what_was_learned_never_changes_what_fits(monkeypatch):
-    monkeypatch.setattr(demand, "_FIRST_REVIEW", 1)
+    monkeypatch.setattr(request_mix, "_FIRST_REVIEW", 1)
     placed = 0
     for seed in range(150):
         rng = random.Random(seed)

@@ -1,9 +1,8 @@
 import pytest
 
 from reserver.errors import BadInput
-from reserver.model.host import Host
-from reserver.scheduler import place
-from reserver.scheduler.ask import Refusal
+from reserver.model.query import Rejection
+from reserver.model.specs.host import Host
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, part
 
 
@@ -92,7 +91,7 @@ def test_use_may_pass_capacity_and_name_what_the_host_lacks():
     snapshot, scheduler = fleet(host("a", VCPU=2))
     snapshot.set_used("a", {"a": {"VCPU": 3, "DISK_GB": 1}, "a/gone": {"VCPU": 1}})
     snapshot.charge("a", {"a": {"VCPU": 1}}, -1)
-    assert isinstance(scheduler.place(ask()), Refusal)
+    assert isinstance(scheduler.place(ask()), Rejection)
     snapshot.charge("a", {"a": {"VCPU": 1}}, -1)
     assert names(scheduler.place(ask(2, 1))) == ["a"]
 
@@ -153,7 +152,7 @@ def test_the_one_host_that_fits_is_found_behind_many_that_only_seem_to():
 def test_a_shape_unused_for_long_sees_every_change():
     snapshot, scheduler = fleet(host("a", VCPU=1), host("b", VCPU=1))
     assert len(scheduler.place(ask(2))) == 2
-    assert isinstance(scheduler.place(ask()), Refusal)
+    assert isinstance(scheduler.place(ask()), Rejection)
     snapshot.set_used("b", {})
     for _ in range(3000):
         snapshot.set_used("a", {"a": {"VCPU": 1}})
@@ -161,7 +160,7 @@ def test_a_shape_unused_for_long_sees_every_change():
 
 
 def test_shapes_beyond_the_cache_are_placed_all_the_same(monkeypatch):
-    monkeypatch.setattr(place, "_MOST_RANKINGS", 2)
+    monkeypatch.setattr("reserver.scheduler.scheduler._MOST_RANKINGS", 2)
     snapshot, scheduler = fleet(host("a", VCPU=12))
     for amount in (1, 2, 3, 1, 2, 3):
         assert names(scheduler.place(ask(resources={"VCPU": amount}))) == ["a"]

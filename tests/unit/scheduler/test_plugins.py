@@ -13,7 +13,7 @@ import pytest
 from stevedore.extension import ExtensionManager
 
 from reserver.errors import BadInput
-from reserver.scheduler.weighers import BUILT_IN
+from reserver.scheduler.ranking.weighers import BUILT_IN
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
 
 MANUAL = Path(__file__).parents[3] / "doc" / "scheduling.rst"

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from reserver.scheduler.ask import Refusal
-from reserver.scheduler.place import Scheduler
-from reserver.scheduler.weighers import BUILT_IN
+from reserver.model.query import Rejection
+from reserver.scheduler.ranking.weighers import BUILT_IN
+from reserver.scheduler.scheduler import Scheduler
 from tests.unit.scheduler import brute_force
 from tests.unit.scheduler.fleets import ask, fleet, free, host, node, part
 
@@ -143,11 +143,11 @@ def run(seed):
         answer = scheduler.place(asked)
         outcomes[most >= asked.least] += 1
         if most < asked.least:
-            assert isinstance(answer, Refusal), seed
+            assert isinstance(answer, Rejection), seed
             assert answer.cause == "no-capacity", seed
             assert free(snapshot) == before, seed
             continue
-        assert not isinstance(answer, Refusal), seed
+        assert not isinstance(answer, Rejection), seed
         assert len(answer) == most, seed
         for each in answer:
             chosen, taken = hosts[each.host], brute_force.flat(each.allocations)

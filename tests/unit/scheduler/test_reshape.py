@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import Counter
 
-from reserver.model.request import parse_request
+from reserver.model.specs.request import parse_request
 from reserver.scheduler import reshape
 from reserver.scheduler.reshape import Misfit, Tenant, refit
 from tests.unit.scheduler import brute_force

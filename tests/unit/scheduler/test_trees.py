@@ -1,7 +1,7 @@
 import pytest
 
-from reserver.scheduler import attempt
-from reserver.scheduler.ask import Placement, Refusal
+from reserver.model.query import Placement, Rejection
+from reserver.scheduler.search import attempt
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
 
 
@@ -51,8 +51,8 @@ def test_units_bind_each_amount_and_max_unit_also_their_sum():
         return scheduler.place(ask(resources={"VCPU": first}, parts={"p": part(VCPU=second)}))
 
     assert two(2, 4)[0].allocations == {"a": {"VCPU": 6}}
-    assert isinstance(two(1, 3), Refusal)
-    assert isinstance(two(4, 4), Refusal)
+    assert isinstance(two(1, 3), Rejection)
+    assert isinstance(two(4, 4), Rejection)
 
 
 @pytest.mark.parametrize("isolate", [False, True])

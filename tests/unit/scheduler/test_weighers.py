@@ -2,7 +2,7 @@
 
 import pytest
 
-from reserver.scheduler.ask import Refusal
+from reserver.model.query import Rejection
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
 
 both = pytest.mark.parametrize("strategy", ["spread", "pack"])
@@ -139,14 +139,14 @@ def test_huge_pages_are_a_class_for_each_size_with_its_own_units():
         return scheduler.place(ask(resources={"VCPU": 1, **pages}))
 
     for pages in (256, 600, 2304):
-        assert isinstance(place(CUSTOM_HUGEPAGES_2M=pages), Refusal)
+        assert isinstance(place(CUSTOM_HUGEPAGES_2M=pages), Rejection)
     assert place(CUSTOM_HUGEPAGES_2M=768)[0].allocations == {
         "a/n0": {"VCPU": 1, "CUSTOM_HUGEPAGES_2M": 768}
     }
     assert place(CUSTOM_HUGEPAGES_1G=2)[0].allocations == {
         "a/n1": {"VCPU": 1, "CUSTOM_HUGEPAGES_1G": 2}
     }
-    assert isinstance(place(CUSTOM_HUGEPAGES_1G=1), Refusal)
+    assert isinstance(place(CUSTOM_HUGEPAGES_1G=1), Rejection)
 
 
 def test_fit_charges_only_a_whole_gang_and_attempt_whatever_fits():

@@ -1,0 +1,1 @@
+"""The commands of `reserver`. Related commands share a file."""

@@ -1,0 +1,76 @@
+"""The `quota` commands."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+
+from reserver.cmd import arguments
+from reserver.cmd.command import Args, Command
+from reserver.cmd.output.terminal import Column, Screen
+from reserver.model import validation
+from reserver.model.messages.results import Quota
+from reserver.model.specs.request import DEFAULT_PROJECT
+
+
+class _OneQuota(Command):
+    view = Quota
+
+    def describe(self, screen: Screen, result: Quota) -> None:
+        rows = []
+        for resource in sorted({*result.limits, *result.used}):
+            used, limit = result.used.get(resource, 0), result.limits.get(resource)
+            if limit is None:
+                rows.append((resource, str(used), "unlimited", ""))
+            else:
+                free = str(limit - used) if used <= limit else f"0 ({used - limit} over)"
+                rows.append((resource, str(used), str(limit), free))
+        columns = [Column(title) for title in ("class", "used", "limit", "free")]
+        screen.table(columns, rows, f"Project {result.project}")
+        if not rows:
+            screen.say(f"Project {result.project} has no limits, and uses nothing.")
+
+
+class Set(_OneQuota):
+    """Limit what a project may use, holds included.
+
+    Its other limits stay. A limit below the present use stops only new claims.
+
+      reserver quota set vision VCPU=64 INSTANCES=10 VGPU=unlimited
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("project", metavar="PROJECT", help="the project's name")
+        parser.add_argument(
+            "limits",
+            nargs="+",
+            type=_limit,
+            metavar="CLASS=N",
+            help="a resource class or INSTANCES, and its limit; unlimited or -1 lifts it",
+        )
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.quota_set(args.project, arguments.amounts(args.limits, "CLASS=N")))
+
+
+class Show(_OneQuota):
+    """Show a project's limits and use."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "project",
+            nargs="?",
+            default=DEFAULT_PROJECT,
+            metavar="PROJECT",
+            help=f"the project's name; the default is '{DEFAULT_PROJECT}'",
+        )
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.quota_show(args.project))
+
+
+def _limit(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([^=]+)=(?:([0-9]{1,100})|-1|(?i:unlimited))", text)
+    if not match:
+        raise ArgumentTypeError(
+            f"expected a limit such as VCPU=64 or VCPU=unlimited, got {validation.quoted(text)}"
+        )
+    return match[1], int(match[2] or -1)

@@ -1,0 +1,242 @@
+"""The life of each daemon: wait for what it needs, serve until told to stop, and stop cleanly."""
+
+import contextlib
+import datetime
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from reserver.conf import Settings
+from reserver.daemon import metrics
+from reserver.errors import Unavailable
+from reserver.model.specs.host import Host
+from reserver.model.states import ENDED
+from reserver.model.storage.events import StateChange
+from reserver.model.storage.records import NotificationRecord, ReservationRecord
+from reserver.rpc import callers, endpoints
+from reserver.rpc.bus import Bus
+from reserver.rpc.callers import Buses
+
+if TYPE_CHECKING:
+    from reserver.compute.driver import Driver
+    from reserver.worker.service import Service
+
+LOG = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 3
+_NOTIFY_SECONDS = 0.2
+_API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
+
+
+def run_worker(settings: Settings, stop: threading.Event) -> None:
+    from reserver.worker.api import methods
+    from reserver.worker.hosts.agent_reports import AgentReports
+
+    buses = Buses(settings)
+    main = buses.of(None)
+    service = _service("worker", settings, buses, min(1, settings.interval))
+    service.api.access.load()
+    _measure(service, settings)
+    public = endpoints.WorkerEndpoint(functools.partial(methods.call, service.api), methods.METHODS)
+    for_agents = endpoints.ReportEndpoint(AgentReports(service.ledger))
+    servers = _Servers(settings.host, stop)
+    if _patiently(service.ledger.now, stop):
+        service.start()
+        for bus in buses.all.values():
+            servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
+        servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
+        _do_chores("worker", service, main, settings, stop)
+    service.stop_waiting()
+    servers.stop()
+    service.close(_GRACE_SECONDS)
+    buses.close()
+
+
+def run_cleanup(settings: Settings, stop: threading.Event) -> None:
+    buses = Buses(settings)
+    main = buses.of(None)
+    service = _service("cleanup", settings, buses, settings.interval)
+    _measure(service, settings)
+    if _patiently(service.ledger.now, stop):
+        service.start()
+        LOG.info("%s is ready", service.name)
+        _do_chores("cleanup", service, main, settings, stop)
+    service.close(_GRACE_SECONDS)
+    buses.close()
+
+
+def clean_once(settings: Settings) -> None:
+    if settings.transport_url is None:
+        from reserver.rpc.embedded import Embedded
+
+        with contextlib.closing(Embedded(settings)) as embedded:
+            embedded.clean_up()
+        return
+    with contextlib.closing(Buses(settings)) as buses:
+        service = _service("cleanup", settings, buses, None)
+        try:
+            service.settle()
+            while service.archive() or (
+                service.ledger.notifies and _notify(service, buses.of(None), settings)
+            ):
+                pass
+        finally:
+            service.close(_GRACE_SECONDS)
+
+
+def run_agent(
+    name: str,
+    books: Mapping[str, Host],
+    driver: "Driver",
+    bus: Bus,
+    settings: Settings,
+    meters: metrics.AgentMeters,
+    stop: threading.Event,
+) -> None:
+    from reserver.compute.journal import Journal
+
+    # Short enough that a report lost with its worker does not make the host silent.
+    upstream = callers.ReportCaller(bus, min(20, max(3, settings.service_down_time / 3)))
+    journal = Journal(settings.agent_path(name))
+    agent = metrics.MeteredAgent(meters, name, books, journal, driver, upstream)
+    registered, servers = threading.Event(), _Servers(name, stop)
+    servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
+    while not servers.serving.wait(0.1) and not stop.is_set():
+        pass
+    if _patiently(agent.register, stop):
+        registered.set()
+        LOG.info("agent %s is ready, with %d hosts", name, len(books))
+        reported_at = time.monotonic()
+        while not stop.wait(0.1):
+            due = time.monotonic() - reported_at >= settings.report_interval
+            if due or agent.wants_report.is_set():
+                reported_at = time.monotonic()
+                _patiently(agent.report, stop)
+    servers.stop()
+    agent.close()
+
+
+def _do_chores(
+    role: str, service: "Service", bus: Bus, settings: Settings, stop: threading.Event
+) -> None:
+    """Until told to stop. Each has a thread, so that a dead bus holds up no other."""
+    from reserver.worker.queries import overview
+
+    def repeat(chore: Callable[[], object], seconds: float) -> None:
+        def once() -> None:
+            more = chore()
+            stop.wait(0.01 if more else seconds)
+
+        while _patiently(once, stop):
+            pass
+
+    chores: list[tuple[Callable[[], object], float]] = []
+    if role == "cleanup":
+        chores.append((service.archive, settings.interval))
+    if service.ledger.notifies:
+        chores.append((functools.partial(_notify, service, bus, settings), _NOTIFY_SECONDS))
+    for chore in chores:
+        threading.Thread(target=repeat, args=chore, daemon=True).start()
+    beat = functools.partial(overview.beat, service.ledger, service.name, role)
+    repeat(beat, overview.BEAT_SECONDS)
+    with contextlib.suppress(Unavailable):
+        beat(stopping=True)
+
+
+def _notify(service: "Service", bus: Bus, settings: Settings) -> bool:
+    from reserver.worker.housekeeping import notifications
+
+    def send(notice: NotificationRecord) -> None:
+        at = datetime.datetime.fromtimestamp(notice.serial / 10**6, datetime.UTC)
+        message = {
+            "message_id": notice.id,
+            "publisher_id": f"reserver:{settings.host}",
+            "event_type": notice.event,
+            "priority": "INFO",
+            "payload": notice.payload,
+            "timestamp": at.strftime("%Y-%m-%d %H:%M:%S.%f"),
+        }
+        bus.notify(settings.notifications_topic, message)
+
+    return notifications.send_some(service.ledger, send, round(settings.lease * 1000))
+
+
+def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -> "Service":
+    from reserver.worker.runtime.timeouts import Timeouts
+    from reserver.worker.service import Service, open_ledger
+
+    timeouts = Timeouts.of(settings)
+    link = callers.BusLink(buses, timeouts.order_seconds)
+    ledger = open_ledger(settings)
+    ledger.watchers.append(log_state_change)
+    return Service(role, settings, timeouts, ledger, lambda: link, sweep)
+
+
+def _measure(service: "Service", settings: Settings) -> None:
+    if settings.metrics_port is not None:
+        registry = metrics.serve(settings)
+        registry.register(metrics.LedgerGauges(service.api.overview))
+        service.ledger.watchers.append(metrics.Outcomes(registry))
+
+
+def log_state_change(news: StateChange) -> None:
+    """Callers' text goes through %r, so that it cannot forge a line or drive a terminal."""
+    record = news.record
+    if not isinstance(record, ReservationRecord):
+        line = "instance %s is %s: reservation=%s"
+        LOG.debug(line, record.id, record.state, record.reservation_id)
+        return
+    level = logging.INFO if record.state in ENDED else logging.DEBUG
+    if LOG.isEnabledFor(level):
+        why = f" cause={record.cause} reason={record.reason!r}" if record.cause else ""
+        line = "reservation %s is %s: request_id=%r kind=%s project=%r key=%r%s"
+        whose = record.request_id, record.kind, record.project, record.key
+        LOG.log(level, line, record.id, record.state, *whose, why)
+
+
+def _patiently(attempt: Callable[[], object], stop: threading.Event) -> bool:
+    """Try until it works, or until told to stop."""
+    pause, last = 0.1, ""
+    while not stop.is_set():
+        try:
+            attempt()
+        except Unavailable as error:
+            if str(error) != last:
+                LOG.warning("%s; waiting for it", last := str(error))
+            stop.wait(pause := min(pause * 1.5, 2))
+        else:
+            return True
+    return False
+
+
+class _Servers:
+    """RPC servers, each started on a thread of its own so that a dead bus holds up no other."""
+
+    def __init__(self, name: str, stop: threading.Event) -> None:
+        self.serving = threading.Event()
+        self._name, self._stop = name, stop
+        self._servers: list[Any] = []
+
+    def start(self, bus: Bus, topic: str, endpoint: object, threads: int, news: str = "") -> None:
+        def serve() -> None:
+            self._servers.append(bus.serve(topic, self._name, endpoint, threads))
+            self.serving.set()
+            if news:
+                LOG.info("%s", news)
+
+        threading.Thread(target=_patiently, args=(serve, self._stop), daemon=True).start()
+
+    def stop(self) -> None:
+        """Take no more calls and finish those in hand, but do not wait for a dead bus."""
+        threads = [
+            threading.Thread(target=lambda s=each: (s.stop(), s.wait()), daemon=True)
+            for each in self._servers
+        ]
+        for thread in threads:
+            thread.start()
+        until = time.monotonic() + _GRACE_SECONDS * 2
+        for thread in threads:
+            thread.join(max(0, until - time.monotonic()))

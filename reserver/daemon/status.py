@@ -1,0 +1,188 @@
+"""Whether each part of an installation works. Each is asked alone, so no fault hides another."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from reserver.conf import Settings
+from reserver.errors import BadInput, ReserverError, Unavailable
+from reserver.model.messages.results import Overview, View
+
+if TYPE_CHECKING:
+    from reserver.rpc.bus import Bus
+
+OK, FAILED, NOT_NEEDED, UNKNOWN = "ok", "failed", "not needed", "unknown"
+
+_PING_SECONDS, _LOOK_SECONDS, _ALL_SECONDS = 3, 5, 9
+# The ledger's errors cross the bus as text. Those about its schema end with their cure.
+_WRONG_SCHEMA = re.compile(r"(.*): (run `reserver db upgrade`|upgrade Reserver)")
+
+
+class Check(View, frozen=True):
+    check: str
+    status: str
+    detail: str
+    help: str | None = None
+
+
+class _Probe:
+    """One question, asked on a daemon thread: a server that hangs must not hold the command."""
+
+    def __init__(self, what: str, ask: Callable[[], Any], deadline: float) -> None:
+        self._what, self._deadline = what, deadline
+        self._future: Future[Any] = Future()
+        threading.Thread(target=self._run, args=[ask], name="status", daemon=True).start()
+
+    def _run(self, ask: Callable[[], Any]) -> None:
+        try:
+            self._future.set_result(ask())
+        except ReserverError as error:
+            self._future.set_result(error)
+        except Exception as error:  # a library's own message may quote a password
+            self._future.set_result(Unavailable(f"{self._what}: {type(error).__name__}"))
+
+    def answer(self) -> Any:
+        """What the question gave, or else a ReserverError."""
+        try:
+            return self._future.result(max(self._deadline - time.monotonic(), 0))
+        except TimeoutError:
+            return Unavailable(f"{self._what} did not answer within {_ALL_SECONDS} s")
+
+
+def checks(settings: Settings) -> list[Check]:
+    """The database, the schema, the bus, each cell's own bus, the workers and cleanup."""
+    if settings.transport_url is None:
+        return _embedded(settings)
+    # Imported before any thread starts, and outside the time allowed.
+    from reserver.rpc.bus import Bus
+
+    with contextlib.ExitStack() as stack:
+        urls = {"bus": settings.transport_url}
+        urls |= {f"bus of {cell}": url for cell, url in settings.cell_urls.items()}
+        buses = {
+            name: stack.enter_context(contextlib.closing(Bus(url, settings.files)))
+            for name, url in urls.items()
+        }
+        return _over_buses(settings, buses)
+
+
+def _embedded(settings: Settings) -> list[Check]:
+    name, probe = _ask_ledger(settings)
+    seen = probe.answer()
+    bus = Check("bus", NOT_NEEDED, "no transport_url is set, so each command runs embedded")
+    if isinstance(seen, Overview) and any(each.alive for each in seen.daemons):
+        detail = "daemons serve this ledger, but no transport_url is set"
+        bus = Check("bus", FAILED, detail, "set [DEFAULT] transport_url as they have it")
+    return [
+        *_ledger(seen, name),
+        bus,
+        Check("workers", NOT_NEEDED, "each command does its own work"),
+        Check("cleanup", NOT_NEEDED, "each command first does what is due"),
+    ]
+
+
+def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
+    where, direct = _ask_ledger(settings) if settings.connection else ("", None)
+    main, deadline = buses["bus"], time.monotonic() + _ALL_SECONDS
+    connections = {name: _Probe(bus.name, bus.transport, deadline) for name, bus in buses.items()}
+    ping = _Probe("a worker", lambda: _ping(main), deadline)
+    look = _Probe("the workers' ledger", lambda: _look(main), deadline)
+
+    rows = [_bus(name, buses[name], probe.answer()) for name, probe in connections.items()]
+    unanswered = ping.answer() if rows[0].status == OK else None
+    theirs = look.answer() if rows[0].status == OK and not unanswered else None
+    own = direct.answer() if direct else None
+    seen = next((each for each in (own, theirs) if isinstance(each, Overview)), None)
+
+    if rows[0].status != OK:
+        beating = f"; {_alive(seen, 'worker')} alive by heartbeat" if seen else ""
+        workers = Check("workers", UNKNOWN, f"they cannot be asked without the bus{beating}")
+    elif unanswered:
+        workers = Check("workers", FAILED, str(unanswered), "start reserver-worker, or see its log")
+    elif isinstance(theirs, Overview):
+        count = _alive(theirs, "worker")
+        workers = Check("workers", OK, f"one answered; {count} alive by heartbeat")
+    elif isinstance(own, Overview):
+        advice = "check [database] connection where the workers run"
+        workers = Check("workers", FAILED, f"one answered, but: {theirs}", advice)
+    else:
+        workers = Check("workers", OK, "one answered")
+    ledger = _ledger(own, where) if direct else _ledger(theirs, "a worker reads it")
+    return [*ledger, *rows, workers, _cleanup(seen)]
+
+
+def _ask_ledger(settings: Settings) -> tuple[str, _Probe]:
+    from reserver.worker.queries import overview
+    from reserver.worker.runtime.timeouts import Timeouts
+    from reserver.worker.service import open_ledger
+
+    ledger = open_ledger(settings)
+
+    def read() -> Overview:
+        with contextlib.closing(ledger):
+            return ledger.read(lambda reader: overview.overview(reader, Timeouts.of(settings)))
+
+    name = ledger.database.name
+    return name, _Probe(f"the ledger at {name}", read, time.monotonic() + _ALL_SECONDS)
+
+
+def _ping(bus: "Bus") -> None:
+    """A worker refuses a call that lacks its argument at once, even if its database hangs."""
+    from reserver.rpc.callers import WORKERS
+
+    with contextlib.suppress(BadInput):
+        bus.call(WORKERS, None, {}, "show", {}, _PING_SECONDS)
+
+
+def _look(bus: "Bus") -> Overview:
+    from reserver.rpc.bus import Unanswered
+    from reserver.rpc.callers import WORKERS
+
+    try:
+        return msgspec.convert(bus.call(WORKERS, None, {}, "overview", {}, _LOOK_SECONDS), Overview)
+    except Unanswered:
+        raise Unavailable(f"a worker could not read the ledger in {_LOOK_SECONDS} s") from None
+
+
+def _ledger(seen: Overview | ReserverError | None, where: str) -> list[Check]:
+    if seen is None:
+        detail = "no worker could be asked, and [database] connection is not set"
+        database = Check("database", UNKNOWN, detail)
+    elif isinstance(seen, Overview):
+        return [Check("database", OK, where), Check("schema", OK, "up to date")]
+    elif wrong := _WRONG_SCHEMA.fullmatch(str(seen)):
+        cure = wrong[2].removeprefix("run ").strip("`")
+        return [Check("database", OK, where), Check("schema", FAILED, wrong[1], cure)]
+    else:
+        advice = "start the database, or correct [database] connection"
+        database = Check("database", FAILED, str(seen), advice)
+    return [database, Check("schema", UNKNOWN, "the database could not be read")]
+
+
+def _bus(name: str, bus: "Bus", answer: object) -> Check:
+    if isinstance(answer, ReserverError):
+        advice = "start RabbitMQ, or correct its transport_url or TLS settings"
+        return Check(name, FAILED, str(answer), advice)
+    return Check(name, OK, bus.name.removeprefix("the bus at "))
+
+
+def _cleanup(seen: Overview | None) -> Check:
+    if seen is None:
+        return Check(
+            "cleanup", UNKNOWN, "its heartbeats are in the ledger, which could not be read"
+        )
+    if count := _alive(seen, "cleanup"):
+        return Check("cleanup", OK, f"{count} alive by heartbeat")
+    last = max((each.seen_at for each in seen.daemons if each.role == "cleanup"), default=None)
+    detail = f"its last heartbeat was at {last}" if last else "none is running"
+    return Check("cleanup", FAILED, detail, "start reserver-cleanup, or see its log")
+
+
+def _alive(seen: Overview, role: str) -> int:
+    return sum(each.alive for each in seen.daemons if each.role == role)

@@ -1,0 +1,1 @@
+"""Reads the files and services from which operators import hosts and flavors."""

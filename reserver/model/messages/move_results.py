@@ -1,0 +1,40 @@
+"""The three-part answer of a move or an evacuation: as planned, and as it ended."""
+
+from reserver.model.messages.results import Moved, Moves, NotMoved, Reservation, Step
+from reserver.model.states import GIVEN_UP
+
+_STEPS = ("reserve", "check", "stop", "confirm", "commit", "start", "drop")
+
+
+def job(moves: list[Moved]) -> tuple[Step, ...]:
+    """The steps of one reservation, whose instances take each step together."""
+    return tuple(
+        Step(op, each.instance, each.from_ if op in ("stop", "drop") else each.to)
+        for op in _STEPS
+        for each in moves
+    )
+
+
+def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
+    """A flow may have had to try another host, or to give up."""
+    sources = {each.instance: each.from_ for each in begun.moved}
+    moved, failed, jobs, ids = [], list(begun.failed), [], []
+    for planned, reservation in zip(begun.jobs, reservations, strict=True):
+        last = {claim.instance: claim for claim in reservation.claims}
+        arrived = []
+        for id in dict.fromkeys(step.instance for step in planned):
+            claim = last.get(id)
+            if claim and claim.state not in (*GIVEN_UP, "starting"):
+                arrived.append(Moved(id, sources[id], claim.host))
+            elif reservation.state != "committed" or claim is None:
+                failed.append(NotMoved(id, reservation.reason or "it was released meanwhile"))
+            elif claim.state == "starting":
+                stuck = f"{claim.host} has not yet answered: see reserver show {reservation.id}"
+                failed.append(NotMoved(id, stuck))
+            else:
+                failed.append(NotMoved(id, f"{claim.host} {claim.error or 'no longer has it'}"))
+        if arrived:
+            moved += arrived
+            jobs.append(job(arrived))
+            ids.append(reservation.id)
+    return Moves(tuple(moved), tuple(failed), tuple(jobs), tuple(ids))

@@ -1,0 +1,219 @@
+"""What callers get back. The Python client, RPC and `-f json` share these shapes.
+
+Times are UTC, as in 2027-01-04T10:00:00.120Z.
+"""
+
+from typing import Any
+
+import msgspec
+
+from reserver.model.specs.host import Allocations, Mappings
+from reserver.model.specs.request import Resources
+
+
+class View(msgspec.Struct, frozen=True):
+    """Unknown fields are ignored, so that an older client can read a newer worker's reply."""
+
+
+class Event(View, frozen=True):
+    at: str
+    state: str
+    by: str
+    detail: str
+
+
+class Instance(View, frozen=True):
+    id: str
+    name: str
+    project: str
+    reservation: str
+    state: str  # held, starting, running, moving, failed or released
+    reason: str | None
+    host: str | None
+    cell: str | None
+    allocations: Allocations
+    mappings: Mappings
+
+
+class Claim(View, frozen=True):
+    """One try to put an instance on a host."""
+
+    id: str
+    instance: str
+    host: str
+    state: str
+    since: str
+    error: str | None
+
+
+class Waiting(View, frozen=True):
+    """Why a reservation has not settled, in plain words."""
+
+    waits_for: str
+    since: str
+    owner: str | None
+    last_error: str | None
+    next: str  # what will happen by itself
+    help: str | None  # the command that would help
+    stuck: bool
+
+
+class Reservation(View, frozen=True):
+    id: str
+    key: str | None
+    project: str
+    kind: str
+    state: str
+    goal: str
+    cause: str | None
+    reason: str | None
+    created_at: str
+    expires_at: str | None
+    instances: tuple[Instance, ...]
+    claims: tuple[Claim, ...]
+    history: tuple[Event, ...]
+    waiting: Waiting | None
+
+
+class Provider(View, frozen=True):
+    path: str
+    traits: tuple[str, ...]
+    used: Resources
+    capacity: Resources
+
+
+class Host(View, frozen=True):
+    name: str
+    cell: str | None
+    zone: str | None
+    rack: str | None
+    aggregates: tuple[str, ...]
+    status: str  # up, silent, disabled or fenced
+    reason: str | None  # why it is not up, or why it is avoided
+    avoided: bool
+    reported_at: str | None
+    used: Resources
+    capacity: Resources
+    # `host show` fills in these two; parents come before their children.
+    providers: tuple[Provider, ...] = ()
+    instances: tuple[Instance, ...] = ()
+
+
+class Imported(View, frozen=True):
+    added: tuple[str, ...]
+    changed: tuple[str, ...]
+    unchanged: int
+    dry_run: bool
+    warnings: tuple[str, ...] = ()
+    instances: int = 0  # imported ones that were added, changed or released
+
+
+class Replayed(View, frozen=True):
+    requests: int
+    committed: int
+    reverted: int
+
+
+class Removed(View, frozen=True):
+    constraint: str
+    hosts: int
+
+
+class Explanation(View, frozen=True):
+    fits: bool
+    reason: str
+    cause: str | None = None
+    hosts: tuple[str, ...] = ()  # where it would go now, one for each instance
+    removed: tuple[Removed, ...] = ()  # each host is counted once, by the first that removes it
+    nearest: str | None = None
+    would_fit: dict[str, Any] | None = None  # the request, made small enough to fit
+
+
+class Capacity(View, frozen=True):
+    count: int
+    exact: bool  # if not, `count` is a lower bound
+    by: str | None = None
+    # How many would fit in each cell, zone or rack, if all went there. "" is for those with none.
+    domains: dict[str, int] = {}
+    reason: str | None = None  # what limits it, if that is not the hosts' room
+
+
+class Moved(View, frozen=True):
+    instance: str
+    from_: str = msgspec.field(name="from")
+    to: str
+
+
+class NotMoved(View, frozen=True):
+    instance: str
+    reason: str
+
+
+class Step(View, frozen=True):
+    op: str  # reserve, check, stop, confirm, commit, start or drop
+    instance: str
+    host: str
+
+
+class Moves(View, frozen=True):
+    """`moved` and `failed` together are exactly the instances that were asked for."""
+
+    moved: tuple[Moved, ...]
+    failed: tuple[NotMoved, ...]
+    jobs: tuple[tuple[Step, ...], ...]  # each is one whole move, of one instance or affinity group
+    reservations: tuple[str, ...]  # one for each job, in the same order; none for a plan
+
+
+class Quota(View, frozen=True):
+    project: str
+    limits: Resources  # a class that is not here has no limit
+    used: Resources
+
+
+class Flavor(View, frozen=True):
+    name: str
+    request: dict[str, Any]  # the fields that it gives a request
+
+
+class Cell(View, frozen=True):
+    name: str | None
+    hosts: dict[str, int]  # by status
+    used: Resources
+    capacity: Resources
+
+
+class Daemon(View, frozen=True):
+    name: str
+    role: str  # worker or cleanup
+    seen_at: str
+    alive: bool
+
+
+class Overview(View, frozen=True):
+    at: str
+    reservations: dict[str, int]  # by state
+    last_minute: dict[str, int]  # those that ended in it, by state
+    stuck: int  # counted up to 1,000
+    oldest_stuck: tuple[Reservation, ...]  # at most 50
+    cells: tuple[Cell, ...]
+    silent_hosts: tuple[str, ...]  # at most 50; `cells` counts them all
+    daemons: tuple[Daemon, ...]
+    unsent_notifications: int
+
+
+class Restored(View, frozen=True):
+    hosts: int
+    claims: int  # in doubt until their hosts report
+    fenced: tuple[str, ...]  # the hosts whose fence is to be given again, or lifted
+
+
+class Finding(View, frozen=True):
+    kind: str
+    subject: str
+    detail: str
+    fixed: bool = False
+    help: str | None = None  # the command that mends it, or says what would
+
+
+class Audit(View, frozen=True):
+    findings: tuple[Finding, ...]

@@ -1,0 +1,1 @@
+"""Functions that change records in a unit of work. Every change of state is made here."""

@@ -1,0 +1,106 @@
+"""The rules for a reservation's state, history and lease."""
+
+from reserver.model import ids
+from reserver.model.specs.request import Request
+from reserver.model.states import ENDED, GOALS, RESERVATION
+from reserver.model.storage.records import Event, ReservationRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.text import list_names
+
+# A long history keeps its beginning and its end.
+_FIRST_EVENTS, _LAST_EVENTS = 20, 180
+
+
+def new(id: str, kind: str, request: Request, goal: str, now: int, ttl: int) -> ReservationRecord:
+    return ReservationRecord(
+        id=id,
+        project=request.project,
+        key=request.key,
+        kind=kind,
+        request=request,
+        goal=goal,
+        serial=ids.serial(now),
+        created_at=now,
+        since=now,
+        expires_at=now + ttl,
+    )
+
+
+def accept(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> None:
+    note(reservation, now, by, "accepted")
+    take(reservation, now, by, lease_ms)
+
+
+def note(reservation: ReservationRecord, now: int, by: str, detail: str) -> None:
+    history = (*reservation.history, Event(now, reservation.state, by, detail))
+    if len(history) > _FIRST_EVENTS + _LAST_EVENTS:
+        history = history[:_FIRST_EVENTS] + history[-_LAST_EVENTS:]
+    reservation.history = history
+
+
+def transition(reservation: ReservationRecord, event: str, now: int, by: str, detail: str) -> None:
+    """The one way that a reservation changes state."""
+    reservation.state = RESERVATION.after(reservation.state, event)
+    reservation.since = now
+    note(reservation, now, by, detail)
+    if reservation.state in ENDED:
+        reservation.owner = reservation.due_at = reservation.expires_at = None
+        reservation.quiet_since = now
+
+
+def undecided(reservation: ReservationRecord) -> bool:
+    return reservation.state not in ("reverting", *ENDED)
+
+
+def parked(reservation: ReservationRecord) -> bool:
+    return reservation.owner is None and reservation.due_at is not None
+
+
+def queued(reservation: ReservationRecord) -> bool:
+    return (reservation.kind, reservation.state, reservation.owner) == ("boot", "pending", None)
+
+
+def queue_end(reservation: ReservationRecord) -> int:
+    return reservation.created_at + round((reservation.request.queue_for or 0) * 1000)
+
+
+def overdue(reservation: ReservationRecord, now: int) -> bool:
+    return reservation.expires_at is not None and reservation.expires_at <= now
+
+
+def give_up(reservation: ReservationRecord, cause: str, reason: str, now: int, by: str) -> None:
+    """Decide to revert. This write and the commit's exclude each other."""
+    if undecided(reservation):
+        reservation.cause, reservation.reason = cause, reason
+        transition(reservation, "revert", now, by, f"{cause}: {reason}")
+
+
+def finish_revert(unit: UnitOfWork, now: int, by: str) -> None:
+    hosts = sorted({each.host for each in unit.own_claims() if each.state == "dropping"})
+    detail = f"still counted until they answer: {list_names(hosts)}" if hosts else "nothing is held"
+    transition(unit.reservation, "finish", now, by, detail)
+
+
+def take(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> None:
+    """Become the owner. The new token fences off whoever had it."""
+    reservation.owner, reservation.due_at = by, now + lease_ms
+    reservation.fencing_token += 1
+
+
+def let_go(reservation: ReservationRecord, until: int) -> None:
+    """Leave it with no owner. The new token fences off the last one too."""
+    reservation.owner, reservation.due_at = None, until
+    reservation.fencing_token += 1
+
+
+def park(reservation: ReservationRecord) -> None:
+    assert reservation.expires_at is not None
+    let_go(reservation, reservation.expires_at)
+    if reservation.state == "pending":
+        reservation.due_at = min(reservation.expires_at, queue_end(reservation))
+
+
+def raise_goal(reservation: ReservationRecord, goal: str, now: int, by: str) -> None:
+    if undecided(reservation) and GOALS.index(goal) > GOALS.index(reservation.goal):
+        reservation.goal = goal
+        note(reservation, now, by, f"asked to be {goal}")

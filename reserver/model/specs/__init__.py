@@ -1,0 +1,1 @@
+"""What users write: requests, hosts, flavors and external instances, each with its parser."""

@@ -1,0 +1,199 @@
+"""A host: a tree of providers, and where it stands in the fleet."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from reserver.errors import BadInput
+from reserver.model import limits, validation
+from reserver.model.specs.request import Domain, Resources, Value
+
+# Amounts by provider path, such as {"gpu-01/numa0": {"VCPU": 8}}.
+Allocations = dict[str, Resources]
+# The providers that serve each part.
+Mappings = dict[str, tuple[str, ...]]
+
+
+class Inventory(Value, frozen=True):
+    total: int
+    reserved: int = 0
+    allocation_ratio: float = 1.0
+    min_unit: int = 1
+    max_unit: int = limits.AMOUNT
+    step_size: int = 1
+
+    @property
+    def capacity(self) -> int:
+        return int((self.total - self.reserved) * self.allocation_ratio)
+
+    def allows(self, amount: int) -> bool:
+        """Whether one instance may take this amount, however much is free."""
+        return self.min_unit <= amount <= self.max_unit and amount % self.step_size == 0
+
+
+class Provider(Value, frozen=True):
+    """A node of a host's tree. The root has no name, so that like hosts share one tree."""
+
+    name: str = ""
+    inventory: dict[str, Inventory] = {}
+    traits: tuple[str, ...] = ()
+    children: tuple["Provider", ...] = ()
+
+    def walk(self, path: str) -> Iterator[tuple[str, "Provider"]]:
+        """Each provider with its path, parents first, given this one's path."""
+        yield path, self
+        for child in self.children:
+            yield from child.walk(f"{path}/{child.name}")
+
+
+class Host(Value, frozen=True):
+    name: str
+    tree: Provider
+    cell: str | None = None
+    zone: str | None = None
+    rack: str | None = None
+    aggregates: tuple[str, ...] = ()
+
+    def providers(self) -> Iterator[tuple[str, Provider]]:
+        return self.tree.walk(self.name)
+
+    def capacity(self) -> Allocations:
+        return {
+            path: {resource: each.capacity for resource, each in provider.inventory.items()}
+            for path, provider in self.providers()
+            if provider.inventory
+        }
+
+    def domain(self, kind: Domain) -> str:
+        """Its name, rack, zone or cell. Hosts that name none share the empty one."""
+        return self.name if kind == "host" else getattr(self, kind) or ""
+
+
+def totals(allocations: Allocations) -> Resources:
+    total: Resources = {}
+    for resources in allocations.values():
+        for resource, amount in resources.items():
+            total[resource] = total.get(resource, 0) + amount
+    return total
+
+
+class _ProviderEntry(Value, frozen=True):
+    name: str
+    inventory: dict[Any, Any] | None = None
+    traits: list[str] | None = None
+    children: list[Any] | None = None
+
+
+class _HostEntry(_ProviderEntry, frozen=True):
+    cell: str | None = None
+    zone: str | None = None
+    rack: str | None = None
+    aggregates: list[str] | None = None
+
+
+class _FleetFile(Value, frozen=True):
+    hosts: list[Any]
+    instances: list[Any] | None = None  # see model.tenants
+
+
+def parse_fleet(raw: object) -> list[Host]:
+    """Check the content of a fleet file."""
+    hosts: dict[str, Host] = {}
+    for index, entry in enumerate(validation.convert(raw, _FleetFile, "fleet").hosts):
+        host = parse_host(entry, f"hosts[{index}]")
+        if host.name in hosts:
+            raise BadInput(f"hosts[{index}]: duplicate host {host.name!r}")
+        hosts[host.name] = host
+    return list(hosts.values())
+
+
+def parse_host(raw: object, where: str) -> Host:
+    if isinstance(raw, dict) and isinstance(raw.get("name"), str):
+        where = f"{where} ({validation.quoted(raw['name'])})"
+    entry = validation.convert(raw, _HostEntry, where)
+    for field in ("cell", "zone", "rack"):
+        if getattr(entry, field) is not None:
+            validation.name(getattr(entry, field), f"{where}.{field}")
+    aggregates = {validation.name(each, f"{where}.aggregates") for each in entry.aggregates or ()}
+    validation.at_most(len(aggregates), f"{where}.aggregates", limits.TRAITS)
+    tree = _provider(entry, where, "", [])
+    return Host(entry.name, tree, entry.cell, entry.zone, entry.rack, tuple(sorted(aggregates)))
+
+
+def checked_host(host: Host, where: str) -> Host:
+    """A host that came from an agent, held to the rules of a fleet file."""
+    if any(path.count("/") > limits.TREE_DEPTH for path, _ in host.tree.walk("")):
+        raise BadInput(f"{where}: the tree is more than {limits.TREE_DEPTH} levels deep")
+    return parse_host(host_entry(host), where)
+
+
+def _provider(entry: _ProviderEntry, where: str, path: str, seen: list[str]) -> Provider:
+    if "/" in validation.name(entry.name, f"{where}.name"):
+        raise BadInput(f"{where}.name: must not hold '/', which separates the names in a path")
+    if path.count("/") >= limits.TREE_DEPTH:
+        raise BadInput(f"{where}: the tree is more than {limits.TREE_DEPTH} levels deep")
+    if len(path) > limits.PATH_LENGTH:
+        raise BadInput(f"{where}.name: its path is over {limits.PATH_LENGTH} characters long")
+    seen.append(path)
+    if len(seen) > limits.PROVIDERS:
+        raise BadInput(f"{where}: a host may have at most {limits.PROVIDERS} providers")
+    children: dict[str, Provider] = {}
+    for index, raw in enumerate(entry.children or ()):
+        below = f"{where}.children[{index}]"
+        child = validation.convert(raw, _ProviderEntry, below)
+        if child.name in children:
+            raise BadInput(f"{below}: duplicate provider {validation.quoted(child.name)}")
+        children[child.name] = _provider(child, below, f"{path}/{child.name}", seen)
+    at = f"{where}.inventory"
+    inventory = {
+        validation.resource_class(resource, at): _inventory(amount, f"{at}.{resource}")
+        for resource, amount in validation.mapping(
+            entry.inventory or {}, at, limits.CLASSES
+        ).items()
+    }
+    validation.at_most(len(entry.traits or ()), f"{where}.traits", limits.TRAITS)
+    traits = sorted({validation.trait(each, f"{where}.traits") for each in entry.traits or ()})
+    return Provider(entry.name if path else "", inventory, tuple(traits), tuple(children.values()))
+
+
+def _inventory(raw: object, where: str) -> Inventory:
+    if not isinstance(raw, dict):
+        return Inventory(validation.whole(raw, where, least=0))
+    inventory = validation.convert(raw, Inventory, where)
+    validation.whole(inventory.total, f"{where}.total", least=0)
+    validation.whole(inventory.reserved, f"{where}.reserved", least=0, most=inventory.total)
+    validation.whole(inventory.min_unit, f"{where}.min_unit")
+    validation.whole(inventory.max_unit, f"{where}.max_unit", least=inventory.min_unit)
+    validation.whole(inventory.step_size, f"{where}.step_size")
+    if not 0 < inventory.allocation_ratio <= limits.ALLOCATION_RATIO:
+        raise BadInput(
+            f"{where}.allocation_ratio: expected a number above 0 and at most "
+            f"{limits.ALLOCATION_RATIO}, got {inventory.allocation_ratio}"
+        )
+    return inventory
+
+
+def host_entry(host: Host) -> dict[str, Any]:
+    """The host as a fleet file has it: the reverse of `parse_host`."""
+    place = {"cell": host.cell, "zone": host.zone, "rack": host.rack}
+    entry = {"name": host.name, **place, "aggregates": list(host.aggregates)}
+    return {k: v for k, v in entry.items() if v} | _provider_entry(host.tree)
+
+
+def _provider_entry(provider: Provider) -> dict[str, Any]:
+    entry = {
+        "name": provider.name,
+        "traits": list(provider.traits),
+        "inventory": {
+            resource: each.total if each == Inventory(each.total) else _inventory_entry(each)
+            for resource, each in provider.inventory.items()
+        },
+        "children": [_provider_entry(child) for child in provider.children],
+    }
+    return {k: v for k, v in entry.items() if v}
+
+
+def _inventory_entry(inventory: Inventory) -> dict[str, Any]:
+    plain = msgspec.structs.asdict(Inventory(-1))
+    return {k: v for k, v in msgspec.structs.asdict(inventory).items() if v != plain[k]}

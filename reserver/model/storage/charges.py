@@ -1,0 +1,79 @@
+"""Which counters an instance is charged on. Charges follow from its claims and nothing else."""
+
+from collections.abc import Mapping, Sequence
+
+from reserver.model import ids
+from reserver.model.specs.host import Allocations
+from reserver.model.specs.request import Request, Resources
+from reserver.model.states import GIVEN_UP
+from reserver.model.storage.records import Charges, ClaimRecord, Counter, InstanceRecord
+
+UNLIMITED = 2**62
+INSTANCES = "INSTANCES"
+
+# Counters are written in the order of their scopes, which puts the hot project rows last.
+GROUP, HOST, MOVES, PROJECT = "group:", "host:", "moves:", "project:"
+IN_FLIGHT = "in flight"
+
+
+def group_id(request: Request) -> str:
+    assert request.group is not None
+    return ids.derived(request.project, request.group.name)
+
+
+def host_counters(host: str, allocations: Allocations) -> dict[str, int]:
+    """Amounts by counter name, which is the path below the host and the class: /numa0:VCPU."""
+    return {
+        f"{path[len(host) :]}:{resource}": amount
+        for path, resources in allocations.items()
+        for resource, amount in resources.items()
+    }
+
+
+def host_use(host: str, counters: Mapping[str, Counter]) -> Allocations:
+    use: Allocations = {}
+    for name, counter in counters.items():
+        if counter.used:
+            below, _, resource = name.rpartition(":")
+            use.setdefault(host + below, {})[resource] = counter.used
+    return use
+
+
+def label(scope: str, name: str) -> str:
+    """A counter's name for people, such as "gpu-01/numa0 VCPU"."""
+    if not scope.startswith(HOST):
+        return f"{scope.replace(':', ' ', 1)} {name}"
+    below, _, resource = name.rpartition(":")
+    return f"{scope.removeprefix(HOST)}{below} {resource}"
+
+
+def quota_share(request: Request) -> Resources:
+    return request.size() | {INSTANCES: 1}
+
+
+def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charges:
+    """A host is charged until it answers the drop. Quota and groups follow the ledger at once."""
+    charges: Charges = {}
+    for claim in claims:
+        if claim.state == "dropped":
+            continue
+        counters = charges.setdefault(HOST + claim.host, {})
+        shared = _shared(claim, claims)
+        for name, amount in host_counters(claim.host, claim.allocations).items():
+            counters[name] = counters.get(name, 0) + max(0, amount - shared.get(name, 0))
+        if claim.domain is not None and claim.state not in GIVEN_UP:
+            charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
+    if instance.live:
+        share = charges[PROJECT + instance.project] = quota_share(instance.spec)
+        if move := instance.move:
+            for resource, amount in move.spec.size().items() if move.spec else ():
+                share[resource] = max(amount, share.get(resource, 0))
+            charges |= {MOVES + host: {IN_FLIGHT: 1} for host in move.throttled_hosts}
+    return charges
+
+
+def _shared(claim: ClaimRecord, claims: Sequence[ClaimRecord]) -> dict[str, int]:
+    """A resize in place holds the larger of old and new, not their sum."""
+    if claim.replaces is None or claim.source is None or claims[claim.source].state == "dropped":
+        return {}
+    return host_counters(claim.host, claims[claim.source].allocations)

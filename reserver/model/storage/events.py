@@ -1,0 +1,50 @@
+"""A change that others may want to hear of, and its versioned notification."""
+
+from typing import Any, NamedTuple
+
+from reserver.model import ids
+from reserver.model.storage.records import (
+    ClaimRecord,
+    InstanceRecord,
+    NotificationRecord,
+    ReservationRecord,
+)
+
+# A new field raises the minor number. The major one never changes.
+VERSION = "1.0"
+
+
+class StateChange(NamedTuple):
+    record: ReservationRecord | InstanceRecord
+    old_state: str | None
+    home: ClaimRecord | None = None  # an instance's
+
+    def notification(self, now: int) -> NotificationRecord:
+        record = self.record
+        data: dict[str, Any] = {
+            "id": record.id,
+            "project": record.project,
+            "state": record.state,
+            "old_state": self.old_state,
+            "reason": record.reason,
+            "revision": record.rev,
+        }
+        if isinstance(record, ReservationRecord):
+            what = "reservation"
+            data |= {"key": record.key, "kind": record.kind, "cause": record.cause}
+            data |= {"instances": list(record.members), "request_id": record.request_id}
+        else:
+            what = "instance"
+            data |= {"name": record.name, "reservation": record.reservation_id}
+            data["host"] = self.home and self.home.host
+            data["allocations"] = self.home.allocations if self.home else {}
+        payload = {
+            "reserver_object.namespace": "reserver",
+            "reserver_object.name": f"{what.title()}Payload",
+            "reserver_object.version": VERSION,
+            "reserver_object.data": data,
+        }
+        event = f"{what}.update"
+        return NotificationRecord(
+            id=ids.new(), serial=ids.serial(now), event=event, payload=payload
+        )

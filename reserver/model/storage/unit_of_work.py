@@ -1,0 +1,131 @@
+"""A working copy of some of the ledger's records, which knows what has changed in it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from reserver.model.states import GIVEN_UP
+from reserver.model.storage import charges
+from reserver.model.storage.events import StateChange
+from reserver.model.storage.records import (
+    ClaimRecord,
+    HostRecord,
+    InstanceRecord,
+    Record,
+    ReservationRecord,
+    Route,
+)
+from reserver.model.storage.write_set import WriteSet
+
+
+class UnitOfWork:
+    """Instances with all their claims, and perhaps the reservation that they belong to.
+
+    Rules change the records freely. `change` turns the difference into one guarded write, so a
+    decision made on a copy that has gone stale is never stored. After a failed write the case is
+    spoilt, and must be read again.
+    """
+
+    def __init__(
+        self,
+        reservation: ReservationRecord | None = None,
+        instances: Iterable[InstanceRecord] = (),
+        claims: Iterable[ClaimRecord] = (),
+        routes: dict[str, Route] | None = None,
+    ) -> None:
+        self._reservation = reservation
+        self.instances = {each.id: each for each in instances}
+        self.claims: dict[str, list[ClaimRecord]] = {id: [] for id in self.instances}
+        self.routes = routes or {}
+        self.extra_writes = WriteSet()  # guards and rows to go with the next write
+        self._stored: dict[str, Record] = {id: i.__copy__() for id, i in self.instances.items()}
+        for claim in claims:
+            self.claims[claim.instance_id].append(claim)
+            self._stored[claim.id] = claim.__copy__()
+        if reservation is not None and reservation.rev:
+            self._stored[reservation.id] = reservation.__copy__()
+
+    @property
+    def reservation(self) -> ReservationRecord:
+        assert self._reservation is not None
+        return self._reservation
+
+    @property
+    def reservation_id(self) -> str | None:
+        return self._reservation.id if self._reservation else None
+
+    def copy(self) -> "UnitOfWork":
+        return UnitOfWork(
+            self._reservation and self._reservation.__copy__(),
+            [each.__copy__() for each in self.instances.values()],
+            [each.__copy__() for each in self.all_claims()],
+            dict(self.routes),
+        )
+
+    def all_claims(self) -> Iterator[ClaimRecord]:
+        for claims in self.claims.values():
+            yield from claims
+
+    def own_claims(self) -> list[ClaimRecord]:
+        """The claims that this reservation made."""
+        id = self.reservation.id
+        return [each for each in self.all_claims() if each.reservation_id == id]
+
+    def awaited_claims(self) -> list[ClaimRecord]:
+        """The claims that it answers for: its own, unless a move has them, and those it stopped."""
+        id = self.reservation.id
+        return [each for each in self.all_claims() if each.awaited_by == id]
+
+    def live_claims(self) -> list[ClaimRecord]:
+        """The claims that it made and has not given up."""
+        return [each for each in self.own_claims() if each.state not in GIVEN_UP]
+
+    def write_set(self, *, fenced: bool = False) -> WriteSet:
+        """What to write. `fenced`: guard the write on the reservation even if that is the same."""
+        writes, self.extra_writes = self.extra_writes, WriteSet()
+        stored = self._stored
+        for id, instance in self.instances.items():
+            changed = [each for each in self.claims[id] if each != stored.get(each.id)]
+            if changed or instance != stored.get(id):
+                self._recharge(instance, writes)
+                instance.rev += 1
+                was = stored.get(id)
+                for record in (instance, *changed):
+                    self._write(record, writes)
+                self._tell(was, instance, writes)
+        reservation = self._reservation
+        if reservation and ((fenced and writes) or reservation != stored.get(reservation.id)):
+            reservation.rev += 1
+            was = stored.get(reservation.id)
+            self._write(reservation, writes)
+            self._tell(was, reservation, writes)
+        return writes
+
+    def recount(self) -> WriteSet:
+        """Charge each instance what its claims call for, whatever it was charged before."""
+        for instance in self.instances.values():
+            self._stored[instance.id] = Record(id=instance.id)
+        writes = self.write_set()
+        writes.unguarded, writes.state_changes = ("",), []
+        return writes
+
+    def _tell(self, was: Any, record: ReservationRecord | InstanceRecord, writes: WriteSet) -> None:
+        old_state = getattr(was, "state", None)
+        if old_state != record.state:
+            live = (c for c in self.claims.get(record.id, ()) if c.state not in GIVEN_UP)
+            writes.state_changes.append(StateChange(record.__copy__(), old_state, next(live, None)))
+
+    def _write(self, record: Record, writes: WriteSet) -> None:
+        (writes.updates if record.id in self._stored else writes.inserts).append(record)
+        self._stored[record.id] = record.__copy__()
+
+    def _recharge(self, instance: InstanceRecord, writes: WriteSet) -> None:
+        before, after = instance.charges, charges.charges_of(instance, self.claims[instance.id])
+        if after == before:
+            return
+        writes.charge(before, -1)
+        writes.charge(after, +1)
+        instance.charges = after
+        for scope in before.keys() | after.keys():
+            if scope.startswith(charges.HOST) and before.get(scope) != after.get(scope):
+                # Raises the host's rev, by which workers learn that its use has changed.
+                writes.check_version(HostRecord, scope.removeprefix(charges.HOST))

@@ -1,0 +1,19 @@
+"""How names, times and commands are written in messages and results."""
+
+import shlex
+import time
+from collections.abc import Sequence
+
+
+def list_names(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def timestamp(ms: int) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(ms // 1000))}.{ms % 1000:03}Z"
+
+
+def host_command(verb: str, host: str) -> str:
+    """A `reserver host` command that an operator can paste into a shell."""
+    return f"reserver host {verb} {'-- ' * host.startswith('-')}{shlex.quote(host)}"

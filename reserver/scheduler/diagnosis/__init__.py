@@ -1,0 +1,1 @@
+"""Says why a request does not fit, and what would."""

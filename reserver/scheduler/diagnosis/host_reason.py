@@ -1,0 +1,177 @@
+"""Names what keeps a request off one host, in an operator's words."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from reserver.model.specs.request import Request, trait_rule
+from reserver.scheduler.diagnosis.distance import LooseShape, slot_of
+from reserver.scheduler.state.request_shape import Need
+from reserver.scheduler.state.topology import Layout, Units
+
+
+def obstacle(
+    request: Request,
+    shape: LooseShape,
+    layout: Layout,
+    free: list[int],
+    fits: Callable[[Request], bool],
+) -> str:
+    """A clause such as "no NUMA node has 16 VCPU free". "It" is the host."""
+    alone = [
+        *_host_traits(shape, layout),
+        *(
+            found
+            for need in [*shape.sized, *(each for each in shape.needs if not each.resources)]
+            if (found := _missing(need, shape, layout) or _short(need, shape, layout, free))
+        ),
+    ]
+    return " and ".join(alone[:3]) or _together(request, shape, layout, free, fits)
+
+
+def unknown_names(request: Request, layouts: list[Layout]) -> str | None:
+    """The classes and traits that the request needs and no host has at all."""
+    classes = {units.resource for layout in layouts for units in layout.units}
+    traits = {trait for layout in layouts for node in layout.nodes for trait in node.traits}
+    missing = [f"any {each}" for each in request.size() if each not in classes]
+    for wanted in (request.traits, *(part.traits for part in request.parts.values())):
+        rule = trait_rule(wanted)
+        choices = [*({each} for each in sorted(rule.required)), *rule.any_of]
+        missing += [_trait(choice) for choice in choices if traits.isdisjoint(choice)]
+    return " or ".join(list(dict.fromkeys(missing))[:3]) or None
+
+
+def _noun(layout: Layout, providers: Iterable[int], need: Need) -> str:
+    """What an operator calls these providers."""
+    nouns = set()
+    for provider in providers:
+        classes = {units.resource for units in layout.nodes[provider].units}
+        if not provider:
+            nouns.add("host")
+        elif classes & {"VCPU", "PCPU", "MEMORY_MB"}:
+            nouns.add("NUMA node")
+        else:
+            nouns.add("GPU" if any("GPU" in each for each in classes) else "device")
+    if not nouns and any("GPU" in resource for resource, _ in need.resources):
+        return "GPU"
+    return nouns.pop() if len(nouns) == 1 else "provider"
+
+
+def _trait(choice: Iterable[str]) -> str:
+    return f"the trait {' or '.join(sorted(choice))}"
+
+
+def _host_traits(shape: LooseShape, layout: Layout) -> Iterator[str]:
+    if forbidden := trait_rule(shape.traits).forbidden & layout.nodes[0].traits:
+        yield f"it has the forbidden trait {min(forbidden)}"
+    top = [need for need in shape.needs if need.part is None]
+    serving = {
+        t for need in top for p in shape.servers(need, layout) for t in layout.nodes[p].traits
+    }
+    for choice in shape.beyond_root(layout):
+        if choice & serving:
+            continue
+        if any(choice & node.traits for node in layout.nodes):
+            yield f"{_trait(choice)} is only on a provider that serves none of `resources`"
+        else:
+            yield f"it lacks {_trait(choice)}"
+
+
+def _missing(need: Need, shape: LooseShape, layout: Layout) -> str | None:
+    """Why too few providers could serve the need, even on an empty host."""
+    servers = shape.servers(need, layout)
+    if len(servers) >= need.providers:
+        return None
+    classes = " and ".join(dict(need.resources))
+    holders = [
+        provider
+        for provider, node in enumerate(layout.nodes)
+        if all((node.path, resource) in layout.slots for resource, _ in need.resources)
+    ]
+    if not holders:
+        return f"no one provider has {classes}" if need.resources[1:] else f"it has no {classes}"
+    noun = _noun(layout, holders, need).replace("host", "provider") if classes else "provider"
+    traits = need.traits if need.part else [each for each in shape.traits if each[0] == "!"]
+    wanted = classes if len(holders) == len(servers) else f"the traits {' '.join(traits)}"
+    if len(holders) > len(servers) and len(traits) == 1 and traits[0].isidentifier():
+        wanted = _trait(traits)
+    return _too_few(len(servers), need.providers, noun, wanted)
+
+
+def _short(need: Need, shape: LooseShape, layout: Layout, free: list[int]) -> str | None:
+    """Why too few providers can serve the need now: a unit rule, or what is free."""
+    servers = shape.servers(need, layout)
+    slots = [[(slot_of(layout, p, r), amount) for r, amount in need.resources] for p in servers]
+    roomy = [each for each in slots if all(free[slot] >= amount for slot, amount in each)]
+    allowed = [each for each in slots if all(layout.units[s].allows(n) for s, n in each)]
+    able = sum(each in allowed for each in roomy)
+    if able >= need.providers:
+        return None
+    noun = _noun(layout, servers, need)
+    if len(allowed) < need.providers or len(roomy) >= need.providers:
+        return next(
+            _broken_rule(layout.units[slot], amount, noun)
+            for each in roomy + slots
+            for slot, amount in each
+            if not layout.units[slot].allows(amount)
+        )
+    # Name only the classes that are short, unless it is their coming together that fails.
+    scarce = [
+        each
+        for at, each in enumerate(need.resources)
+        if all(free[takes[at][0]] < takes[at][1] for takes in slots)
+    ]
+    wanted = " and ".join(f"{amount} {resource}" for resource, amount in scarce or need.resources)
+    if noun == "host":
+        left = (f"{max(free[slot_of(layout, 0, r)], 0)} {r}" for r, _ in scarce)
+        return f"it has {' and '.join(left)} free, not {' and '.join(str(n) for _, n in scarce)}"
+    if need.traits:
+        wanted = f"the traits {' '.join(need.traits)} and {wanted}"
+    return _too_few(len(roomy), need.providers, noun, f"{wanted} free")
+
+
+def _too_few(found: int, needed: int, noun: str, what: str) -> str:
+    if not found:
+        return f"no {noun} has {what}"
+    return f"only {found} {noun}{' has' if found == 1 else 's have'} {what}, not {needed}"
+
+
+def _broken_rule(units: Units, amount: int, noun: str) -> str:
+    lead = "it gives" if noun == "host" else f"a {noun} gives"
+    if amount > units.max_unit:
+        return f"{lead} one instance at most {units.max_unit} {units.resource} (max_unit)"
+    if amount < units.min_unit:
+        return f"{lead} no less than {units.min_unit} {units.resource} (min_unit)"
+    return f"{lead} {units.resource} only in steps of {units.step_size} (step_size)"
+
+
+def _together(
+    request: Request,
+    shape: LooseShape,
+    layout: Layout,
+    free: list[int],
+    fits: Callable[[Request], bool],
+) -> str:
+    """Each need could be met alone. Find the rule without which they all could."""
+    if request.isolate and fits(replace(request, isolate=False)):
+        return "too few providers have room to give each part its own (isolate)"
+    if request.same_subtree and fits(replace(request, same_subtree=(), isolate=False)):
+        rules = request.same_subtree
+        names = next((x for x in rules[:8] if not fits(replace(request, same_subtree=(x,)))), None)
+        if names is None:
+            return "its parts fit only if they are not kept together (same_subtree)"
+        needs = [need for need in shape.needs if need.part in names]
+        nouns = {_noun(layout, shape.servers(need, layout), need) for need in needs}
+        where = "NUMA node" if "NUMA node" in nouns else "subtree"
+        listed = " and ".join(map(repr, names)) if len(names) < 5 else f"{len(names)} parts"
+        return f"no {where} has room for {listed} together (same_subtree)"
+    if request.traits and fits(replace(request, traits=())):
+        return f"the providers with the traits {' '.join(request.traits)} have no room"
+    for resource, amount in request.size().items():
+        slots = [slot for (_, each), slot in layout.slots.items() if each == resource]
+        if (left := sum(max(free[slot], 0) for slot in slots)) < amount:
+            return f"it has {left} {resource} free in all, not {amount}"
+        most = sum(min(max(free[slot], 0), layout.units[slot].max_unit) for slot in slots)
+        if most < amount:
+            return f"it gives one instance at most {most} {resource} in all (max_unit)"
+    return "what is free is split so that the parts do not all fit at once"

@@ -1,0 +1,1 @@
+"""Estimates how much a placement would fragment a host's devices."""

@@ -1,0 +1,1 @@
+"""Filters and weighs hosts, with the built-in rules and with plug-ins."""

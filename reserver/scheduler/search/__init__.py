@@ -1,0 +1,1 @@
+"""Finds a host for each instance, and the providers within that host."""

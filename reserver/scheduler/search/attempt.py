@@ -1,0 +1,139 @@
+"""The work on one ask: choose a host, solve its tree, charge it, and take that back if need be."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from reserver.model.query import Placement, PlacementQuery
+from reserver.scheduler.ranking.scores import OUT, Ranking, Scores
+from reserver.scheduler.search.constraints import Constraint, Members, exclusions, scope
+from reserver.scheduler.search.provider_order import Preference
+from reserver.scheduler.search.solver import Search, SearchLimit
+from reserver.scheduler.search.tree_problem import plan_for
+from reserver.scheduler.state.snapshot import Column
+
+# Bounds on backtracking, in the solver's units: for one search, and for all those of one ask.
+# Once the second is spent, each further host still gets a short search.
+WORK_PER_SEARCH = 200_000
+WORK_PER_ASK = 1_000_000
+WORK_WHEN_SPENT = 200
+
+
+class Attempt:
+    def __init__(self, ranking: Ranking, query: PlacementQuery) -> None:
+        self.ranking = ranking
+        self.snapshot = snapshot = ranking.snapshot
+        self.query = query
+        self.placed: list[Placement] = []
+        self.scope = scope(snapshot, query)
+        self.members = Members(snapshot, query) if query.request.group else None
+        # The rows on which a search met its bound.
+        self.undecided: set[int] = set()
+        self._exclusions = exclusions(snapshot, query)
+        self._work = 0
+        # Like hosts in a like state fail alike. True where the search met its bound.
+        self._failures: dict[Hashable, bool] = {}
+
+    def constraints(self) -> list[Constraint]:
+        """Those beyond the scope, as they stand now."""
+        return self._exclusions + (self.members.constraints() if self.members else [])
+
+    def fill(self, within: Column | None = None) -> None:
+        """Place as many as fit, up to the count, on all hosts or on those in a mask."""
+        while len(self.placed) < self.query.count:
+            if not self._place_one(within):
+                self._repack()
+                return
+
+    def keep(self, placements: list[Placement]) -> None:
+        self.placed += placements
+        self._charge(placements, 1)
+
+    def take_back(self) -> list[Placement]:
+        placements, self.placed = self.placed, []
+        self._charge(placements, -1)
+        return placements
+
+    def scores(self, within: Column | None = None) -> Scores:
+        """The shape's scores, under this ask's constraints and preferences."""
+        self.ranking.refresh()
+        masks = [each.passes for each in self.scope + self.constraints()]
+        if within is not None:
+            masks.append(within)
+        preference = self.members.preference() if self.members else None
+        if not masks and preference is None:
+            return self.ranking.scores
+        values = self.ranking.scores.values
+        if preference is not None:
+            # Not being avoided outranks the preference, which outranks the score.
+            masks.append(values > OUT)
+            values = values + 4.0 * (preference + (values > 0) * (preference.max() + 1))
+        return Scores(np.where(np.logical_and.reduce(masks), values, OUT))
+
+    def solve(self, row: int, instances: int) -> list[Placement] | None:
+        """Find room for so many more on one host. Charges nothing."""
+        layout, free = self.snapshot.layout_of(row), self.snapshot.free(row)
+        state = (layout, instances, *free)
+        if state not in self._failures:
+            bound = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_ASK - self._work))
+            plan = plan_for(self.ranking.shape, layout)
+            multipliers = self.ranking.strategy.multipliers
+            fragments = self.ranking.fragments
+            losses = fragments.by_slot(row) if fragments and instances == 1 else {}
+            preference = Preference(plan, self.snapshot.capacities(row), multipliers, losses)
+            search = Search(plan, free, instances, preference, bound)
+            try:
+                if placements := search.run(self.snapshot.hosts[row].name):
+                    return placements
+                self._failures[state] = False
+            except SearchLimit:
+                self._failures[state] = True
+            finally:
+                self._work += search.work
+        if self._failures[state]:
+            self.undecided.add(row)
+        return None
+
+    def _place_one(self, within: Column | None) -> bool:
+        scores = self.scores(within)
+        while (row := scores.best()) is not None:
+            if placements := self.solve(row, 1):
+                self.keep(placements)
+                return True
+            if row not in self.undecided:
+                self.ranking.reject(row)
+            elif scores is self.ranking.scores:
+                # Nothing was proved, so the next ask must see this host again.
+                scores = Scores(scores.values.copy())
+            if scores is not self.ranking.scores:
+                scores.values[row] = OUT
+        return False
+
+    def _repack(self) -> None:
+        """Members placed one by one may block each other: solve each host's members together.
+
+        Hosts are independent, so the most on each host makes the most in all.
+        """
+        by_host: dict[str, list[Placement]] = {}
+        for placement in self.placed:
+            by_host.setdefault(placement.host, []).append(placement)
+        missing = self.query.count - len(self.placed)
+        for name, placements in by_host.items():
+            row = self.snapshot.rows[name]
+            if len(self.snapshot.layout_of(row).nodes) == 1:
+                continue
+            while missing and not (self.members and self.members.is_full(row)):
+                self._charge(placements, -1)
+                better = self.solve(row, len(placements) + 1)
+                by_host[name] = placements = better or placements
+                self._charge(placements, 1)
+                if not better:
+                    break
+                missing -= 1
+        self.placed = [each for placements in by_host.values() for each in placements]
+
+    def _charge(self, placements: list[Placement], sign: int) -> None:
+        for placement in placements:
+            self.snapshot.charge(placement.host, placement.allocations, sign)
+            if self.members:
+                self.members.add(placement.host, sign)

@@ -1,0 +1,109 @@
+"""What one ask demands beyond its shape: where it may go, and its group's policy."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from reserver.model.query import PlacementQuery
+from reserver.model.specs.request import Domain, Request
+from reserver.scheduler.state.snapshot import STATUSES, Column, Snapshot
+
+
+class Constraint(NamedTuple):
+    reason: str  # the words that follow "3 hosts" where it removes three
+    passes: Column
+
+
+def present(snapshot: Snapshot) -> Column:
+    """The rows that hold a host."""
+    held: Column = snapshot.status[: len(snapshot.hosts)] != STATUSES.index("vacant")
+    return held
+
+
+def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
+    """The host, cell, zone and aggregate that the ask names."""
+    return [
+        each for named in (query.request, query.within) if named for each in _named(snapshot, named)
+    ]
+
+
+def _named(snapshot: Snapshot, request: Request) -> list[Constraint]:
+    found = []
+    named: tuple[tuple[Domain, str | None], ...] = (
+        ("host", request.host),
+        ("cell", request.cell),
+        ("zone", request.zone),
+    )
+    for kind, name in named:
+        if name is not None:
+            reason = f"not named {name!r}" if kind == "host" else f"outside {kind} {name!r}"
+            found.append(Constraint(reason, snapshot.in_domain(kind, name)))
+    if request.aggregate is not None:
+        inside = snapshot.in_aggregate(request.aggregate)
+        found.append(Constraint(f"outside aggregate {request.aggregate!r}", inside))
+    return found
+
+
+def exclusions(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
+    """One constraint for each distinct reason that hosts are excluded for."""
+    by_reason: dict[str, dict[str, int]] = {}
+    for name, why in query.exclude.items():
+        by_reason.setdefault(why, {})[name] = 1
+    return [
+        Constraint(
+            f"excluded ({'each' if len(names) > 1 else min(names)} {why})",
+            snapshot.by_domain("host", names) == 0,
+        )
+        for why, names in by_reason.items()
+    ]
+
+
+class Members:
+    """Where a group's members are, with those placed so far for this ask."""
+
+    def __init__(self, snapshot: Snapshot, query: PlacementQuery) -> None:
+        assert query.request.group is not None
+        self.group = query.request.group
+        self._snapshot = snapshot
+        self._before = {name: count for name, count in query.members.items() if count > 0}
+        self._counts = snapshot.by_domain(self.group.domain, self._before)
+        self._placed: Counter[str] = Counter()
+
+    def add(self, host: str, count: int) -> None:
+        """Count members placed on a host, or with a negative count, taken back."""
+        kind = self.group.domain
+        domain = self._snapshot.host(host).domain(kind)
+        self._placed[domain] += count
+        if not self._placed[domain]:
+            del self._placed[domain]
+        if kind == "host":
+            self._counts[self._snapshot.rows[host]] += count
+        else:
+            self._counts[self._snapshot.in_domain(kind, domain)] += count
+
+    def is_full(self, row: int) -> bool:
+        return self.group.ceiling is not None and self._counts.item(row) >= self.group.ceiling
+
+    def constraints(self) -> list[Constraint]:
+        group = self.group
+        reason = f"ruled out by the {group.policy} group {group.name!r}"
+        if group.ceiling is not None:
+            reason += f" (at most {group.ceiling} to a {group.domain})"
+            return [Constraint(reason, self._counts < group.ceiling)]
+        if group.policy != "affinity" or not (self._placed or self._before):
+            return []
+        reason += f" (all in one {group.domain})"
+        if self._placed:
+            # A group that is being moved spans two domains, but one ask goes to only one.
+            (domain,) = self._placed
+            return [Constraint(reason, self._snapshot.in_domain(group.domain, domain))]
+        return [Constraint(reason, self._counts > 0)]
+
+    def preference(self) -> Column | None:
+        """For a soft policy, a whole number from 0 up for each row; higher is better."""
+        if self.group.policy == "soft-affinity":
+            return self._counts
+        if self.group.policy == "soft-anti-affinity":
+            return np.subtract(self._counts.max(), self._counts)
+        return None

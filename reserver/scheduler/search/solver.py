@@ -1,0 +1,207 @@
+"""A complete backtracking search for the providers that serve instances on one host."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from reserver.model.query import Placement
+from reserver.model.specs.host import Allocations, Mappings
+from reserver.scheduler.search.provider_order import Preference, Ranked
+from reserver.scheduler.search.tree_problem import Plan, Step
+
+
+class SearchLimit(Exception):
+    """The search met its bound on work before it knew the answer."""
+
+
+class Search:
+    """Looks for room for `instances` at once. Use it once.
+
+    Each level of the search picks one provider for one step of one instance. The first descent
+    takes the preferred providers and keeps no books, since it nearly always succeeds. If it does
+    not, the search starts again with backtracking, where a unit of work is one provider looked at.
+    """
+
+    def __init__(
+        self, plan: Plan, free: list[int], instances: int, preference: Preference, bound: int
+    ) -> None:
+        self.work = 0
+        self._plan = plan
+        self._instances = instances
+        self._preference = preference
+        self._bound = bound
+        self._free = free
+        # What the instance being placed may still take of each slot under max_unit, and the
+        # providers that it holds under each rule.
+        self._allowed, self._held = self._fresh()
+        self._picks: list[int] = []
+        self._backtracking = False
+        self._dead_ends: set[Hashable] = set()
+
+    def run(self, host: str) -> list[Placement] | None:
+        free = list(self._free)
+        if not self._descend():
+            self._backtracking = True
+            self._free, self._picks = free, []
+            self._allowed, self._held = self._fresh()
+            if not self._descend():
+                return None
+        return self._placements(host)
+
+    def _descend(self) -> bool:
+        # Each generator makes a choice and yields the next level; resumed, it takes that back.
+        # A gang can be thousands of levels deep, which is too deep for recursion.
+        levels = [self._begin(0)]
+        while levels:
+            level = next(levels[-1], False)
+            if level is True:
+                return True
+            if level is not False:
+                levels.append(level)
+            elif self._backtracking:
+                levels.pop()
+            else:
+                break
+        return False
+
+    def _fresh(self) -> tuple[list[int], list[int]]:
+        return list(self._plan.max_units), [0] * len(self._plan.rules)
+
+    def _begin(self, number: int) -> Iterator[Any]:
+        """Start on a step, numbered across all instances, unless the state is known to fail."""
+        plan, free = self._plan, self._free
+        instance, index = divmod(number, len(plan.steps))
+        if instance == self._instances:
+            yield True
+            return
+        before = self._allowed, self._held
+        if instance and not index:
+            self._allowed, self._held = self._fresh()
+        if not self._backtracking or self._has_hope(number):
+            if not index:
+                self._preference.begin(free)
+            step = plan.steps[index]
+            ranked = self._preference.rank(step, free, self._allowed)
+            yield from self._pick(number, step, ranked, 0, step.need.providers)
+            if self._backtracking:
+                self._dead_ends.add((number, self._state()))
+        self._allowed, self._held = before
+
+    def _pick(
+        self, number: int, step: Step, ranked: Ranked, first: int, wanted: int
+    ) -> Iterator[Any]:
+        """Try each way to take the next of `wanted` providers: in order, and twins only once."""
+        free, allowed, held = self._free, self._allowed, self._held
+        tried: set[Hashable] = set()
+        for position in range(first, len(ranked) - wanted + 1):
+            provider = ranked[position][-1]
+            if self._backtracking:
+                self._spend(1)
+            if tried and self._twin_key(provider) in tried:
+                continue
+            if step.rules:
+                self._held = list(held)
+                if not self._obeys(step, provider, step.servers if wanted > 1 else 0):
+                    self._held = held
+                    continue
+            for slot, amount in step.options[provider]:
+                free[slot] -= amount
+                allowed[slot] -= amount
+            self._picks.append(provider)
+            if wanted > 1:
+                yield self._pick(number, step, ranked, position + 1, wanted - 1)
+            else:
+                yield self._begin(number + 1)
+            self._picks.pop()
+            for slot, amount in step.options[provider]:
+                free[slot] += amount
+                allowed[slot] += amount
+            self._held = held
+            tried.add(self._twin_key(provider))
+
+    def _obeys(self, step: Step, provider: int, to_come: int) -> bool:
+        for rule, later in step.rules:
+            if not self._plan.rules[rule].allows(self._held[rule], provider, later | to_come):
+                return False
+            self._held[rule] |= 1 << provider
+        return True
+
+    def _has_hope(self, number: int) -> bool:
+        return (number, self._state()) not in self._dead_ends and self._could_hold(number)
+
+    def _could_hold(self, number: int) -> bool:
+        """Count pieces: for each size of each class, those at least as large must have places."""
+        steps = self._plan.steps
+        instance, index = divmod(number, len(steps))
+        pieces: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        slots: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+        for position, step in enumerate(steps):
+            if left := self._instances - instance - (position < index):
+                self._spend(len(step.options))
+                for at, (resource, amount) in enumerate(step.need.resources):
+                    pieces[resource][amount] += left * step.need.providers
+                    slots[resource, amount].update(each[at][0] for each in step.options.values())
+        for resource, sizes in pieces.items():
+            count = volume = 0
+            usable: set[int] = set()
+            for amount in sorted(sizes, reverse=True):
+                count += sizes[amount]
+                volume += sizes[amount] * amount
+                usable |= slots[resource, amount]
+                free = [self._free[slot] for slot in usable if self._free[slot] >= amount]
+                if sum(free) < volume or sum(each // amount for each in free) < count:
+                    return False
+        return True
+
+    def _look(self, provider: int) -> tuple[int, ...]:
+        """All that matters about a provider for the rest of the search, but its position."""
+        slots = self._plan.slots[provider]
+        return (
+            self._plan.kinds[provider],
+            *[self._free[slot] for slot in slots],
+            *[min(self._free[slot], self._allowed[slot]) for slot in slots],
+            *[each >> provider & 1 for each in self._held],
+        )
+
+    def _twin_key(self, provider: int) -> Hashable:
+        """Equal for providers that can be swapped with no effect."""
+        if not self._plan.positional:
+            return self._look(provider)
+        layout = self._plan.layout
+        if layout.children[provider]:
+            return provider
+        return layout.parents[provider], self._look(provider)
+
+    def _state(self) -> Hashable:
+        """Equal for states that differ only by a swap of like providers or like subtrees."""
+        providers = range(len(self._plan.kinds))
+        self._spend(len(providers))
+        if self._plan.positional:
+            return self._subtree(0)
+        return tuple(sorted(map(self._look, providers)))
+
+    def _subtree(self, provider: int) -> tuple[Any, ...]:
+        children = self._plan.layout.children[provider]
+        return self._look(provider), tuple(sorted(map(self._subtree, children)))
+
+    def _spend(self, work: int) -> None:
+        self.work += work
+        if self.work > self._bound:
+            raise SearchLimit
+
+    def _placements(self, host: str) -> list[Placement]:
+        nodes, picks, placements = self._plan.layout.nodes, iter(self._picks), []
+        for _ in range(self._instances):
+            allocations: Allocations = {}
+            mappings: Mappings = {}
+            for step in self._plan.steps:
+                need = step.need
+                paths = [host + nodes[next(picks)].path for _ in range(need.providers)]
+                if need.part is not None:
+                    mappings[need.part] = tuple(sorted(paths))
+                for path in paths:
+                    for resource, amount in need.resources:
+                        taken = allocations.setdefault(path, {})
+                        taken[resource] = taken.get(resource, 0) + amount
+            placements.append(Placement(host, allocations, mappings))
+        return placements

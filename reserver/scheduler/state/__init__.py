@@ -1,0 +1,1 @@
+"""The fleet and the request, in the array forms that the scheduler computes on."""

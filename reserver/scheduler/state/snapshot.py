@@ -1,0 +1,228 @@
+"""The fleet as NumPy columns, with a log of the hosts that changed."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reserver.model.specs.host import Allocations, Host, Provider
+from reserver.model.specs.request import Domain
+from reserver.scheduler.state.topology import Layout, Node, split
+
+Column = NDArray[Any]
+
+# A vacant row is one whose host was removed. The next new host takes it.
+STATUSES = ("up", "silent", "disabled", "fenced", "vacant")
+
+_SHARED_DOMAINS: tuple[Domain, ...] = ("rack", "zone", "cell")
+_TREES_REMEMBERED = 1024
+_SHORTEST_LOG = 1024
+
+
+class Snapshot:
+    """Each host has a row in the host columns, and a run of slots in `capacity` and `used`.
+
+    Only the methods write to the columns. Not for use by several threads.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+        self.hosts: list[Host] = []  # by row, vacant ones included
+        self.layouts: list[Layout] = []
+
+        self.layout: Column = np.zeros(0, np.intp)
+        self.start: Column = np.zeros(0, np.intp)
+        self.status: Column = np.zeros(0, np.int8)
+        self.avoided: Column = np.zeros(0, np.bool_)
+        self.load: Column = np.zeros(0, np.float64)
+        self._domains: dict[Domain, Column] = {k: np.zeros(0, np.intp) for k in _SHARED_DOMAINS}
+        self._domain_numbers: dict[Domain, dict[str, int]] = {k: {} for k in _SHARED_DOMAINS}
+        self._aggregates: defaultdict[str, set[int]] = defaultdict(set)
+        self._aggregate_rows: dict[str, Column] = {}
+
+        # Slot 0 is no host's and stays empty: it pads the rows of a table.
+        self.capacity: Column = np.zeros(1, np.int64)
+        self.used: Column = np.zeros(1, np.int64)
+        self._slot_count = 1
+
+        self._vacant_rows: list[int] = []
+        self._vacant_runs: defaultdict[int, list[int]] = defaultdict(list)  # by length
+        self._forms: dict[tuple[Node, ...], Layout] = {}
+        self._trees: dict[int, tuple[Provider, Layout, list[int]]] = {}
+        self._log = array("q")
+        self.version = 0  # how many changes there have been
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def host(self, name: str) -> Host:
+        return self.hosts[self.rows[name]]
+
+    def put(self, host: Host, used: Allocations) -> None:
+        """Add a host, which is then up, or replace one, which keeps its condition."""
+        layout, capacity = self._intern(host.tree)
+        row = self.rows.get(host.name)
+        if row is None:
+            row = self.rows[host.name] = self._new_row(host)
+        else:
+            self._release(row)
+        self.hosts[row] = host
+        self.layout[row] = layout.number
+        self.start[row] = start = self._new_run(len(capacity))
+        self.capacity[start : start + len(capacity)] = capacity
+        for kind, numbers in self._domain_numbers.items():
+            self._domains[kind][row] = numbers.setdefault(host.domain(kind), len(numbers))
+        for aggregate in host.aggregates:
+            self._aggregates[aggregate].add(row)
+            self._aggregate_rows.pop(aggregate, None)
+        self.set_used(host.name, used)
+
+    def remove(self, name: str) -> None:
+        """Forget a host. Safe twice."""
+        row = self.rows.pop(name, None)
+        if row is not None:
+            self._release(row)
+            self._vacant_rows.append(row)
+            self.status[row] = STATUSES.index("vacant")
+            self._touch(row)
+
+    def set_used(self, name: str, used: Allocations) -> None:
+        """Replace the host's whole use, which may exceed its capacity."""
+        self.used[self._run(self.rows[name])] = 0
+        self.charge(name, used)
+
+    def charge(self, name: str, allocations: Allocations, sign: int = 1) -> None:
+        """Add to the host's use, or take from it. Unknown paths and classes are ignored."""
+        row = self.rows[name]
+        slots, start, used = self.layout_of(row).slots, self.start.item(row), self.used
+        for path, resources in allocations.items():
+            root, slash, below = path.partition("/")
+            for resource, amount in resources.items():
+                slot = slots.get((slash + below, resource))
+                if slot is not None and root == name:
+                    used[start + slot] = max(0, used.item(start + slot) + sign * amount)
+        self._touch(row)
+
+    def set_condition(
+        self, name: str, status: str, avoided: bool = False, load: float | None = None
+    ) -> None:
+        """Only a host that is up is chosen, and an avoided one only if no other fits."""
+        row = self.rows[name]
+        condition = (STATUSES.index(status), avoided, load if load and load > 0 else 0.0)
+        if condition != (self.status.item(row), self.avoided.item(row), self.load.item(row)):
+            self.status[row], self.avoided[row], self.load[row] = condition
+            self._touch(row)
+
+    def layout_of(self, row: int) -> Layout:
+        layout: Layout = self.layouts[self.layout.item(row)]
+        return layout
+
+    def free(self, row: int) -> list[int]:
+        """What is left in each of the host's slots; negative where it is overbooked."""
+        run = self._run(row)
+        free: list[int] = (self.capacity[run] - self.used[run]).tolist()
+        return free
+
+    def capacities(self, row: int) -> list[int]:
+        capacities: list[int] = self.capacity[self._run(row)].tolist()
+        return capacities
+
+    def changed_since(self, version: int) -> Column:
+        """Rows that include every one changed since then. A row may appear twice."""
+        behind = self.version - version
+        if behind > min(len(self._log), len(self.hosts)):
+            return np.arange(len(self.hosts))
+        return np.frombuffer(self._log[len(self._log) - behind :], np.int64)
+
+    def domains(self, kind: Domain) -> Column:
+        """For each row, a number that the hosts of one domain share."""
+        size = len(self.hosts)
+        return np.arange(size) if kind == "host" else self._domains[kind][:size]
+
+    def in_domain(self, kind: Domain, name: str) -> Column:
+        if kind == "host":
+            return self.by_domain(kind, {name: 1}) > 0
+        inside: Column = self.domains(kind) == self._domain_numbers[kind].get(name, -1)
+        return inside
+
+    def by_domain(self, kind: Domain, counts: Mapping[str, int]) -> Column:
+        """For each row, the count given for its domain, or 0."""
+        numbers = self.rows if kind == "host" else self._domain_numbers[kind]
+        table = np.zeros(len(self.hosts if kind == "host" else numbers), np.int32)
+        known = [name for name in counts if name in numbers]
+        table[[numbers[name] for name in known]] = [counts[name] for name in known]
+        return table if kind == "host" else table.take(self.domains(kind))
+
+    def in_aggregate(self, name: str) -> Column:
+        inside = np.zeros(len(self.hosts), np.bool_)
+        if name in self._aggregates:
+            if name not in self._aggregate_rows:
+                self._aggregate_rows[name] = np.fromiter(self._aggregates[name], np.intp)
+            inside[self._aggregate_rows[name]] = True
+        return inside
+
+    def _touch(self, row: int) -> None:
+        self.version += 1
+        self._log.append(row)
+        # Past one entry a host, it is cheaper to look at every host than at the log.
+        if len(self._log) > 2 * len(self.hosts) + _SHORTEST_LOG:
+            del self._log[: -len(self.hosts)]
+
+    def _run(self, row: int) -> slice:
+        start = self.start.item(row)
+        return slice(start, start + len(self.layout_of(row).units))
+
+    def _intern(self, tree: Provider) -> tuple[Layout, list[int]]:
+        if id(tree) not in self._trees:
+            if len(self._trees) >= _TREES_REMEMBERED:
+                self._trees.clear()
+            nodes, capacity = split(tree)
+            if nodes not in self._forms:
+                self._forms[nodes] = Layout(len(self.layouts), nodes)
+                self.layouts.append(self._forms[nodes])
+            # The entry holds the tree, so that no other object can take its id.
+            self._trees[id(tree)] = (tree, self._forms[nodes], capacity)
+        return self._trees[id(tree)][1:]
+
+    def _new_row(self, host: Host) -> int:
+        if self._vacant_rows:
+            row = self._vacant_rows.pop()
+            self.status[row], self.avoided[row], self.load[row] = 0, False, 0
+            return row
+        self.hosts.append(host)
+        size = len(self.hosts)
+        if size > len(self.start):
+            columns = (self.layout, self.start, self.status, self.avoided, self.load)
+            self.layout, self.start, self.status, self.avoided, self.load = (
+                _grown(column, size) for column in columns
+            )
+            self._domains = {kind: _grown(each, size) for kind, each in self._domains.items()}
+        return size - 1
+
+    def _new_run(self, length: int) -> int:
+        if self._vacant_runs[length]:
+            return self._vacant_runs[length].pop()
+        self._slot_count += length
+        if self._slot_count > len(self.used):
+            self.capacity = _grown(self.capacity, self._slot_count)
+            self.used = _grown(self.used, self._slot_count)
+        return self._slot_count - length
+
+    def _release(self, row: int) -> None:
+        run = self._run(row)
+        self._vacant_runs[run.stop - run.start].append(run.start)
+        for aggregate in self.hosts[row].aggregates:
+            self._aggregates[aggregate].discard(row)
+            self._aggregate_rows.pop(aggregate, None)
+
+
+def _grown(column: Column, least: int) -> Column:
+    grown = np.zeros(least + least // 4 + 64, column.dtype)
+    grown[: len(column)] = column
+    return grown

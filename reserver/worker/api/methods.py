@@ -1,0 +1,368 @@
+"""The calls that a worker answers, over RPC or in embedded mode. Each method is an RPC method."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from reserver.errors import BadInput
+from reserver.ledger.store import Ledger
+from reserver.model import ids, limits, validation
+from reserver.model.messages import results
+from reserver.model.specs.external_instances import parse_external_instances
+from reserver.model.specs.flavor import parse_flavors
+from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
+from reserver.model.states import RESERVATION
+from reserver.worker.api import policy
+from reserver.worker.api.arguments import Name, Names, Note, Page, Wait, checked, takes
+from reserver.worker.hosts import inventory
+from reserver.worker.housekeeping import audit
+from reserver.worker.operations import admission, quotas
+from reserver.worker.queries import describe, lookup, overview
+from reserver.worker.runtime.timeouts import Timeouts
+
+if TYPE_CHECKING:
+    from reserver.worker.operations.reservations import Bookings
+
+T = TypeVar("T")
+
+# Within oslo.messaging's default timeout of 60 s.
+_LONGEST_WAIT_SECONDS = 50
+# These wait for one round of orders, not for an outcome.
+_ROUND_SECONDS = 3
+
+
+class Api:
+    def __init__(
+        self,
+        ledger: Ledger,
+        timeouts: Timeouts,
+        on_loop: Callable[[Callable[[Bookings], T]], T],
+        files: Sequence[str] = (),
+    ) -> None:
+        """`on_loop` runs a function on the flow runner's loop, and gives its result."""
+        self._ledger, self._timeouts = ledger, timeouts
+        self.access = policy.Access(files, METHODS)
+        self._on_loop: Callable[[Callable[[Bookings], Any]], Any] = on_loop
+
+    def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
+        return self._accept(request, "committed", wait, token)
+
+    def reserve(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
+        return self._accept(request, "reserved", wait, token)
+
+    def confirm(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "confirmed"))
+
+    def commit(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "committed"))
+
+    def cancel(
+        self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
+    ) -> dict[str, Any]:
+        who = policy.caller.get().name
+        return self._drive(id, project, wait, lambda b, id: b.cancel(id, who, reason))
+
+    def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
+        return self._drive(id, project, wait, lambda b, id: None)
+
+    def retry(
+        self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
+    ) -> results.Reservation:
+        id, seconds = self._reservation_id(id, project), _seconds(wait, _ROUND_SECONDS)
+        who = policy.caller.get().name
+        unit = self._on_loop(lambda bookings: bookings.retry(id, seconds, who, reason))
+        return describe.reservation(unit, self._ledger.now(), self._timeouts)
+
+    def extend(self, id: Name, ttl: Any, project: Name | None = None) -> results.Reservation:
+        ttl, id = validation.seconds(ttl, "ttl"), self._reservation_id(id, project)
+        unit = self._on_loop(lambda bookings: bookings.extend(id, ttl))
+        return describe.reservation(unit, self._ledger.now(), self._timeouts)
+
+    def check(self, requests: builtins.list[Any], first: int = 1) -> None:
+        """Raise what `submit` would, and change nothing."""
+        named = _parse_all(requests, validation.whole(first, "first"))
+        for each in self._ledger.read(lambda reader: admission.look_up(reader, named)):
+            admission.passed(each)
+
+    def submit(self, requests: builtins.list[Any], token: Name | None = None) -> builtins.list[str]:
+        """Boot them all, and give their ids once they are placed or refused."""
+        named, token = _parse_all(requests, 1), token or ids.new()
+        new_ids = [ids.derived(r.project, token, i) for i, (_, r) in enumerate(named)]
+        request_id = policy.caller.get().request_id
+
+        def submit(bookings: Bookings) -> builtins.list[str]:
+            accepted = bookings.accept(named, new_ids, "committed", request_id)
+            bookings.watch.placement(accepted)
+            return accepted
+
+        return self._on_loop(submit)
+
+    def wait_many(
+        self, ids: Names, wait: Wait = True, project: Name | None = None
+    ) -> dict[str, str]:
+        """The states of those that have their outcome."""
+        seconds = _seconds(wait)
+        if project:
+            self.show_many(ids, project)
+        return self._on_loop(lambda bookings: bookings.watch.states(ids, seconds))
+
+    def show(self, id: Name, project: Name | None = None) -> results.Reservation:
+        return self._ledger.read(lambda r: lookup.reservation(r, id, project, self._timeouts))
+
+    def show_many(
+        self, ids: Names, project: Name | None = None
+    ) -> builtins.list[results.Reservation]:
+        return self._ledger.read(
+            lambda reader: lookup.reservations(reader, ids, self._timeouts, project)
+        )
+
+    def list(
+        self,
+        stuck: bool = False,
+        unsettled: bool = False,
+        state: Name | None = None,
+        host: Name | None = None,
+        cell: Name | None = None,
+        project: Name | None = None,
+        after: Name | None = None,
+        limit: Page = limits.BATCH,
+    ) -> builtins.list[results.Reservation]:
+        if state is not None and state not in RESERVATION.states:
+            raise BadInput(f"state: {state!r} is none of {', '.join(RESERVATION.states)}")
+        filters: dict[str, Any] = {"state": state, "host": host, "cell": cell, "project": project}
+        timeouts = self._timeouts
+        if stuck:
+            return self._ledger.read(lambda r: lookup.stuck(r, after, limit, timeouts, **filters))
+        return self._ledger.read(
+            lambda r: lookup.reservations(
+                r, r.reservation_ids(after, limit, unsettled=unsettled, **filters), timeouts
+            )
+        )
+
+    def explain(self, request: Any) -> results.Explanation:
+        spec = self._spec(request)
+        return self._on_loop(lambda bookings: bookings.explain(spec))
+
+    def capacity(self, request: Any, by: Name | None = None) -> results.Capacity:
+        if by not in (None, "cell", "zone", "rack"):
+            raise BadInput(f"by: expected cell, zone or rack, got {by!r}")
+        spec = self._spec(request)
+        return self._on_loop(lambda bookings: bookings.capacity(spec, by))
+
+    def instance_list(
+        self,
+        host: Name | None = None,
+        project: Name | None = None,
+        after: Name | None = None,
+        limit: Page = limits.BATCH,
+    ) -> builtins.list[results.Instance]:
+        return self._ledger.read(
+            lambda r: lookup.instances(r, r.live_instance_ids(after, limit, host, project))
+        )
+
+    def instance_show(self, id: Name, project: Name | None = None) -> results.Instance:
+        return self._ledger.read(
+            lambda r: lookup.instances(r, [lookup.instance_id(r, id, project)])[0]
+        )
+
+    def instance_release(
+        self, id: Name, wait: Wait = True, project: Name | None = None
+    ) -> results.Instance:
+        seconds = _seconds(wait, _ROUND_SECONDS)
+        id = self._ledger.read(lambda reader: lookup.instance_id(reader, id, project))
+        unit = self._on_loop(lambda bookings: bookings.release(id, seconds))
+        return describe.instance(unit, unit.instances[id])
+
+    def instance_move(
+        self,
+        ids: Names,
+        host: Name | None = None,
+        aggregate: Name | None = None,
+        zone: Name | None = None,
+        cell: Name | None = None,
+        plan: bool = False,
+        project: Name | None = None,
+        token: Name | None = None,
+    ) -> results.Moves:
+        """Gives its answer once every destination is held. The moves go on by themselves."""
+        found = self._ledger.read(lambda r: {lookup.instance_id(r, id, project): 1 for id in ids})
+        within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
+        return self._move([*found], within, None if plan else "committed", token, [])
+
+    def instance_resize(
+        self,
+        id: Name,
+        resources: Any,
+        wait: Wait = True,
+        project: Name | None = None,
+        token: Name | None = None,
+    ) -> dict[str, Any]:
+        amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
+        id = self._ledger.read(lambda reader: lookup.instance_id(reader, id, project))
+        new_id = ids.derived(id, token) if token else ids.new()
+        request_id = policy.caller.get().request_id
+        return self._outcome(seconds, lambda b: b.moves.resize(id, amounts, new_id, request_id))
+
+    def evacuate(
+        self,
+        hosts: Names,
+        plan: bool = False,
+        hold: bool = False,
+        ttl: Any = None,
+        token: Name | None = None,
+    ) -> results.Moves:
+        if plan and hold:
+            raise BadInput("plan: changes nothing, so it cannot go with hold")
+        within = Request(ttl=None if ttl is None else validation.seconds(ttl, "ttl"))
+        residents = self._ledger.read(lambda reader: lookup.residents(reader, hosts))
+        if not plan:
+            self._ledger.decide(lambda reader: inventory.disable_for_evacuation(reader, hosts))
+            residents = self._ledger.read(lambda reader: lookup.residents(reader, hosts))
+        goal = None if plan else "reserved" if hold else "committed"
+        return self._move(residents, within, goal, token, hosts)
+
+    def fleet_import(self, fleet: Any, dry_run: bool = False) -> results.Imported:
+        parsed = parse_fleet(fleet)
+        imported = parse_external_instances(fleet, parsed)
+        return self._ledger.decide(
+            lambda reader: inventory.import_fleet(reader, parsed, imported, dry_run)
+        )
+
+    def fleet_export(self) -> dict[str, Any]:
+        return self._ledger.read(lookup.fleet)
+
+    def host_list(
+        self, after: Name | None = None, limit: Page = limits.BATCH
+    ) -> builtins.list[results.Host]:
+        return self._ledger.read(
+            lambda r: lookup.hosts(r, r.hosts_after(after, limit), self._timeouts)
+        )
+
+    def host_show(self, name: Name) -> results.Host:
+        return self._ledger.read(lambda reader: lookup.host(reader, name, self._timeouts))
+
+    def host_enable(self, name: Name) -> results.Host:
+        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, False, None))
+        return self.host_show(name)
+
+    def host_disable(self, name: Name, reason: Note | None = None) -> results.Host:
+        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, True, reason))
+        return self.host_show(name)
+
+    def host_fence(self, name: Name) -> results.Host:
+        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, True))
+        claims = self._ledger.read(lambda reader: reader.live_claims([name]))
+        if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
+            self._on_loop(lambda bookings: bookings.apply_fence(waiting))
+        return self.host_show(name)
+
+    def host_unfence(self, name: Name) -> results.Host:
+        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, False))
+        return self.host_show(name)
+
+    def host_delete(self, name: Name) -> results.Host:
+        last = self.host_show(name)
+        self._ledger.decide(lambda reader: inventory.delete(reader, name))
+        return last
+
+    def quota_set(self, project: Name, limits: Any) -> results.Quota:
+        writes = quotas.quota_change(validation.name(project, "project"), limits)
+        self._ledger.write([writes])
+        return self.quota_show(project)
+
+    def quota_show(self, project: Name | None = None) -> results.Quota:
+        return self._ledger.read(lambda reader: quotas.quota(reader, project or DEFAULT_PROJECT))
+
+    def flavor_import(self, flavors: Any, dry_run: bool = False) -> results.Imported:
+        parsed = parse_flavors(flavors)
+        return self._ledger.decide(lambda r: quotas.import_flavors(r, parsed, dry_run))
+
+    def flavor_list(self) -> builtins.list[results.Flavor]:
+        return self._ledger.read(quotas.flavors)
+
+    def flavor_show(self, name: Name) -> results.Flavor:
+        return self._ledger.read(lambda reader: quotas.flavor(reader, name))
+
+    def overview(self) -> results.Overview:
+        return self._ledger.read(lambda reader: overview.overview(reader, self._timeouts))
+
+    def audit(self, fix: bool = False) -> results.Audit:
+        return audit.audit(self._ledger, fix)
+
+    def _move(
+        self,
+        instance_ids: builtins.list[str],
+        within: Request,
+        goal: str | None,
+        token: str | None,
+        leaving: builtins.list[str],
+    ) -> results.Moves:
+        name, request_id = token or ids.new(), policy.caller.get().request_id
+        return self._on_loop(
+            lambda b: b.moves.begin(instance_ids, within, goal, name, leaving, request_id)
+        )
+
+    def _spec(self, raw: Any) -> Request:
+        """The request with its flavor applied, whether or not its key has been used."""
+        named = [("request", msgspec.structs.replace(parse_request(raw), key=None))]
+        spec = admission.passed(self._ledger.read(lambda r: admission.look_up(r, named))[0])
+        assert isinstance(spec, Request)
+        return spec
+
+    def _reservation_id(self, text: str, project: str | None) -> str:
+        return self._ledger.read(lambda reader: lookup.reservation_id(reader, text, project))
+
+    def _accept(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
+        request, seconds = parse_request(raw), _seconds(wait)
+        id = ids.derived(request.project, token) if token else ids.new()
+        named, request_id = [("request", request)], policy.caller.get().request_id
+        return self._outcome(seconds, lambda b: b.accept(named, [id], goal, request_id)[0])
+
+    def _drive(
+        self, text: str, project: str | None, wait: float, act: Callable[[Bookings, str], object]
+    ) -> dict[str, Any]:
+        seconds, id = _seconds(wait), self._reservation_id(text, project)
+
+        def drive(bookings: Bookings) -> str:
+            act(bookings, id)
+            return id
+
+        return self._outcome(seconds, drive)
+
+    def _outcome(self, seconds: float, act: Callable[[Bookings], str]) -> dict[str, Any]:
+        unit, done = self._on_loop(
+            lambda bookings: bookings.watch.wait([act(bookings)], seconds)[0]
+        )
+        view = describe.reservation(unit, self._ledger.now(), self._timeouts)
+        return msgspec.structs.asdict(view) | {"done": done}
+
+
+METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
+
+
+def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+    """Check the arguments, make the call, and give the result as plain values."""
+    function = getattr(Api, method)
+    policy.caller.set(policy.Caller.of(context))
+    project, confined = api.access.project_of(context, method)
+    arguments = checked(function, arguments)
+    if project:
+        arguments = policy.scoped(arguments, takes(function, "project"), project, confined)
+    return msgspec.to_builtins(function(api, **arguments))
+
+
+def _seconds(wait: float, most: float = _LONGEST_WAIT_SECONDS) -> float:
+    if isinstance(wait, bool):
+        return most if wait else 0
+    return min(validation.seconds(wait, "wait", zero=True), most)
+
+
+def _parse_all(requests: builtins.list[Any], first: int) -> builtins.list[admission.Named]:
+    validation.at_most(len(requests), "requests", limits.BATCH)
+    names = (f"request {number}" for number in range(first, first + len(requests)))
+    return [(name, parse_request(raw, name)) for name, raw in zip(names, requests, strict=True)]

@@ -1,0 +1,220 @@
+"""Changes to the fleet. Each function is a decision for `Ledger.decide`."""
+
+import collections
+from collections.abc import Iterator
+
+from reserver.errors import Refused
+from reserver.ledger.reader import Reader
+from reserver.model import ids
+from reserver.model.messages import results
+from reserver.model.specs.external_instances import ExternalInstance
+from reserver.model.specs.host import Host
+from reserver.model.specs.request import Request
+from reserver.model.states import GIVEN_UP
+from reserver.model.storage import charges
+from reserver.model.storage.records import ClaimRecord, HostRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.storage.write_set import WriteSet
+from reserver.model.text import list_names
+from reserver.worker.hosts import external_instances, restore, unknown_guests
+from reserver.worker.queries.lookup import host_record
+
+_OFF_TRAIT, _OFF_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
+
+
+def add(writes: WriteSet, host: Host) -> HostRecord:
+    record = HostRecord(
+        id=host.name,
+        version=ids.number(),
+        rev=ids.number(),
+        epoch=ids.new(),
+        tree=host.tree,
+        cell=host.cell,
+        zone=host.zone,
+        rack=host.rack,
+        aggregates=host.aggregates,
+    )
+    _follow_nova(record, (), host.tree.traits)
+    writes.inserts.append(record)
+    _set_ceilings(writes, host)
+    return record
+
+
+def import_fleet(
+    reader: Reader, hosts: list[Host], imported: list[ExternalInstance] | None, dry_run: bool
+) -> tuple[WriteSet, results.Imported]:
+    records = reader.records(HostRecord, (each.name for each in hosts))
+    added = [each for each in hosts if each.name not in records]
+    changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
+    # Only these depend on what the host holds, and so have to wait for a moment with no claim.
+    upheaved = {h.name: h for h in changed if _upheaves(records[h.name].spec(), h)}
+    concerned = {claim.instance_id for claim in reader.live_claims(upheaved)}
+    if imported is not None:
+        concerned |= {c.instance_id for c in reader.live_claims(records) if c.imported}
+    unit, touched = reader.unit_of(concerned | {each.id for each in imported or ()}), 0
+    if imported is not None:
+        touched = external_instances.follow(
+            unit, imported, {each.name for each in hosts}, reader.now()
+        )
+    _carry_claims(unit, upheaved, reader.now())
+    writes = unit.write_set()
+    for (_, name), check_version in writes.version_checks.items():
+        if name in records:
+            check_version.version = records[name].version  # or it may have been deleted since
+    writes.unguarded = ("",)  # an import records what is, even past a ceiling
+    warnings = tuple(_overfull(reader, changed, writes))
+    for host in added:
+        add(writes, host)
+    for host in changed:
+        _update(writes, records[host.name], host, alone=host.name in upheaved)
+    names = [tuple(each.name for each in list_names) for list_names in (added, changed)]
+    result = results.Imported(
+        names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings, touched
+    )
+    return WriteSet() if dry_run else writes, result
+
+
+def set_disabled(
+    reader: Reader, name: str, disabled: bool, reason: str | None
+) -> tuple[WriteSet, None]:
+    record, writes = host_record(reader, name), WriteSet()
+    record.disabled, record.disabled_reason = disabled, reason
+    if not disabled:
+        record.refusals = 0  # the operator's word that it is well again
+    writes.edit(record)
+    return writes, None
+
+
+def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[WriteSet, None]:
+    writes = WriteSet()
+    for record in reader.records(HostRecord, names).values():
+        if not record.disabled:
+            record.disabled, record.disabled_reason = True, "it was evacuated"
+            writes.edit(record)
+    return writes, None
+
+
+def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]:
+    record = host_record(reader, name)
+    writes = restore.host_is_off(reader, record) if fenced else WriteSet()
+    if record.fenced != fenced or (fenced and record.unreported):
+        record.fenced, record.epoch = fenced, ids.new()
+        record.unreported &= not fenced
+        writes.edit(record)
+    return writes, None
+
+
+def delete(reader: Reader, name: str) -> tuple[WriteSet, None]:
+    record = host_record(reader, name)
+    if record.unreported:
+        raise Refused(f"host {name!r} has not reported since the restore: if it is off, fence it")
+    unit = unknown_guests.disregard(
+        reader, record, {c.instance_id for c in reader.live_claims([name])}
+    )
+    there = [each for each in unit.all_claims() if each.host == name]
+    if held := [unit.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
+        instances = list_names([f"{each.name!r} ({each.id})" for each in held], 10)
+        raise Refused(f"host {name!r} still holds {instances}: evacuate it first")
+    if any(each.state == "dropping" for each in there):
+        raise Refused(f"host {name!r} has not answered some drops: if it is off, fence it first")
+    for claim in there:
+        claim.drop_undelivered, claim.due_at = False, None  # there is nobody left to tell
+    writes = unit.write_set()
+    writes.deletes.append(record)
+    counters = reader.counters([charges.HOST + name, charges.MOVES + name])
+    writes.unused_counters += [
+        (scope, counter) for scope, each in counters.items() for counter in each
+    ]
+    return writes, None
+
+
+def _follow_nova(record: HostRecord, old: tuple[str, ...], new: tuple[str, ...]) -> None:
+    """Only when the trait comes or goes, so that an operator's own word stands."""
+    if _OFF_TRAIT in new and _OFF_TRAIT not in old and not record.disabled:
+        record.disabled, record.disabled_reason = True, _OFF_REASON
+    elif _OFF_TRAIT not in new and record.disabled_reason == _OFF_REASON:
+        record.disabled, record.disabled_reason = False, None
+
+
+def _counters(host: Host) -> dict[str, int]:
+    return charges.host_counters(host.name, host.capacity())
+
+
+def _overfull(reader: Reader, hosts: list[Host], writes: WriteSet) -> Iterator[str]:
+    counters = reader.counters(charges.HOST + each.name for each in hosts)
+    for host in hosts:
+        scope = charges.HOST + host.name
+        for name, ceiling in _counters(host).items():
+            counter = counters[scope].get(name)
+            used = (counter.used if counter else 0) + writes.deltas.get((scope, name), 0)
+            if used > ceiling:
+                yield (
+                    f"{charges.label(scope, name)}: {used} are in use, above the new capacity of "
+                    f"{ceiling}; nothing is stopped, and nothing more is placed there"
+                )
+
+
+def _set_ceilings(writes: WriteSet, host: Host) -> None:
+    for name, ceiling in _counters(host).items():
+        writes.ceilings[charges.HOST + host.name, name] = ceiling
+
+
+def _upheaves(old: Host, new: Host) -> bool:
+    moved = (old.cell, old.zone, old.rack) != (new.cell, new.zone, new.rack)
+    return moved or not _counters(old).keys() <= _counters(new).keys()
+
+
+def _update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> None:
+    gone = _counters(record.spec()).keys() - _counters(host).keys()
+    writes.unused_counters += [(charges.HOST + host.name, name) for name in sorted(gone)]
+    _set_ceilings(writes, host)
+    _follow_nova(record, record.tree.traits, host.tree.traits)
+    record.tree, record.aggregates = host.tree, host.aggregates
+    record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
+    record.refusals = 0  # they were about the old figures
+    writes.edit(record, alone=alone)
+    # The edit raises the host's rev, and renews the shape that a passage would check.
+    writes.version_checks.pop((HostRecord, host.name), None)
+
+
+def _carry_claims(unit: UnitOfWork, hosts: dict[str, Host], now: int) -> None:
+    by_host = collections.defaultdict(list)
+    for claim in unit.all_claims():
+        if claim.host in hosts and claim.state != "dropped":
+            by_host[claim.host].append(claim)
+    for name, claims in by_host.items():
+        _reshape(unit, hosts[name], claims, now)
+        for claim in claims:
+            spec = unit.instances[claim.instance_id].spec
+            if spec.group and claim.domain is not None:
+                claim.domain = hosts[name].domain(spec.group.domain)
+                counter = (charges.GROUP + charges.group_id(spec), claim.domain)
+                unit.extra_writes.ceilings[counter] = spec.group.ceiling or charges.UNLIMITED
+
+
+def _spec(unit: UnitOfWork, claim: ClaimRecord) -> Request:
+    instance = unit.instances[claim.instance_id]
+    if instance.move and instance.move.spec and instance.move.reservation == claim.reservation_id:
+        return instance.move.spec
+    return instance.spec
+
+
+def _reshape(unit: UnitOfWork, host: Host, claims: list[ClaimRecord], now: int) -> None:
+    from reserver.scheduler.reshape import Misfit, Tenant, refit
+
+    by_id = {each.id: each for each in claims if each.allocations}
+    externals = [Tenant(id, _spec(unit, c), c.allocations, c.mappings) for id, c in by_id.items()]
+    moved = refit(host, externals)
+    if isinstance(moved, Misfit):
+        instance = unit.instances[by_id[moved.id].instance_id]
+        raise Refused(
+            f"instance {instance.name!r} ({instance.id}) would not fit in the new tree of "
+            f"{host.name!r}: {moved.reason}"
+        )
+    for id, (allocations, mappings) in moved.items():
+        claim = by_id[id]
+        claim.allocations, claim.mappings = allocations, mappings
+        # A newer order, so that the agent's books follow too.
+        claim.version += 1
+        if claim.state in ("prepared", "running") and not (claim.imported or claim.quarantine):
+            claim.due_at = now

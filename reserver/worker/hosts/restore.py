@@ -1,0 +1,74 @@
+"""Makes a ledger from an old backup safe to run, and lets a fence end the doubt that follows."""
+
+import functools
+
+from reserver.errors import BadInput
+from reserver.ledger.reader import Reader
+from reserver.ledger.store import Ledger
+from reserver.model import ids
+from reserver.model.messages import results
+from reserver.model.rules import quarantine
+from reserver.model.storage.records import HostRecord
+from reserver.model.storage.write_set import WriteSet
+from reserver.model.text import list_names
+from reserver.worker.hosts import unknown_guests
+
+_HOSTS_AT_ONCE = 200
+
+
+def restored(ledger: Ledger) -> results.Restored:
+    """`reserver db restored`. Safe to run again, should it be cut short."""
+    claims, fenced = 0, list[str]()
+    names = sorted(ledger.read(lambda reader: reader.host_revs()))
+    if not names:
+        raise BadInput(
+            f"[database] connection: the ledger {ledger.database.name} has no hosts, "
+            "so it is not the one that was restored"
+        )
+    for start in range(0, len(names), _HOSTS_AT_ONCE):
+        part = ledger.decide(functools.partial(_suspend, names[start : start + _HOSTS_AT_ONCE]))
+        claims += part.claims
+        fenced += part.fenced
+    return results.Restored(len(names), claims, tuple(fenced))
+
+
+def host_is_off(reader: Reader, host: HostRecord) -> WriteSet:
+    """Only a word given since the restore counts: a fence in the backup may have been lifted."""
+    doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.quarantine}
+    unit, now = unknown_guests.disregard(reader, host, doubted), reader.now()
+    # That this host is off does not say where its guests have gone.
+    blind = set(reader.unreported_hosts()) - {host.id}
+    for claim in unit.all_claims():
+        if claim.host != host.id or claim.quarantine in (None, quarantine.DUPLICATED):
+            continue
+        if blind:
+            quarantine.cast(claim)  # what it last reported no longer holds
+        else:
+            quarantine.lift_unproven(claim, now)
+    return unit.write_set()
+
+
+def blind_spot(reader: Reader) -> str | None:
+    """Why a guest that is not seen to run may not be started: it may be running elsewhere."""
+    if hosts := reader.unreported_hosts():
+        return (
+            "the guest may be on a host that has not reported since the restore "
+            f"({list_names(hosts)}): "
+            "start its agent, or fence it once it is surely off"
+        )
+    return None
+
+
+def _suspend(names: list[str], reader: Reader) -> tuple[WriteSet, results.Restored]:
+    live = reader.live_claims(names)
+    unit, there = reader.unit_of({each.instance_id for each in live}), set(names)
+    own = [each for each in unit.all_claims() if each.host in there]
+    for claim in own:
+        quarantine.cast(claim)
+    writes, records = unit.write_set(), reader.records(HostRecord, names)
+    for record in records.values():
+        # Versions have gone backwards, so agents must forget the ones that they have seen.
+        record.epoch, record.unreported = ids.new(), record.agent is not None
+        writes.edit(record)
+    fenced = sorted(name for name, record in records.items() if record.fenced)
+    return writes, results.Restored(len(names), sum(bool(c.quarantine) for c in own), tuple(fenced))

@@ -1,0 +1,50 @@
+"""Guests that hosts report and the ledger does not know."""
+
+from collections.abc import Iterable
+
+from reserver.ledger.reader import Reader
+from reserver.model.messages.orders import Guest
+from reserver.model.rules import quarantine
+from reserver.model.storage.records import HostRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.storage.write_set import WriteSet
+
+
+def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -> WriteSet:
+    """Store each host's list, and hold still every instance of which one of them is a copy.
+
+    It is one change, because only the stored list says which instances to let go again.
+    """
+    lists = list(seen)
+    before = {id for host, _ in lists for id in quarantine.rivals(host.unknown_guests)}
+    rivals = {id: (h.id, g) for h, guests in lists for id, g in quarantine.rivals(guests).items()}
+    copied = {
+        g.instance
+        for h, guests in lists
+        if h.unreported or h.unknown_guests != guests
+        for g in guests
+    }
+    unit = reader.unit_of(sorted(before | rivals.keys() | copied))
+    for id, instance in unit.instances.items():
+        if id in copied:  # even a stopped copy has a disk
+            for claim in unit.claims[id]:
+                claim.keep_disk |= bool(claim.quarantine)
+        if id in rivals and instance.live:
+            quarantine.rival(unit.claims[id], *rivals[id])
+        elif id in before and id not in rivals:
+            quarantine.end_rivalry(unit.claims[id])
+    writes = unit.write_set()
+    for host, guests in lists:
+        if host.unreported or host.unknown_guests != guests:
+            host.unreported, host.unknown_guests = False, guests
+            writes.edit(host)
+    return writes
+
+
+def disregard(reader: Reader, host: HostRecord, instance_ids: set[str]) -> UnitOfWork:
+    """The case of these instances, and of those that the host's strangers no longer hold still."""
+    rivalled = quarantine.rivals(host.unknown_guests)
+    unit = reader.unit_of(instance_ids | rivalled.keys())
+    for id in rivalled:
+        quarantine.end_rivalry(unit.claims.get(id, []))
+    return unit

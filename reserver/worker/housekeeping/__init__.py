@@ -1,0 +1,1 @@
+"""Work that no boot waits for: the audit, the archive and notifications."""

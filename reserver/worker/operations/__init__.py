@@ -1,0 +1,1 @@
+"""What the API's calls do to reservations, instances, quotas and flavors."""

@@ -1,0 +1,1 @@
+"""Reads the ledger and turns its records into results for callers. Nothing here needs a flow."""

@@ -1,0 +1,123 @@
+"""From the ledger's records to what callers see."""
+
+from collections.abc import Mapping
+
+from reserver.model.messages import results
+from reserver.model.rules import host_status
+from reserver.model.specs.host import totals
+from reserver.model.states import GIVEN_UP
+from reserver.model.storage import charges
+from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.text import timestamp
+from reserver.worker.queries.diagnosis import waits_for
+from reserver.worker.runtime.timeouts import Timeouts
+
+
+def reservation(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Reservation:
+    record, tries = unit.reservation, unit.own_claims()
+    # An instance that was given up before the commit never came to be.
+    started = {each.instance_id for each in tries if each.started}
+    members = [each for each in unit.instances.values() if each.live or each.id in started]
+    return results.Reservation(
+        id=record.id,
+        key=record.key,
+        project=record.project,
+        kind=record.kind,
+        state=record.state,
+        goal=record.goal,
+        cause=record.cause,
+        reason=record.reason,
+        created_at=timestamp(record.created_at),
+        expires_at=timestamp(record.expires_at) if record.expires_at else None,
+        instances=tuple(instance(unit, each) for each in members),
+        claims=tuple(
+            results.Claim(c.id, c.instance_id, c.host, c.state, timestamp(c.since), c.error)
+            for c in tries
+        ),
+        history=tuple(
+            results.Event(timestamp(e.at), e.state, e.by, e.detail) for e in record.history
+        ),
+        waiting=waits_for(unit, now, timeouts),
+    )
+
+
+def instance(unit: UnitOfWork, record: InstanceRecord) -> results.Instance:
+    claims = unit.claims[record.id]
+    home = next((each for each in claims if each.state not in GIVEN_UP), None)
+    # One that has ended still says where it was.
+    host = home.host if home else None if record.live or not claims else claims[-1].host
+    route, reason = unit.routes.get(host or ""), record.reason
+    if record.state == "released" and (owed := [c.host for c in claims if c.state == "dropping"]):
+        reason = f"{owed[0]} has not answered yet, and its share stays counted until it does"
+    return results.Instance(
+        id=record.id,
+        name=record.name,
+        project=record.project,
+        reservation=record.reservation_id,
+        state=record.state,
+        reason=reason,
+        host=host,
+        cell=route.cell if route else None,
+        allocations=home.allocations if home else {},
+        mappings=home.mappings if home else {},
+    )
+
+
+def host(
+    record: HostRecord,
+    counters: Mapping[str, Counter],
+    agent: AgentRecord | None,
+    now: int,
+    timeouts: Timeouts,
+) -> results.Host:
+    capacity = totals(record.spec().capacity())
+    silent = host_status.silent(agent, now, timeouts.down_ms)
+    avoided = host_status.avoided_until(record) > now
+    reasons = []
+    if record.fenced:
+        reasons.append("an operator fenced it")
+    if record.disabled:
+        reasons.append(record.disabled_reason or "an operator disabled it")
+    if silent:
+        reasons.append(
+            f"its agent last reported at {timestamp(agent.seen_at)}"
+            if agent
+            else "no reserver-compute has registered it"
+        )
+    if record.unreported:
+        reasons.append(
+            "it has not reported since the restore: start its agent, or fence it if it is off"
+        )
+    if avoided:
+        reasons.append(
+            f"avoided until {timestamp(host_status.avoided_until(record))} after {record.refusals} "
+            f"failed tries; the last: {record.refusal}"
+        )
+    return results.Host(
+        name=record.id,
+        cell=record.cell,
+        zone=record.zone,
+        rack=record.rack,
+        aggregates=record.aggregates,
+        status=host_status.status(record.fenced, record.disabled, silent),
+        reason="; ".join(reasons) or None,
+        avoided=avoided,
+        reported_at=timestamp(agent.seen_at) if agent else None,
+        used=dict.fromkeys(capacity, 0) | totals(charges.host_use(record.id, counters)),
+        capacity=capacity,
+    )
+
+
+def providers(record: HostRecord, counters: Mapping[str, Counter]) -> tuple[results.Provider, ...]:
+    spec, use = record.spec(), charges.host_use(record.id, counters)
+    capacity = spec.capacity()
+    return tuple(
+        results.Provider(
+            path,
+            provider.traits,
+            dict.fromkeys(provider.inventory, 0) | use.get(path, {}),
+            capacity.get(path, {}),
+        )
+        for path, provider in spec.providers()
+    )

@@ -1,0 +1,169 @@
+"""Looking at the ledger. None of this needs a running worker."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from reserver.errors import BadInput, NotFound
+from reserver.ledger.reader import Reader
+from reserver.model.messages import results
+from reserver.model.rules import host_status
+from reserver.model.specs.host import host_entry
+from reserver.model.specs.request import DEFAULT_PROJECT
+from reserver.model.states import GIVEN_UP
+from reserver.model.storage import charges
+from reserver.model.storage.records import (
+    ArchiveRecord,
+    HostRecord,
+    InstanceRecord,
+    ReservationRecord,
+)
+from reserver.model.text import list_names
+from reserver.worker.queries import describe
+from reserver.worker.runtime.timeouts import Timeouts
+
+Found = ReservationRecord | InstanceRecord
+
+_UUID = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
+
+
+def reservation_id(reader: Reader, text: str, project: str | None) -> str:
+    found = _find(reader, text, project, (ReservationRecord, InstanceRecord), "reservation")
+    return found.id if isinstance(found, ReservationRecord) else found.reservation_id
+
+
+def instance_id(reader: Reader, text: str, project: str | None) -> str:
+    found = _find(reader, text, project, (InstanceRecord, ReservationRecord), "instance")
+    if isinstance(found, InstanceRecord):
+        return found.id
+    if not found.members:
+        raise NotFound(f"the reservation {text!r} has no instance")
+    if len(found.members) > 1:
+        raise BadInput(f"id: {text!r} has {len(found.members)} instances; name one of them")
+    return found.members[0]
+
+
+def _find(
+    reader: Reader, text: str, project: str | None, kinds: tuple[type[Found], ...], what: str
+) -> Found:
+    """A whole id first, then a key or name, then a prefix."""
+    like_id = re.sub("[0-9a-f]", "x", text) == _UUID[: len(text)] and "x" not in text
+    ways = [reader.named, reader.prefixed] if like_id else [reader.named]
+    if len(text) == len(_UUID):
+        ways.reverse()
+    for way in ways:
+        for kind in kinds:
+            found: list[Any] = way(kind, text, project)
+            if way == reader.named:
+                found = _likeliest(found)
+            if len(found) > 1:
+                ids = list_names([f"{each.id} (project {each.project!r})" for each in found], 2)
+                raise BadInput(f"id: {text!r} could mean {ids}")
+            if found:
+                return found[0]
+    if _archived(reader, text, project):
+        raise NotFound(f"{text} ended long ago and is archived: it can only be shown")
+    raise NotFound(f"no {what} has the id, key or name {text!r}")
+
+
+def _archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
+    old = reader.records(ArchiveRecord, [id]).get(id)
+    return old if old and project in (None, old.project) else None
+
+
+def _likeliest(found: list[Found]) -> list[Found]:
+    found = [each for each in found if each.project == DEFAULT_PROJECT] or found
+    if found and isinstance(found[0], InstanceRecord):
+        return [each for each in found if each.state != "released"] or found[:1]
+    return found
+
+
+def reservations(
+    reader: Reader, ids: list[str], timeouts: Timeouts, project: str | None = None
+) -> list[results.Reservation]:
+    units, now = reader.units(ids), reader.now()
+    for id in ids:
+        if id not in units or project not in (None, units[id].reservation.project):
+            raise NotFound(f"no reservation has the id {id!r}")
+    return [describe.reservation(units[id], now, timeouts) for id in ids]
+
+
+def reservation(
+    reader: Reader, text: str, project: str | None, timeouts: Timeouts
+) -> results.Reservation:
+    """One that has been archived is found by its whole id."""
+    try:
+        return reservations(reader, [reservation_id(reader, text, project)], timeouts)[0]
+    except NotFound:
+        if old := _archived(reader, text, project):
+            return msgspec.convert(old.document, results.Reservation)
+        raise
+
+
+def stuck(
+    reader: Reader, after: str | None, limit: int, timeouts: Timeouts, **filters: Any
+) -> list[results.Reservation]:
+    found: list[results.Reservation] = []
+    while len(found) < limit:
+        ids = reader.reservation_ids(after, limit, unsettled=True, **filters)
+        found += (r for r in reservations(reader, ids, timeouts) if r.waiting and r.waiting.stuck)
+        if len(ids) < limit:
+            break
+        after = ids[-1]
+    return found[:limit]
+
+
+def instances(reader: Reader, ids: list[str]) -> list[results.Instance]:
+    unit = reader.unit_of(ids)
+    return [describe.instance(unit, each) for each in unit.instances.values()]
+
+
+def host_record(reader: Reader, name: str) -> HostRecord:
+    if record := reader.records(HostRecord, [name]).get(name):
+        return record
+    raise NotFound(f"no host is named {name!r}")
+
+
+def hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> list[results.Host]:
+    counters = reader.counters(charges.HOST + each.id for each in records)
+    agents, now = reader.agents(), reader.now()
+    return [
+        describe.host(
+            each, counters[charges.HOST + each.id], agents.get(each.agent or ""), now, timeouts
+        )
+        for each in records
+    ]
+
+
+def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> set[str]:
+    """Those that are silent and not fenced: their guests may be running, and cannot be stopped."""
+    agents, now = reader.agents(), reader.now()
+    unfenced = (each for each in records if not each.fenced)
+    return {
+        h.id
+        for h in unfenced
+        if host_status.silent(agents.get(h.agent or ""), now, timeouts.down_ms)
+    }
+
+
+def residents(reader: Reader, hosts: list[str]) -> list[str]:
+    """The instances that have a claim on any of these hosts, and have not given it up."""
+    for name in sorted(set(hosts) - reader.records(HostRecord, hosts).keys()):
+        raise NotFound(f"no host is named {name!r}")
+    claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)
+    return sorted({each.instance_id for each in claims})
+
+
+def host(reader: Reader, name: str, timeouts: Timeouts) -> results.Host:
+    record, scope = host_record(reader, name), charges.HOST + name
+    return replace(
+        hosts(reader, [record], timeouts)[0],
+        providers=describe.providers(record, reader.counters([scope])[scope]),
+        instances=tuple(instances(reader, reader.live_instance_ids(None, 10**6, name, None))),
+    )
+
+
+def fleet(reader: Reader) -> dict[str, Any]:
+    return {"hosts": [host_entry(each.spec()) for page in reader.scan(HostRecord) for each in page]}

@@ -1,0 +1,78 @@
+"""The whole installation at a glance: for `top`, `status` and the metrics."""
+
+import collections
+import functools
+
+from reserver.ledger.reader import Reader
+from reserver.ledger.store import Ledger
+from reserver.model.messages import results
+from reserver.model.rules import host_status
+from reserver.model.states import RESERVATION
+from reserver.model.storage.records import DaemonRecord
+from reserver.model.storage.write_set import WriteSet
+from reserver.model.text import timestamp
+from reserver.worker.queries import lookup
+from reserver.worker.runtime.timeouts import Timeouts
+
+BEAT_SECONDS = 5
+_DEAD_MS, _FORGOTTEN_MS = 4 * BEAT_SECONDS * 1000, 3600 * 1000
+_MOST_NAMED, _MOST_STUCK = 50, 1000
+
+
+def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
+    now, agents = reader.now(), reader.agents()
+    stuck = lookup.stuck(reader, None, _MOST_STUCK, timeouts)
+    statuses: dict[str | None, collections.Counter[str]] = collections.defaultdict(
+        collections.Counter
+    )
+    silent = []
+    for name, cell, agent, fenced, disabled in reader.host_conditions():
+        unheard = host_status.silent(agents.get(agent or ""), now, timeouts.down_ms)
+        status = host_status.status(fenced, disabled, unheard)
+        statuses[cell][status] += 1
+        if status == "silent":
+            silent.append(name)
+    used: dict[str | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    capacity: dict[str | None, collections.Counter[str]] = collections.defaultdict(
+        collections.Counter
+    )
+    for cell, counter, amount, ceiling in reader.use_by_cell():
+        resource = counter.rpartition(":")[2]
+        used[cell][resource] += amount
+        capacity[cell][resource] += ceiling
+    daemons = [each for page in reader.scan(DaemonRecord) for each in page]
+    return results.Overview(
+        at=timestamp(now),
+        reservations=dict.fromkeys(RESERVATION.states, 0) | reader.count_states(),
+        last_minute={"committed": 0, "reverted": 0} | reader.count_states(ended_since=now - 60_000),
+        stuck=len(stuck),
+        oldest_stuck=tuple(stuck[:_MOST_NAMED]),
+        cells=tuple(
+            results.Cell(cell, dict(statuses[cell]), dict(used[cell]), dict(capacity[cell]))
+            for cell in sorted(statuses, key=lambda cell: cell or "")
+        ),
+        silent_hosts=tuple(sorted(silent)[:_MOST_NAMED]),
+        daemons=tuple(
+            results.Daemon(d.id, d.role, timestamp(d.seen_at), now - d.seen_at <= _DEAD_MS)
+            for d in daemons
+        ),
+        unsent_notifications=reader.count_notifications(),
+    )
+
+
+def beat(ledger: Ledger, name: str, role: str, *, stopping: bool = False) -> None:
+    ledger.decide(functools.partial(_beat, name, role, stopping))
+
+
+def _beat(name: str, role: str, stopping: bool, reader: Reader) -> tuple[WriteSet, None]:
+    now, writes = reader.now(), WriteSet()
+    known = {each.id: each for page in reader.scan(DaemonRecord) for each in page}
+    own = DaemonRecord(id=name, role=role, seen_at=now)
+    if stopping:
+        writes.deletes += [own] if name in known else []
+    else:
+        (writes.updates if name in known else writes.inserts).append(own)
+    writes.deletes += (
+        d for d in known.values() if d.id != name and now - d.seen_at > _FORGOTTEN_MS
+    )
+    return writes, None

@@ -1,0 +1,157 @@
+"""Keeps the scheduler's snapshot in step with the ledger."""
+
+import collections
+from collections.abc import Iterable
+
+from reserver.ledger.reader import Reader
+from reserver.model.rules import host_status
+from reserver.model.storage import charges
+from reserver.model.storage.records import AgentRecord, HostRecord, Route
+from reserver.scheduler.state.snapshot import Snapshot
+from reserver.worker.runtime.timeouts import Timeouts
+
+_CHUNK = 2000
+# A transaction is stamped before it commits. Most commit within this; the checksum finds the rest.
+_LATE_MS = 500
+_EXACT_EVERY_MS = 2000
+_UNKNOWN = 0
+
+
+class HostCache:
+    """Every write that bears on a host raises its `rev`. So if the sum of the revs here equals the
+    ledger's, no write has been missed, in whatever order they committed.
+    """
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self.snapshot = Snapshot()
+        self.routes: dict[str, Route] = {}
+        self._down_ms, self._late_ms = timeouts.down_ms, timeouts.late_ms
+        self._revs: dict[str, int] = {}
+        self._rev_sum = 0
+        self._doubted: set[str] = set()
+        self._read_at: int | None = None
+        self._exact_at = 0
+        self._barred: dict[str, str] = {}
+        self._avoided: dict[str, int] = {}
+        self._served: dict[str | None, set[str]] = collections.defaultdict(set)
+        self._agents: dict[str | None, tuple[bool, bool, float | None]] = {}  # silent, late, load
+        self._suspected: dict[str | None, int] = {}  # cells, and since when
+
+    @property
+    def in_doubt(self) -> bool:
+        return bool(self._doubted) or self._read_at is None
+
+    def doubt(self, hosts: Iterable[str]) -> None:
+        """These were charged in the snapshot, but perhaps not in the ledger."""
+        for host in hosts:
+            self._doubted.add(host)
+            self._set_rev(host, _UNKNOWN)
+
+    def wrote(self, hosts: Iterable[str]) -> None:
+        """The snapshot's charges on these are now stored too, so they need not be read back."""
+        for host in hosts:
+            if self._revs.get(host):
+                self._set_rev(host, self._revs[host] + 1)
+
+    def suspect(self, cell: str, now: int) -> None:
+        """Rank the cell's hosts last, until one of its agents reports."""
+        if cell not in self._suspected:
+            self._suspected[cell] = now
+            self._judge_cell(cell)
+
+    def refresh(self, reader: Reader, exact: bool) -> bool:
+        """Catch up, and say whether the snapshot is now known to be exact."""
+        now = reader.now()
+        exact = exact or now - self._exact_at > _EXACT_EVERY_MS
+        if exact:
+            self._follow_agents(reader.agents(), now)
+        since = None if self._read_at is None else self._read_at - _LATE_MS
+        self._load(reader, self._doubted | self._differing(reader.host_revs(since)), now)
+        if exact and reader.host_rev_sum() != self._rev_sum:
+            revs = reader.host_revs()
+            self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
+        for host in [host for host, until in self._avoided.items() if until <= now]:
+            del self._avoided[host]
+            self._judge(host)
+        self._doubted.clear()
+        self._read_at = now
+        if exact:
+            self._exact_at = now
+        return exact
+
+    def _differing(self, revs: dict[str, int]) -> set[str]:
+        known = self._revs
+        return {host for host, rev in revs.items() if known.get(host) != rev}
+
+    def _set_rev(self, host: str, rev: int) -> None:
+        self._rev_sum += rev - self._revs.get(host, 0)
+        self._revs[host] = rev
+
+    def _load(self, reader: Reader, hosts: set[str], now: int) -> None:
+        names = sorted(hosts)
+        for start in range(0, len(names), _CHUNK):
+            chunk = names[start : start + _CHUNK]
+            records = reader.records(HostRecord, chunk)
+            counters = reader.counters(charges.HOST + name for name in records)
+            if any(each.agent not in self._agents for each in records.values() if each.agent):
+                self._follow_agents(reader.agents(), now)
+            for name in chunk:
+                if name not in records:
+                    self._remove(name)
+                    continue
+                record, used = records[name], charges.host_use(name, counters[charges.HOST + name])
+                if name in self.routes and self.routes[name].version == record.version:
+                    self.snapshot.set_used(name, used)
+                else:
+                    self.snapshot.put(record.spec(), used)
+                self._note(record, now)
+
+    def _note(self, record: HostRecord, now: int) -> None:
+        name = record.id
+        self._forget(name)
+        self.routes[name] = record.route()
+        self._served[record.agent].add(name)
+        if status := host_status.barred(record):
+            self._barred[name] = status
+        if (until := host_status.avoided_until(record)) > now:
+            self._avoided[name] = until
+        self._set_rev(name, record.rev)
+        self._judge(name)
+
+    def _forget(self, name: str) -> None:
+        if route := self.routes.pop(name, None):
+            self._served[route.agent].discard(name)
+        self._barred.pop(name, None)
+        self._avoided.pop(name, None)
+
+    def _remove(self, name: str) -> None:
+        if name in self.snapshot:
+            self.snapshot.remove(name)
+        self._forget(name)
+        self._rev_sum -= self._revs.pop(name, 0)
+
+    def _follow_agents(self, agents: dict[str, AgentRecord], now: int) -> None:
+        for name, agent in agents.items():
+            late = self._down_ms is not None and now - agent.seen_at > self._late_ms
+            state = (host_status.silent(agent, now, self._down_ms), late, agent.load)
+            if self._agents.get(name) != state:
+                self._agents[name] = state
+                for host in self._served[name]:
+                    self._judge(host)
+            if self._suspected and agent.seen_at > min(self._suspected.values()):
+                for cell in {self.routes[host].cell for host in self._served[name]}:
+                    if cell in self._suspected and agent.seen_at > self._suspected[cell]:
+                        del self._suspected[cell]
+                        self._judge_cell(cell)
+
+    def _judge_cell(self, cell: str | None) -> None:
+        for host, route in self.routes.items():
+            if route.cell == cell:
+                self._judge(host)
+
+    def _judge(self, host: str) -> None:
+        route, unheard = self.routes[host], (self._down_ms is not None, False, None)
+        silent, late, load = self._agents.get(route.agent, unheard)
+        status = self._barred.get(host) or ("silent" if silent else "up")
+        avoided = late or host in self._avoided or route.cell in self._suspected
+        self.snapshot.set_condition(host, status, avoided, load)

@@ -1,0 +1,89 @@
+"""Guests' XML for a host with several nodes, as libvirt's own schema and parser take it."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from reserver.compute.domain import definition
+from reserver.compute.driver import Refusal
+from tests import services
+from tests.unit.compute import rig
+from tests.unit.importers.test_capabilities import SAMPLE
+
+STRICT = {"mode": "strict"}
+
+
+def written(allocations):
+    order = rig.Ledger().order("a", "prepared", allocations=allocations)
+    return definition(order, Path("/disks/a.qcow2"), SAMPLE, None)
+
+
+def parsed(allocations):
+    """The definition, as libvirt gives it back."""
+    if not shutil.which("virt-xml-validate"):
+        services.missing("needs libvirt's schemas")
+    libvirt = pytest.importorskip("libvirt")
+    text = written(allocations).replace('type="qemu"', 'type="test"')
+    with contextlib.closing(libvirt.open("test:///default")) as connection:
+        domain = connection.defineXMLFlags(text, libvirt.VIR_DOMAIN_DEFINE_VALIDATE)
+        text = domain.XMLDesc()
+        domain.undefine()
+    return ElementTree.fromstring(text)
+
+
+def attributes(domain, path):
+    return [each.attrib for each in domain.iterfind(path)]
+
+
+def test_a_guest_is_bound_to_its_node():
+    domain = parsed({"h/numa2": {"VCPU": 2, "MEMORY_MB": 64}, "h/numa0/gpu0": {"VGPU": 1}})
+    assert (domain.findtext("vcpu"), domain.find("vcpu").get("cpuset")) == ("2", "1,3,5")
+    assert attributes(domain, "numatune/*") == [STRICT | {"nodeset": "2"}]
+    assert (domain.findtext("memory"), domain.find("memoryBacking")) == ("65536", None)
+
+
+def test_cpus_and_huge_pages_each_come_from_their_own_node():
+    domain = parsed({"h/numa2": {"VCPU": 1}, "h/numa0": {"CUSTOM_HUGEPAGES_1G": 2}})
+    assert domain.find("vcpu").get("cpuset") == "1,3,5"
+    assert attributes(domain, "numatune/*") == [STRICT | {"nodeset": "0"}]
+    assert attributes(domain, "memoryBacking/hugepages/*") == [{"size": "1048576", "unit": "KiB"}]
+    assert domain.findtext("memory") == str(2 * 2**20)
+
+
+def test_a_guest_has_a_cell_for_each_node_and_page_size():
+    domain = parsed(
+        {
+            "h/numa0": {"VCPU": 1, "CUSTOM_HUGEPAGES_2M": 16, "MEMORY_MB": 16},
+            "h/numa2": {"VCPU": 2, "MEMORY_MB": 64},
+        }
+    )
+    cells = [(each.get("cpus"), each["memory"]) for each in attributes(domain, "cpu/numa/cell")]
+    assert cells == [("0", "32768"), (None, "16384"), ("1-2", "65536")]
+    assert attributes(domain, "numatune/memnode") == [
+        STRICT | {"cellid": str(cell), "nodeset": node} for cell, node in enumerate("002")
+    ]
+    pins = [each["cpuset"] for each in attributes(domain, "cputune/vcpupin")]
+    assert pins == ["0,2", "1,3,5", "1,3,5"]
+    pages = attributes(domain, "memoryBacking/hugepages/page")
+    assert pages == [{"size": "2048", "unit": "KiB", "nodeset": "0"}]
+
+
+def test_what_the_host_itself_gives_is_not_bound():
+    domain = parsed({"h": {"VCPU": 1, "MEMORY_MB": 64}})
+    assert (domain.find("vcpu").get("cpuset"), domain.find("numatune")) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("allocations", "words"),
+    [
+        ({"h/numa3": {"VCPU": 1, "MEMORY_MB": 64}}, "no CPU on NUMA node 3"),
+        ({"h/numa0": {"VCPU": 1}, "h/numa1": {"MEMORY_MB": 64}}, "no NUMA node 1"),
+    ],
+)
+def test_a_node_that_the_machine_lacks_is_the_hosts_fault(allocations, words):
+    with pytest.raises(Refusal, match=words) as refusal:
+        written(allocations)
+    assert not refusal.value.blameless

@@ -1,0 +1,43 @@
+"""Real QEMU guests, booted through the client."""
+
+import configparser
+
+import pytest
+
+from tests.integration.cloud import QUICK, running, until
+from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401
+
+
+@pytest.fixture(params=["embedded", "bus"])
+def client(request, libvirt_host, tmp_path):
+    parser, bus = configparser.ConfigParser(), request.param == "bus"
+    parser.read_string(libvirt_host.config())
+    settings = QUICK | {"compute": dict(parser["compute"]), "reservation": {}}
+    with running(tmp_path, settings, database="postgresql" if bus else "sqlite", bus=bus) as cloud:
+        if bus:
+            cloud.ready(cloud.worker(), cloud.start("agent", "reserver-compute"))
+        yield cloud.client()
+    libvirt_host.clear()
+
+
+def test_a_guest_is_paused_at_confirm_runs_at_commit_and_is_gone_at_expiry(client, libvirt_host):
+    resources = {"VCPU": 1, "MEMORY_MB": 64, "DISK_GB": 1}
+    request = {"resources": resources, "image": libvirt_host.image("blank.qcow2")}
+    hold = client.reserve(request)
+    assert hold.state == "reserved", hold.reason
+    assert libvirt_host.states() == {}
+    (claim,) = client.confirm(hold.id).claims
+    assert libvirt_host.states() == {claim.id: "paused"}
+    assert client.commit(hold.id).state == "committed"
+    assert libvirt_host.states() == {claim.id: "running"}
+    client.instance_release(claim.instance)
+    assert libvirt_host.states() == {}
+
+    hold = client.confirm(client.reserve(request).id)
+    assert libvirt_host.states() == {hold.claims[0].id: "paused"}
+    client.extend(hold.id, 1)
+    until(lambda: client.show(hold.id).claims[0].state == "dropped")
+    assert client.show(hold.id).cause == "expired"
+    assert libvirt_host.states() == {}
+    assert libvirt_host.disks() == []
+    assert client.audit().findings == ()

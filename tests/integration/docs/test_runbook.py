@@ -1,0 +1,140 @@
+"""Each way of being stuck is brought about, found in the runbook, and mended as it says."""
+
+import re
+
+import pytest
+
+from tests.integration.docs import manual
+from tests.world import flat, vcpu
+
+ENTRIES = re.findall(r"^``(.+)``\n    :Why:", manual.PAGES["runbook"].read_text(), re.MULTILINE)
+
+
+def dead_worker(world):
+    world.workers[0].die_after("confirming")
+    world.at_once([vcpu()])
+    yield
+    world.add_worker()
+
+
+def no_cleanup(world):
+    world.client.reserve(vcpu(ttl=5))
+    world.workers[0].kill()
+    yield
+    world.add_worker()
+
+
+def silent_before_preparing(world):
+    world.power_off("a")
+    hold = world.client.boot(vcpu(host="a"), wait=False)
+    yield
+    world.client.cancel(hold.id)
+    world.restart_agent("a")
+
+
+def silent_before_starting(world):
+    hold = world.client.confirm(world.client.reserve(vcpu(host="a")).id)
+    world.power_off("a")
+    world.client.commit(hold.id, wait=False)
+    yield
+    world.client.host_fence("a")
+    assert world.client.evacuate("a").moved
+
+
+def silent_before_dropping(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.power_off("a")
+    world.client.instance_release("web")
+    yield
+    world.client.host_fence("a")
+
+
+def back_from_a_fence(world):
+    for _ in silent_before_dropping(world):
+        pass
+    world.hypervisor.broken.add(("a", "drop"))
+    world.client.host_unfence("a")
+    world.restart_agent("a")
+    yield
+    world.hypervisor.broken.clear()
+    world.client.retry("web")
+
+
+def lost_guest(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.power_off("a")
+    world.deaf.add("a")
+    world.restart_agent("a")
+    yield
+    world.deaf.clear()
+    world.client.retry("web")
+
+
+def silent_source(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.power_off("a")
+    world.client.instance_move("web", wait=False)
+    yield
+    world.client.host_fence("a")
+
+
+def silent_destination(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.hypervisor.before_acting = lambda order: order.state == "stopped" and world.off.add("b")
+    world.client.instance_move("web", wait=False)
+    world.run(90)
+    yield
+    world.client.host_fence("b")
+    world.until(lambda: world.guests("a") == ["running"])
+
+
+def unreported(world):
+    world.client.boot(vcpu(host="a"))
+    world.off.add("a")
+    world.restore(world.back_up())
+    yield
+    world.restart_agent("a")
+
+
+def another_unreported(world):
+    world.client.reserve(vcpu(host="a", ttl=5))
+    world.off.add("b")
+    world.restore(world.back_up())
+    yield
+    world.restart_agent("b")
+
+
+def disputed(world):
+    hold, backup = world.client.confirm(world.client.reserve(vcpu()).id), world.back_up()
+    world.client.commit(hold.id)
+    world.restore(backup)
+    yield
+    world.client.commit(hold.id)
+
+
+# In the runbook's order. Each is stuck at its `yield`.
+TROUBLES = [
+    dead_worker,
+    no_cleanup,
+    silent_before_preparing,
+    silent_before_starting,
+    silent_before_dropping,
+    back_from_a_fence,
+    lost_guest,
+    silent_source,
+    silent_destination,
+    unreported,
+    another_unreported,
+    disputed,
+]
+
+
+@pytest.mark.parametrize(("trouble", "entry"), [*zip(TROUBLES, ENTRIES, strict=True)])
+def test_the_entry_is_true(make_world, trouble, entry):
+    world = make_world(flat(4, 4))
+    for _ in trouble(world):
+        world.run(40)
+        (stuck,) = world.admin.list(stuck=True)
+        assert re.search(re.sub("HOST|WORKER", r"\\S+", entry), stuck.waiting.waits_for)
+    world.run(60)
+    assert world.settled()
