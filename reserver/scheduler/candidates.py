@@ -1,4 +1,4 @@
-"""What a filter or weigher plug-in is given. This is public: doc/scheduling.rst describes it."""
+"""What a filter or weigher plug-in is given. This is public: see doc/use/scheduling.rst."""
 
 from collections.abc import Callable, Mapping
 

@@ -1,4 +1,4 @@
-"""The benchmark: python -m tests.bench [SECTION ...]. doc/performance.rst gives the method."""
+"""The benchmark: python -m tests.bench [SECTION ...]. See doc/develop/performance.rst."""
 
 import argparse
 import json
@@ -62,7 +62,7 @@ def main():
     text = tables.render(figures)
     print(f"\n{text}\nThe raw figures are in {raw}")
     if "placement" in figures and not arguments.sections and not figures["broken"]:
-        folder = ROOT / ("doc" if whole else "build")
+        folder = ROOT / ("doc/develop" if whole else "build")
         plot.draw(figures, folder / "performance.png")
         (folder / "performance-figures.rst").write_text(
             f".. Written by `make bench`.\n\n{text}{FIGURE}"

@@ -1,4 +1,4 @@
-"""Reserver's requests in Placement's terms, and back. doc/placement.rst explains each step."""
+"""Reserver's requests in Placement's terms, and back, as doc/reference/placement.rst explains."""
 
 import itertools
 import uuid

@@ -171,4 +171,6 @@ def test_a_real_prometheus_scrapes_the_three_daemons(tmp_path):
         assert f"reservation {booted.id} is committed: request_id='req-" in daemons[0].log()
         served = set(re.findall(r"# TYPE (reserver_\w+)", "".join(get(p, "/") for p in ports)))
     assert set(re.findall(r"reserver_\w+", (ETC / "alerts.yml").read_text())) <= served
-    assert [n for n in served if f"``{n}``" not in (ROOT / "doc/monitoring.rst").read_text()] == []
+    assert [
+        n for n in served if f"``{n}``" not in (ROOT / "doc/operate/monitoring.rst").read_text()
+    ] == []

@@ -51,7 +51,7 @@ def test_a_plain_listener_hears_of_a_boot_and_a_release(tmp_path):
         last = heard.about(boot.id)[-1]
         assert (last["state"], last["key"], last["instances"]) == ("committed", "web", [instance])
         assert last["request_id"].startswith("req-")
-        page = (ROOT / "doc/notifications.rst").read_text()
+        page = (ROOT / "doc/use/notifications.rst").read_text()
         for event, payload, _ in heard:
             names = (event, payload["reserver_object.name"], *payload["reserver_object.data"])
             assert [each for each in names if not re.search(f'[`"]{each}[`"]', page)] == []

@@ -11,7 +11,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGES = {path.stem: path for path in (ROOT / "README.rst", *sorted(ROOT.glob("doc/*.rst")))}
+PAGES = {path.stem: path for path in (ROOT / "README.rst", *sorted(ROOT.glob("doc/**/*.rst")))}
 
 _BLOCK = re.compile(
     r"^( *)(?:(?!\.\.)(?:\S.*)?::|\.\. code(?:-block)?:: *(?:console|shell|bash|sh|text)?)\n"

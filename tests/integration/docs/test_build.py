@@ -27,10 +27,10 @@ def test_the_manual_builds_without_warnings_and_follows_the_code(tmp_path):
         pages = "".join(path.read_text() for each in patterns for path in tmp_path.glob(each))
         return html.unescape(re.sub(r"<[^>]*>", "", pages))
 
-    moves = text("design.html", "_images/*.svg").replace(" → ", "->")
+    moves = text("develop/design.html", "_images/*.svg").replace(" → ", "->")
     for start, _, end in (*states.RESERVATION.automaton, *states.CLAIM.automaton):
         assert f"{start}->{end}" in moves
-    rpc, config = text("rpc.html"), text("config.html")
+    rpc, config = text("reference/rpc.html"), text("reference/config.html")
     assert [name for name in methods.METHODS if f"{name}(" not in rpc] == []
     assert [
         o.name for _, options in conf.list_opts() for o in options if o.name not in config

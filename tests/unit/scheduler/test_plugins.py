@@ -16,7 +16,7 @@ from reserver.errors import BadInput
 from reserver.scheduler.ranking.weighers import BUILT_IN
 from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
 
-MANUAL = Path(__file__).parents[3] / "doc" / "scheduling.rst"
+MANUAL = Path(__file__).parents[3] / "doc/use/scheduling.rst"
 MINE = {
     f"reserver.scheduler.{kind}": {"mine": "site_policy:mine"} for kind in ("filters", "weighers")
 }
