@@ -6,7 +6,7 @@ from typing import Any
 
 from reserver.errors import BadInput
 from reserver.importers import files
-from reserver.importers.text import label
+from reserver.importers.formats.text import label
 from reserver.model import limits, validation
 from reserver.model.specs.request import parse_request
 
@@ -99,7 +99,7 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
     if args.file is None:
         parse_request(request)
     else:
-        with files.named(label(args.file) + (" with its flags" if overrides else "")):
+        with files.prefix_errors(label(args.file) + (" with its flags" if overrides else "")):
             parse_request(request)
     return request
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from reserver.compute.driver import Refusal
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model.specs.host import Allocations
 
 

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 import msgspec
 
 from reserver.compute import binding
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Order
 from reserver.model.specs.host import Allocations
 

@@ -16,7 +16,7 @@ from reserver.compute.disks import GIB, Disks
 from reserver.compute.driver import Found, Refusal, Underway
 from reserver.conf import Settings
 from reserver.errors import BadInput
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import GuestState, Order
 from reserver.model.specs.host import Host, Inventory, Provider, totals
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.importers import strict_json
-from reserver.importers.text import Source, label, read_text
+from reserver.importers.formats import json_loader
+from reserver.importers.formats.text import Source, label, read_text
 from reserver.model import limits, validation
 from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import parse_fleet
@@ -20,7 +20,7 @@ _JSON = re.compile(r'[\[\s]*\{\s*["}/]|\s*\[\s*[\[\]"]')
 
 def read_fleet(path: Source) -> dict[str, Any]:
     """The content of a fleet file, checked."""
-    with named(label(path)):
+    with prefix_errors(label(path)):
         fleet = _read_mapping(path, limits.FILE_BYTES, "hosts")
         parse_fleet(fleet)
     return fleet
@@ -28,7 +28,7 @@ def read_fleet(path: Source) -> dict[str, Any]:
 
 def read_flavors(path: Source) -> dict[str, Any]:
     """The content of a flavor file, checked."""
-    with named(label(path)):
+    with prefix_errors(label(path)):
         flavors = _read_mapping(path, limits.FILE_BYTES, "flavors")
         parse_flavors(flavors)
     return flavors
@@ -36,18 +36,18 @@ def read_flavors(path: Source) -> dict[str, Any]:
 
 def read_request(path: Source) -> dict[str, Any]:
     """The fields of a request file. The caller may add to them, and so is the one to check them."""
-    with named(label(path)):
+    with prefix_errors(label(path)):
         return _read_mapping(path, limits.REQUEST_BYTES, "resources")
 
 
 def read_requests(path: Source) -> list[dict[str, Any]]:
     """The requests of a JSON Lines file, each checked."""
     requests = []
-    with named(label(path)):
+    with prefix_errors(label(path)):
         for number, line in enumerate(read_text(path, limits.FILE_BYTES).split("\n"), 1):
             # Files joined end to end leave their byte-order marks inside.
             if line := line.lstrip("\ufeff").strip():
-                with named(f"line {number}"):
+                with prefix_errors(f"line {number}"):
                     requests.append(_request_line(line))
         if not requests:
             raise BadInput("is empty")
@@ -55,7 +55,7 @@ def read_requests(path: Source) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def named(where: str) -> Iterator[None]:
+def prefix_errors(where: str) -> Iterator[None]:
     """Say where the bad input is."""
     try:
         yield
@@ -81,14 +81,14 @@ def mapping(content: object, example: str) -> dict[str, Any]:
 def load(text: str, most_bytes: int) -> Any:
     """JSON or YAML, whichever it is."""
     if not _JSON.match(text):
-        from reserver.importers import strict_yaml
+        from reserver.importers.formats import yaml_loader
 
-        return strict_yaml.load(text, most_bytes)
+        return yaml_loader.load(text, most_bytes)
     try:
-        return strict_json.load(text)
+        return json_loader.load(text)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise BadInput(f"{where}: {strict_json.complaint(error)}") from None
+        raise BadInput(f"{where}: {json_loader.complaint(error)}") from None
 
 
 def _request_line(line: str) -> dict[str, Any]:
@@ -97,8 +97,8 @@ def _request_line(line: str) -> dict[str, Any]:
     if not line.startswith("{") or line == "{":
         raise BadInput("expected JSON Lines: one whole request, as {...}, on each line")
     try:
-        request = strict_json.load(line)
+        request = json_loader.load(line)
     except json.JSONDecodeError as error:
-        raise BadInput(f"column {error.colno}: {strict_json.complaint(error)}") from None
+        raise BadInput(f"column {error.colno}: {json_loader.complaint(error)}") from None
     parse_request(request)
     return request

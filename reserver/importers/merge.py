@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from reserver.errors import BadInput
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model import validation
 from reserver.model.specs.host import Host, Inventory, Provider
 from reserver.model.text import list_names

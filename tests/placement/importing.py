@@ -10,7 +10,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from reserver.importers import placement as importer
+from reserver.importers.sources import placement as importer
 from tests.integration.cloud import Cloud
 from tests.placement import cases, translate
 from tests.placement.server import PlacementError, placement

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from reserver import conf
 from reserver.errors import BadInput
-from reserver.importers import capabilities, files
+from reserver.importers import files
+from reserver.importers.sources import capabilities
 from tests.unit.test_fuzz import GOOD, REQUESTS, fuzz
 
 ETC = Path(__file__).parents[2] / "etc"

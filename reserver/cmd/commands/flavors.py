@@ -30,9 +30,9 @@ class Import(Command):
         parser.add_argument("--dry-run", action="store_true", help="only say what would change")
 
     def take_action(self, args: Args) -> None:
-        from reserver.importers import importing
+        from reserver.importers import detect
 
-        flavors, notes = importing.read_flavors(args.file)
+        flavors, notes = detect.read_flavors(args.file)
         result = self.client.flavor_import(flavors, dry_run=args.dry_run)
         for each in notes:
             note(each)

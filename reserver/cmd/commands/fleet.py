@@ -46,21 +46,22 @@ class Import(Command):
 
     def take_action(self, args: Args) -> None:
         # Every command's module is loaded for the help, and these are slow to load.
-        from reserver.importers import importing, merge, placement
+        from reserver.importers import detect, merge
+        from reserver.importers.sources import placement
 
         if placement.is_url(args.file):
             if args.name is not None:
-                raise BadInput(importing.NAME_IS_FOR_XML)
+                raise BadInput(detect.NAME_IS_FOR_XML)
             saved = placement.fetch(args.file)
             if args.save is not None:
                 _save(args.save, saved)
-            found = importing.from_placement(args.file, saved)
+            found = detect.from_placement(args.file, saved)
         elif args.save is not None:
             raise BadInput("--save goes only with a Placement service's URL")
         else:
-            found = importing.read_hosts(args.file, args.name)
+            found = detect.read_hosts(args.file, args.name)
         known = {}
-        if found.over or args.dry_run:
+        if found.merge or args.dry_run:
             known = {host.name: host for host in parse_fleet(self.client.fleet_export())}
         fleet = found.fleet(known)
         result = self.client.fleet_import(fleet, dry_run=args.dry_run)

@@ -16,7 +16,7 @@ from reserver.compute.agent import Agent
 from reserver.compute.journal import Journal
 from reserver.compute.libvirt import LibvirtDriver
 from reserver.errors import BadInput, Unavailable
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Guest
 from tests.integration.cloud import until
 from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401

@@ -11,7 +11,7 @@ from reserver.compute.domain import definition
 from reserver.compute.driver import Refusal
 from tests import services
 from tests.unit.compute import rig
-from tests.unit.importers.test_capabilities import SAMPLE
+from tests.unit.importers.sources.test_capabilities import SAMPLE
 
 STRICT = {"mode": "strict"}
 

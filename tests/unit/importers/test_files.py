@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reserver.errors import BadInput
-from reserver.importers import strict_yaml
 from reserver.importers.files import read_fleet, read_request, read_requests
+from reserver.importers.formats import yaml_loader
 from reserver.model import limits
 from reserver.model.specs.request import parse_request
 
@@ -35,7 +35,7 @@ def save(tmp_path):
 @pytest.fixture(params=["C", "Python"])
 def either_parser(request, monkeypatch):
     if request.param == "Python":
-        monkeypatch.setattr(strict_yaml, "_LOADER", yaml.SafeLoader)
+        monkeypatch.setattr(yaml_loader, "_LOADER", yaml.SafeLoader)
 
 
 def refusal(read, path):

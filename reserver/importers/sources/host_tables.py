@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.importers.amounts import COUNT, RATIO, UNIT, Amounts, Measure
+from reserver.importers.formats.amounts import COUNT, RATIO, UNIT, Amounts, Measure
+from reserver.importers.formats.tables import TOTAL, Row, Table, key
 from reserver.importers.merge import Facts
-from reserver.importers.tables import TOTAL, Row, Table, key
 from reserver.model import limits, validation
 from reserver.model.text import list_names
 

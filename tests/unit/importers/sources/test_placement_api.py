@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from reserver.errors import BadInput, Unavailable
-from reserver.importers import placement, placement_api
-from tests.unit.importers.test_placement import ONE, TWO, consumer, provider, saved
+from reserver.importers.sources import placement, placement_api
+from tests.unit.importers.sources.test_placement import ONE, TWO, consumer, provider, saved
 
 TOKEN = "s3cret-token"
 

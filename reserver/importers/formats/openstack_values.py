@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from reserver.importers.tables import Row, Table
+from reserver.importers.formats.tables import Row, Table
 from reserver.model import validation
 
 # CSV has Python's repr, with a u before each text if the client ran on Python 2.

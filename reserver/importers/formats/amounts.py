@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from reserver.importers.tables import Row, Table
+from reserver.importers.formats.tables import Row, Table
 from reserver.model import limits, validation
 
 UNIT = r"[kmgt](?:i?b|i)?"

@@ -8,7 +8,8 @@ import openpyxl
 import pytest
 
 from reserver.errors import BadInput
-from reserver.importers import importing, workbook
+from reserver.importers import detect
+from reserver.importers.formats import workbook
 from reserver.model.specs.host import parse_fleet
 from tests.unit.importers import openstack
 from tests.unit.importers.openstack import printed
@@ -32,7 +33,7 @@ def saved(tmp_path):
 def read(saved):
     def hosts(content, *known):
         ledger = {host.name: host for host in parse_fleet({"hosts": list(known)})}
-        fleet = importing.read_hosts(saved(content)).fleet(ledger)
+        fleet = detect.read_hosts(saved(content)).fleet(ledger)
         return {entry.pop("name"): entry for entry in fleet["hosts"]}
 
     return hosts
@@ -294,6 +295,6 @@ def test_rows_of_totals_are_no_hosts(read, label):
     ],
 )
 def test_what_may_be_a_mistake_is_remarked_on(saved, content, note):
-    found = importing.read_hosts(saved(content))
+    found = detect.read_hosts(saved(content))
     found.fleet({"known": parse_fleet({"hosts": [{"name": "known"}]})[0]})
     assert note in "\n".join(found.notes)

@@ -1,7 +1,7 @@
 import pytest
 
 from reserver.errors import BadInput
-from reserver.importers import importing
+from reserver.importers import detect
 from tests.unit.importers import openstack
 from tests.unit.importers.openstack import printed
 
@@ -10,7 +10,7 @@ from tests.unit.importers.openstack import printed
 def read(tmp_path):
     def flavors(listing, form="table", encoding="utf-8"):
         (path := tmp_path / "flavors").write_text(printed(listing, form), encoding, newline="\r\n")
-        content, notes = importing.read_flavors(path)
+        content, notes = detect.read_flavors(path)
         return {each.pop("name"): each for each in content["flavors"]}, notes
 
     return flavors

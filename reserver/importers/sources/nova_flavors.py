@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.importers import capabilities, cells
-from reserver.importers.amounts import COUNT, Amounts, Measure
-from reserver.importers.files import named
-from reserver.importers.tables import Table
+from reserver.importers.files import prefix_errors
+from reserver.importers.formats import openstack_values
+from reserver.importers.formats.amounts import COUNT, Amounts, Measure
+from reserver.importers.formats.tables import Table
+from reserver.importers.sources import capabilities
 from reserver.model import limits, validation
 from reserver.model.specs.request import Resources, parse_request
 from reserver.model.text import list_names
@@ -42,8 +43,8 @@ def read(table: Table) -> dict[str, Any]:
             "MEMORY_MB": amounts.whole(row, ram),
             "DISK_GB": amounts.whole(row, disk) + extra_gb + _up(swap_mb, 1024),
         }
-        specs, said = cells.properties(table, row, properties), list[str]()
-        with named(row.place if properties is None else table.where(row, properties)):
+        specs, said = openstack_values.properties(table, row, properties), list[str]()
+        with prefix_errors(row.place if properties is None else table.where(row, properties)):
             fields = _fields(size, specs, said)
             parse_request(fields, flavor)
         flavors.append({"name": flavor, **fields})

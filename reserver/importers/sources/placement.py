@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from reserver.errors import BadInput
-from reserver.importers import placement_api
+from reserver.importers.sources import placement_api
 from reserver.model import limits, validation
 from reserver.model.specs.external_instances import parse_external_instances
 from reserver.model.specs.host import parse_fleet

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.importers import tables
-from reserver.importers.files import named
+from reserver.importers.files import prefix_errors
+from reserver.importers.formats import tables
 from reserver.model import validation
 
 _ZIP = b"PK\x03\x04"
@@ -45,7 +45,7 @@ def read(data: bytes, is_header: tables.IsHeader) -> tuple[str, tables.Table]:
         visible = [each for each in book.worksheets if each.sheet_state == "visible"]
         found = {}
         for sheet in [each for each in visible if each.title.lower() in _RVTOOLS] or visible:
-            with named(f"sheet {validation.quoted(sheet.title)}"):
+            with prefix_errors(f"sheet {validation.quoted(sheet.title)}"):
                 if table := tables.from_cells(_rows(sheet), is_header):
                     found[sheet.title] = table
     if not found:

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from reserver.errors import BadInput, Refused
-from reserver.importers import placement
+from reserver.importers.sources import placement
 from reserver.model.specs.host import Inventory, parse_fleet
 from tests.world import flat, vcpu
 
-SAMPLE = Path(__file__).parents[3] / "etc/samples/placement.json"
+SAMPLE = Path(__file__).parents[4] / "etc/samples/placement.json"
 ONE, TWO = (f"00000000-0000-4000-8000-00000000000{n}" for n in (1, 2))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from reserver.errors import BadInput
-from reserver.importers import capabilities
+from reserver.importers.sources import capabilities
 from reserver.model.specs.host import host_entry, parse_host
 
 # Node 0 has 16 GiB, of which 1 + 3 are huge pages. Node 2 has 4 GiB. Node 3 has no CPU.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from reserver.errors import BadInput
-from reserver.importers import cells
+from reserver.importers.formats import openstack_values
+from reserver.importers.formats.tables import Table
 from reserver.importers.merge import Known
-from reserver.importers.tables import Table
 from reserver.model import validation
 from reserver.model.specs.host import Host
 from reserver.model.text import list_names
@@ -63,10 +63,10 @@ def read(table: Table) -> list[Aggregate]:
     found, ignored = [], set[str]()
     for each, row in table.named(name):
         named = table.text(row, zone)
-        members = cells.items(table, row, hosts)
+        members = openstack_values.items(table, row, hosts)
         where = table.where(row, hosts)
         found.append(Aggregate(where, each, None if named in ("", "None") else named, members))
-        ignored.update(cells.properties(table, row, properties))
+        ignored.update(openstack_values.properties(table, row, properties))
     if ignored := ignored - {"availability_zone"}:
         table.notes.append(f"Ignored properties: {', '.join(sorted(ignored))}.")
     return found

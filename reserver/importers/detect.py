@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reserver.errors import BadInput
-from reserver.importers import (
+from reserver.importers import files, merge
+from reserver.importers.formats import tables, text, workbook
+from reserver.importers.formats.tables import Table
+from reserver.importers.merge import Known
+from reserver.importers.sources import (
     aggregates,
     capabilities,
-    files,
-    merge,
+    host_tables,
     nova_flavors,
     placement,
-    sheets,
-    tables,
-    text,
-    workbook,
 )
-from reserver.importers.merge import Known
-from reserver.importers.tables import Table
 from reserver.model import limits, validation
 from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import Host, host_entry, parse_fleet, parse_host
@@ -41,14 +38,14 @@ class Found(NamedTuple):
     source: str
     notes: list[str]  # the format, then what was ignored; `fleet` adds to them
     content: dict[str, Any]
-    over: Callable[[Known], list[Host]] | None = None
+    merge: Callable[[Known], list[Host]] | None = None
 
     def fleet(self, known: Known) -> dict[str, Any]:
         """The content of a fleet file, checked."""
-        if self.over is None:
+        if self.merge is None:
             return self.content
-        with files.named(self.source):
-            hosts = self.over(known)
+        with files.prefix_errors(self.source):
+            hosts = self.merge(known)
             entries = list(map(host_entry, hosts))
             for entry in entries:
                 parse_host(entry, "host")
@@ -61,7 +58,7 @@ class Found(NamedTuple):
 
 def read_hosts(path: text.Source, name: str | None = None) -> Found:
     source = text.label(path)
-    with files.named(source):
+    with files.prefix_errors(source):
         within, content = _read(path)
         if isinstance(content, _Xml):
             if name is None and path == text.STDIN:
@@ -72,7 +69,7 @@ def read_hosts(path: text.Source, name: str | None = None) -> Found:
     source += within
     if placement.is_saved(content):
         return from_placement(source, content)
-    with files.named(source):
+    with files.prefix_errors(source):
         if isinstance(content, Table):
             return _host_table(source, content)
         parse_fleet(fleet := files.mapping(content, "hosts"))
@@ -80,7 +77,7 @@ def read_hosts(path: text.Source, name: str | None = None) -> Found:
 
 
 def from_placement(source: str, saved: Any) -> Found:
-    with files.named(source):
+    with files.prefix_errors(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
     notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
     return Found(source, notes, fleet, lambda known: [merge.placed(each, known) for each in hosts])
@@ -88,9 +85,9 @@ def from_placement(source: str, saved: Any) -> Found:
 
 def read_flavors(path: text.Source) -> tuple[dict[str, Any], list[str]]:
     """The content of a flavor file, checked, and notes on the format and what was ignored."""
-    with files.named(text.label(path)):
+    with files.prefix_errors(text.label(path)):
         within, content = _read(path)
-    with files.named(text.label(path) + within):
+    with files.prefix_errors(text.label(path) + within):
         if not isinstance(content, Table | _Xml):
             parse_flavors(flavors := files.mapping(content, "flavors"))
             return flavors, []
@@ -103,7 +100,12 @@ def read_flavors(path: text.Source) -> tuple[dict[str, Any], list[str]]:
 
 
 def _is_header(keys: set[str]) -> bool:
-    kinds = (sheets.is_plain, sheets.is_rvtools, sheets.is_hypervisors, aggregates.is_list)
+    kinds = (
+        host_tables.is_plain,
+        host_tables.is_rvtools,
+        host_tables.is_hypervisors,
+        aggregates.is_list,
+    )
     return any(kind(keys) for kind in kinds)
 
 
@@ -147,12 +149,12 @@ def _host_table(source: str, table: Table) -> Found:
         listed = aggregates.read(table)
         notes = _notes("an OpenStack aggregate list", table)
         return Found(source, notes, {}, lambda known: aggregates.apply(listed, known, notes))
-    if sheets.is_hypervisors(keys):
-        kind, facts = "an OpenStack hypervisor list", sheets.hypervisors(table)
-    elif sheets.is_rvtools(keys):
-        kind, facts = "RVTools' vHost sheet", sheets.rvtools(table)
+    if host_tables.is_hypervisors(keys):
+        kind, facts = "an OpenStack hypervisor list", host_tables.hypervisors(table)
+    elif host_tables.is_rvtools(keys):
+        kind, facts = "RVTools' vHost sheet", host_tables.rvtools(table)
     else:
-        kind, facts = "a table of hosts", sheets.plain(table)
+        kind, facts = "a table of hosts", host_tables.plain(table)
     notes = _notes(kind, table)
     return Found(source, notes, {}, lambda known: merge.rows(facts, known, notes))
 

@@ -1,0 +1,1 @@
+"""File formats: text, JSON, YAML, tables and workbooks. Nothing here knows what a host is."""

@@ -1,0 +1,1 @@
+"""Sources of hosts and flavors: OpenStack, libvirt, RVTools and tables that people keep."""
