@@ -273,7 +273,8 @@ def test_no_guest_is_started_again_while_a_host_that_may_have_it_is_unheard(make
     assert ("unreported", "b") in findings(world)
     if source == "dead":
         world.client.host_fence("a")
-        assert "no other host is unreported" in world.client.evacuate("a").failed[0].reason
+        reason = world.client.evacuate("a").failed[0].reason
+        assert "every other host has reported or been fenced" in reason
     else:
         with pytest.raises(Refused, match=r"since the restore \(b\)"):
             world.client.retry("vm")

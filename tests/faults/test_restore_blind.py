@@ -143,7 +143,7 @@ def test_audit_names_a_host_that_falls_silent_while_a_hold_waits(make_world):
     assert findings(world) == [("unreported", "b")]
     world.off.add("a")
     world.client.host_fence("b")
-    assert "report of a" in world.findings()[0].detail
+    assert "waits for a to report" in world.findings()[0].detail
 
 
 def test_an_unreported_host_is_deleted_only_once_it_is_fenced(make_world):

@@ -1,4 +1,4 @@
-"""Takes old ended reservations and empty groups out of the live tables, in bounded batches."""
+"""Archives reservations that ended long ago, and deletes empty groups, a batch at a time."""
 
 import functools
 
@@ -18,12 +18,12 @@ BATCH = 200
 
 
 def archive_some(ledger: Ledger, timeouts: Timeouts) -> bool:
-    """Whether there may be more to do. A change that loses a race is made again later."""
-    write_sets = ledger.read(functools.partial(_review, timeouts))
+    """Returns whether more may be left. A write that loses a race is repeated by a later call."""
+    write_sets = ledger.read(functools.partial(_plan_writes, timeouts))
     return bool(write_sets) and sum(ledger.write(write_sets)) >= BATCH
 
 
-def _review(timeouts: Timeouts, reader: Reader) -> list[WriteSet]:
+def _plan_writes(timeouts: Timeouts, reader: Reader) -> list[WriteSet]:
     now = reader.now()
     cutoff = now - timeouts.archive_ms
     return _reservations(reader, cutoff, now, timeouts) + _groups(reader, cutoff)
@@ -31,7 +31,7 @@ def _review(timeouts: Timeouts, reader: Reader) -> list[WriteSet]:
 
 def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> list[WriteSet]:
     units, write_sets = reader.units(reader.quiet_reservations(cutoff, BATCH)), []
-    # A token that is used again gives the same id again.
+    # A call that reuses a token gets the same reservation id, which may be archived already.
     earlier = reader.records(ArchiveRecord, units)
     for unit in units.values():
         reservation, quiet_since = unit.reservation, _quiet_since(unit, now)
@@ -52,7 +52,7 @@ def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> 
 
 
 def _groups(reader: Reader, cutoff: int) -> list[WriteSet]:
-    """Whoever joins one meanwhile raises its `rev`, which turns the removal back."""
+    """An instance that joins a group meanwhile raises its `rev`, which makes the delete fail."""
     empty = {charges.GROUP + each.id: each for each in reader.empty_groups(cutoff, BATCH)}
     counters = reader.counters(empty)
     return [
@@ -62,9 +62,9 @@ def _groups(reader: Reader, cutoff: int) -> list[WriteSet]:
 
 
 def _quiet_since(unit: UnitOfWork, now: int) -> int:
-    """When the last of its claims was dropped, and known to be by its host. Or else now."""
+    """When its last claim was dropped, or now if a host has yet to confirm a drop."""
     reservation = unit.reservation
-    # An instance goes with its boot, so a boot also waits for the claims of its moves.
+    # An instance is archived with its boot, so a boot also waits for the claims of later moves.
     own = (
         list(unit.all_claims())
         if reservation.kind == "boot"
@@ -75,5 +75,5 @@ def _quiet_since(unit: UnitOfWork, now: int) -> int:
     for instance in unit.instances.values():
         disk_is_kept = instance.state == "failed" and not unit.claims[instance.id][-1].erase
         if reservation.kind == "boot" and disk_is_kept:
-            return now  # until it is released, which is the only way to erase that disk
+            return now  # Only a release erases that disk, so the instance must stay until then.
     return max([reservation.since, *(each.since for each in own)])

@@ -1,6 +1,7 @@
 """Checks the ledger against itself and against the hosts' last reports.
 
-It reads at one moment, and every write keeps the ledger whole, so work in flight is no finding.
+It reads one snapshot, and every write leaves the ledger consistent, so work in progress is never
+reported as a finding.
 """
 
 import collections
@@ -28,7 +29,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
 
-# A finding, and the change that mends it where one is safe.
+# A finding, and the write set that repairs it if a repair is safe.
 Found = tuple[Finding, WriteSet | None]
 
 _FIX_ROUNDS = 3
@@ -38,14 +39,15 @@ _NO_COUNTER = Counter(0, charges.UNLIMITED)
 
 def audit(ledger: Ledger, fix: bool) -> results.Audit:
     fixed = []
-    # A mend that loses a race, or brings another fault to light, is followed by another round.
+    # A repair may lose a race or uncover another fault, so there are several rounds.
     for _ in range(_FIX_ROUNDS if fix else 0):
         found, rev = ledger.read(lambda reader: (_findings(reader), _repairs_so_far(reader)))
         repairs = [(finding, writes) for finding, writes in found if writes]
         if not repairs:
             break
         for finding, writes in repairs:
-            # Work moves a counter and its charges alike. Only another mend can alter the drift.
+            # Ordinary work changes a counter and its charges equally, so only another repair can
+            # change the difference. This row makes one of two concurrent repairs fail.
             (writes.updates if rev else writes.inserts).append(
                 RepairRecord(id=_REPAIRS, rev=rev + 1)
             )
@@ -62,16 +64,16 @@ def _repairs_so_far(reader: Reader) -> int:
 
 
 def _findings(reader: Reader) -> list[Found]:
-    counters, sums, at_rest = reader.counters(), WriteSet(), WriteSet()
-    hosts: dict[str, bool] = {}  # whether each is unreported
+    counters, sums, not_moving = reader.counters(), WriteSet(), WriteSet()
+    hosts: dict[str, bool] = {}  # For each host, whether it has yet to report after a restore.
     found = list(_hosts(reader, counters, hosts))
-    found += _instances(reader, hosts, sums, at_rest)
+    found += _instances(reader, hosts, sums, not_moving)
     orphans = reader.orphaned_claims()
     found += (
-        (Finding("orphan", claim.id, f"this claim on {claim.host} has no instance"), None)
+        (Finding("orphan", claim.id, f"the instance of this claim on {claim.host} is gone"), None)
         for claim in orphans
     )
-    found += (*_counters(counters, sums, orphans), *_groups(reader, at_rest))
+    found += (*_counters(counters, sums, orphans), *_groups(reader, not_moving))
     return [
         (replace(f, help="reserver audit --fix") if repair else f, repair) for f, repair in found
     ]
@@ -82,14 +84,16 @@ def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterat
         for host in page:
             names[host.id] = host.unreported
             if host.unreported:
-                detail = "has not reported since the restore, and may have guests of any instance"
+                detail = (
+                    "it has not reported since the restore, so any instance may be running on it"
+                )
                 yield (
                     Finding("unreported", host.id, detail, help=host_command("show", host.id)),
                     None,
                 )
             for guest in host.unknown_guests:
                 detail = (
-                    f"has a {guest.state} guest that the ledger does not know: "
+                    f"it has a {guest.state} guest that the ledger does not know: "
                     f"claim {guest.claim} of instance {guest.instance}"
                 )
                 yield Finding("unknown-guest", host.id, detail), None
@@ -99,15 +103,13 @@ def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterat
                 if counter is None or counter.ceiling != capacity:
                     repair = WriteSet(ceilings={(scope, name): capacity})
                     repair.check_version(HostRecord, host.id).version = host.version
-                    detail = (
-                        f"its ceiling is {counter.ceiling}" if counter else "its counter is missing"
-                    )
-                    detail += f", and the inventory's capacity is {capacity}"
+                    stored = f"has a limit of {counter.ceiling}" if counter else "is missing"
+                    detail = f"its counter {stored}, but the inventory's capacity is {capacity}"
                     yield Finding("ceiling-drift", charges.label(scope, name), detail), repair
 
 
 def _instances(
-    reader: Reader, hosts: dict[str, bool], sums: WriteSet, at_rest: WriteSet
+    reader: Reader, hosts: dict[str, bool], sums: WriteSet, not_moving: WriteSet
 ) -> Iterator[Found]:
     for page in reader.scan(InstanceRecord):
         by_instance = collections.defaultdict(list)
@@ -116,19 +118,20 @@ def _instances(
         for instance in page:
             claims, subject = by_instance[instance.id], f"{instance.name} ({instance.id})"
             sums.charge(instance.charges, +1)
-            if instance.spec.group and not instance.move:  # a moving group holds two pins
-                at_rest.charge(instance.charges, +1)
+            # During a move, a group's member counts at both its source and its destination.
+            if instance.spec.group and not instance.move:
+                not_moving.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims):
-                # The guest of a lost claim still takes its room.
+                # If the claim's row is gone its guest may still run, so its room is not freed.
                 lost = _has_lost_its_claim(instance, claims)
                 repair = None if lost else UnitOfWork(None, [instance], claims).recount()
-                yield (
-                    Finding("charge-drift", subject, "its charges do not match its claims"),
-                    repair,
-                )
+                detail = "the resources charged to it do not match its claims"
+                yield Finding("charge-drift", subject, detail), repair
             for kind, detail in dict.fromkeys(_against_hosts(instance, claims, hosts)):
-                look = instance.move.reservation if instance.move else instance.reservation_id
-                yield Finding(kind, subject, detail, help=f"reserver show {look}"), None
+                reservation = (
+                    instance.move.reservation if instance.move else instance.reservation_id
+                )
+                yield Finding(kind, subject, detail, help=f"reserver show {reservation}"), None
 
 
 def _has_lost_its_claim(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
@@ -145,21 +148,20 @@ def _against_hosts(
         if claim.state != "dropped" and claim.host not in hosts:
             yield "orphan", f"it has a claim on {claim.host}, which is not in the fleet"
         elif claim.quarantine == quarantine.UNREPORTED:
-            # Or else an unreported host's own finding says it.
-            if not (
-                any(hosts.values()) if claim.reported_state == "missing" else hosts[claim.host]
-            ):
-                yield "unreported", f"it waits for a report of {claim.host}, or for its fence"
+            # Skip it if the finding about an unreported host already explains the wait.
+            missing = claim.reported_state == "missing"
+            if not (any(hosts.values()) if missing else hosts[claim.host]):
+                yield "unreported", f"it waits for {claim.host} to report or to be fenced"
         elif claim.quarantine == quarantine.DISPUTED:
             yield "disputed", f"on {claim.host}, {claim.error}"
         elif claim.quarantine == quarantine.DUPLICATED:
             yield "disputed", str(claim.error)
         elif claim.state in ("prepared", "running") and claim.due_at and claim.error:
-            yield "guest-differs", f"{claim.host}: {claim.error}; its order is sent again"
+            yield "guest-differs", f"{claim.host}: {claim.error}; the order is being repeated"
 
 
 def _counters(counters: Counters, sums: WriteSet, orphans: list[ClaimRecord]) -> Iterator[Found]:
-    # Their guests may still run, so a counter that may count them is not lowered.
+    # An orphaned claim's guest may still run, so a counter that may include it is not lowered.
     hosts, domains = {charges.HOST + c.host for c in orphans}, {c.domain for c in orphans}
     for key in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
         scope, name = key
@@ -169,15 +171,15 @@ def _counters(counters: Counters, sums: WriteSet, orphans: list[ClaimRecord]) ->
             if scope.startswith(charges.HOST):
                 repair.check_version(HostRecord, scope.removeprefix(charges.HOST))
                 if name not in counters[scope]:
-                    repair = WriteSet()  # the mend of its ceiling makes the row, if the host has it
+                    repair = WriteSet()  # The repair of the ceiling creates the row, if one is due.
             if charged < counter.used and (
                 scope in hosts or (scope.startswith(charges.GROUP) and name in domains)
             ):
                 repair = WriteSet()
-            detail = f"counted {counter.used}, where its charges sum to {charged}"
+            detail = f"the counter says {counter.used}, but instances are charged {charged} in all"
             yield Finding("counter-drift", charges.label(*key), detail), repair
         if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
-            detail = f"{charged} are in use, and the ceiling is {counter.ceiling}"
+            detail = f"{charged} are in use, but the limit is {counter.ceiling}"
             yield Finding("over-ceiling", charges.label(*key), detail), None
 
 
@@ -188,7 +190,7 @@ def _groups(reader: Reader, sums: WriteSet) -> Iterator[Found]:
             members[scope.removeprefix(charges.GROUP)][domain] = count
     groups = reader.records(GroupRecord, members)
     for id in sorted(members.keys() - groups):
-        yield Finding("orphan", f"group {id}", "it has members, but no row of its own"), None
+        yield Finding("orphan", f"group {id}", "it has members, but its record is gone"), None
     for id, group in sorted(groups.items()):
         rule, subject = group.rule, f"group {group.rule.name} of {group.project}"
         if rule.policy == "affinity" and len(members[id]) > 1:
@@ -196,5 +198,8 @@ def _groups(reader: Reader, sums: WriteSet) -> Iterator[Found]:
             yield Finding("group-policy", subject, detail), None
         for domain, count in sorted(members[id].items()):
             if rule.ceiling and count > rule.ceiling:
-                detail = f"{count} members share the {rule.domain} {domain!r}; {rule.ceiling} may"
+                detail = (
+                    f"{count} members share the {rule.domain} {domain!r}, "
+                    f"but its policy allows {rule.ceiling}"
+                )
                 yield Finding("group-policy", subject, detail), None

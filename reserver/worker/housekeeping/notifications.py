@@ -1,4 +1,4 @@
-"""Sends the notifications that were stored together with their changes."""
+"""Sends notifications. Each was stored in the same transaction as the change that it announces."""
 
 import functools
 from collections.abc import Callable
@@ -12,27 +12,27 @@ BATCH = 200
 
 
 def send_some(ledger: Ledger, send: Callable[[NotificationRecord], None], lease_ms: int) -> bool:
-    """Whether there may be more. A row goes once it is sent, so a crash can only repeat one."""
-    taken = ledger.decide(functools.partial(_take, lease_ms))
+    """Returns whether more may be left. Rows are deleted after sending, so a crash loses none."""
+    leased = ledger.decide(functools.partial(_lease_batch, lease_ms))
     sent = 0
     try:
-        for notification in taken:
+        for notification in leased:
             send(notification)
             sent += 1
-            # Senders that outstay their leases would take a batch from each other for ever.
+            # Stop before the lease ends, or slow senders would keep taking each other's batch.
             if ledger.now() >= notification.due_at - lease_ms // 2:
                 break
     finally:
-        for notification in taken[sent:]:
+        for notification in leased[sent:]:
             notification.due_at, notification.rev = 0, notification.rev + 1
-        if taken:
-            ledger.write([WriteSet(deletes=[*taken[:sent]], updates=[*taken[sent:]])])
-    return len(taken) == BATCH or sent < len(taken)
+        if leased:
+            ledger.write([WriteSet(deletes=[*leased[:sent]], updates=[*leased[sent:]])])
+    return len(leased) == BATCH or sent < len(leased)
 
 
-def _take(lease_ms: int, reader: Reader) -> tuple[WriteSet, list[NotificationRecord]]:
+def _lease_batch(lease_ms: int, reader: Reader) -> tuple[WriteSet, list[NotificationRecord]]:
     now = reader.now()
-    taken = reader.due_notifications(now, BATCH)
-    for notification in taken:
+    leased = reader.due_notifications(now, BATCH)
+    for notification in leased:
         notification.due_at, notification.rev = now + lease_ms, notification.rev + 1
-    return WriteSet(updates=[*taken]), taken
+    return WriteSet(updates=[*leased]), leased

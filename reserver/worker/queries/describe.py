@@ -1,4 +1,4 @@
-"""From the ledger's records to what callers see."""
+"""Converts the ledger's records into the results that callers see."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ from reserver.worker.runtime.timeouts import Timeouts
 
 def reservation(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Reservation:
     record, tries = unit.reservation, unit.own_claims()
-    # An instance that was given up before the commit never came to be.
+    # An instance that was given up before the commit never ran, so it is left out.
     started = {each.instance_id for each in tries if each.started}
     members = [each for each in unit.instances.values() if each.live or each.id in started]
     return results.Reservation(
@@ -44,12 +44,12 @@ def reservation(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Reser
 
 def instance(unit: UnitOfWork, record: InstanceRecord) -> results.Instance:
     claims = unit.claims[record.id]
-    home = next((each for each in claims if each.state not in GIVEN_UP), None)
-    # One that has ended still says where it was.
-    host = home.host if home else None if record.live or not claims else claims[-1].host
+    current = next((each for each in claims if each.state not in GIVEN_UP), None)
+    # An instance that has ended still shows its last host.
+    host = current.host if current else None if record.live or not claims else claims[-1].host
     route, reason = unit.routes.get(host or ""), record.reason
-    if record.state == "released" and (owed := [c.host for c in claims if c.state == "dropping"]):
-        reason = f"{owed[0]} has not answered yet, and its share stays counted until it does"
+    if record.state == "released" and (left := [c.host for c in claims if c.state == "dropping"]):
+        reason = f"its resources stay in use until {left[0]} confirms that the guest is deleted"
     return results.Instance(
         id=record.id,
         name=record.name,
@@ -59,8 +59,8 @@ def instance(unit: UnitOfWork, record: InstanceRecord) -> results.Instance:
         reason=reason,
         host=host,
         cell=route.cell if route else None,
-        allocations=home.allocations if home else {},
-        mappings=home.mappings if home else {},
+        allocations=current.allocations if current else {},
+        mappings=current.mappings if current else {},
     )
 
 
@@ -83,16 +83,17 @@ def host(
         reasons.append(
             f"its agent last reported at {timestamp(agent.seen_at)}"
             if agent
-            else "no reserver-compute has registered it"
+            else "no agent (reserver-compute) has registered it"
         )
     if record.unreported:
         reasons.append(
-            "it has not reported since the restore: start its agent, or fence it if it is off"
+            "it has not reported since the restore of the ledger: "
+            "start its agent, or fence it if it is off"
         )
     if avoided:
         reasons.append(
-            f"avoided until {timestamp(host_status.avoided_until(record))} after {record.refusals} "
-            f"failed tries; the last: {record.refusal}"
+            f"it is avoided until {timestamp(host_status.avoided_until(record))} because it failed "
+            f"{record.refusals} tries; the last error was: {record.refusal}"
         )
     return results.Host(
         name=record.id,

@@ -1,4 +1,4 @@
-"""Looking at the ledger. None of this needs a running worker."""
+"""Finds reservations, instances and hosts in the ledger. None of this needs a running worker."""
 
 import re
 from typing import Any
@@ -48,23 +48,23 @@ def instance_id(reader: Reader, text: str, project: str | None) -> str:
 def _find(
     reader: Reader, text: str, project: str | None, kinds: tuple[type[Found], ...], what: str
 ) -> Found:
-    """A whole id first, then a key or name, then a prefix."""
+    """Tries the text as a whole id, then as a key or name, then as the start of an id."""
     like_id = re.sub("[0-9a-f]", "x", text) == _UUID[: len(text)] and "x" not in text
-    ways = [reader.named, reader.prefixed] if like_id else [reader.named]
+    searches = [reader.named, reader.prefixed] if like_id else [reader.named]
     if len(text) == len(_UUID):
-        ways.reverse()
-    for way in ways:
+        searches.reverse()
+    for search in searches:
         for kind in kinds:
-            found: list[Any] = way(kind, text, project)
-            if way == reader.named:
-                found = _likeliest(found)
+            found: list[Any] = search(kind, text, project)
+            if search == reader.named:
+                found = _best_matches(found)
             if len(found) > 1:
                 ids = list_names([f"{each.id} (project {each.project!r})" for each in found], 2)
                 raise BadInput(f"id: {text!r} could mean {ids}")
             if found:
                 return found[0]
     if _archived(reader, text, project):
-        raise NotFound(f"{text} ended long ago and is archived: it can only be shown")
+        raise NotFound(f"reservation {text} has ended and is archived, so it can only be shown")
     raise NotFound(f"no {what} has the id, key or name {text!r}")
 
 
@@ -73,7 +73,7 @@ def _archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | N
     return old if old and project in (None, old.project) else None
 
 
-def _likeliest(found: list[Found]) -> list[Found]:
+def _best_matches(found: list[Found]) -> list[Found]:
     found = [each for each in found if each.project == DEFAULT_PROJECT] or found
     if found and isinstance(found[0], InstanceRecord):
         return [each for each in found if each.state != "released"] or found[:1]
@@ -93,7 +93,7 @@ def reservations(
 def reservation(
     reader: Reader, text: str, project: str | None, timeouts: Timeouts
 ) -> results.Reservation:
-    """One that has been archived is found by its whole id."""
+    """An archived reservation is found only by its whole id."""
     try:
         return reservations(reader, [reservation_id(reader, text, project)], timeouts)[0]
     except NotFound:
@@ -138,7 +138,7 @@ def hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> list
 
 
 def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> set[str]:
-    """Those that are silent and not fenced: their guests may be running, and cannot be stopped."""
+    """The hosts that are silent and not fenced. Their guests may run, and cannot be stopped."""
     agents, now = reader.agents(), reader.now()
     unfenced = (each for each in records if not each.fenced)
     return {
@@ -149,7 +149,7 @@ def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -
 
 
 def residents(reader: Reader, hosts: list[str]) -> list[str]:
-    """The instances that have a claim on any of these hosts, and have not given it up."""
+    """The instances that still have a claim on any of these hosts."""
     for name in sorted(set(hosts) - reader.records(HostRecord, hosts).keys()):
         raise NotFound(f"no host is named {name!r}")
     claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)

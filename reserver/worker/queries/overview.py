@@ -1,4 +1,4 @@
-"""The whole installation at a glance: for `top`, `status` and the metrics."""
+"""Summarises the installation for `top`, `status` and the metrics, and records heartbeats."""
 
 import collections
 import functools
@@ -16,19 +16,19 @@ from reserver.worker.runtime.timeouts import Timeouts
 
 BEAT_SECONDS = 5
 _DEAD_MS, _FORGOTTEN_MS = 4 * BEAT_SECONDS * 1000, 3600 * 1000
-_MOST_NAMED, _MOST_STUCK = 50, 1000
+_MAX_LISTED, _MAX_STUCK = 50, 1000
 
 
 def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
     now, agents = reader.now(), reader.agents()
-    stuck = lookup.stuck(reader, None, _MOST_STUCK, timeouts)
+    stuck = lookup.stuck(reader, None, _MAX_STUCK, timeouts)
     statuses: dict[str | None, collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
     silent = []
     for name, cell, agent, fenced, disabled in reader.host_conditions():
-        unheard = host_status.silent(agents.get(agent or ""), now, timeouts.down_ms)
-        status = host_status.status(fenced, disabled, unheard)
+        is_silent = host_status.silent(agents.get(agent or ""), now, timeouts.down_ms)
+        status = host_status.status(fenced, disabled, is_silent)
         statuses[cell][status] += 1
         if status == "silent":
             silent.append(name)
@@ -46,12 +46,12 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         reservations=dict.fromkeys(RESERVATION.states, 0) | reader.count_states(),
         last_minute={"committed": 0, "reverted": 0} | reader.count_states(ended_since=now - 60_000),
         stuck=len(stuck),
-        oldest_stuck=tuple(stuck[:_MOST_NAMED]),
+        oldest_stuck=tuple(stuck[:_MAX_LISTED]),
         cells=tuple(
             results.Cell(cell, dict(statuses[cell]), dict(used[cell]), dict(capacity[cell]))
             for cell in sorted(statuses, key=lambda cell: cell or "")
         ),
-        silent_hosts=tuple(sorted(silent)[:_MOST_NAMED]),
+        silent_hosts=tuple(sorted(silent)[:_MAX_LISTED]),
         daemons=tuple(
             results.Daemon(d.id, d.role, timestamp(d.seen_at), now - d.seen_at <= _DEAD_MS)
             for d in daemons
@@ -61,10 +61,13 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
 
 
 def beat(ledger: Ledger, name: str, role: str, *, stopping: bool = False) -> None:
-    ledger.decide(functools.partial(_beat, name, role, stopping))
+    """Records a daemon's heartbeat, and forgets daemons that have sent none for an hour."""
+    ledger.decide(functools.partial(_record_heartbeat, name, role, stopping))
 
 
-def _beat(name: str, role: str, stopping: bool, reader: Reader) -> tuple[WriteSet, None]:
+def _record_heartbeat(
+    name: str, role: str, stopping: bool, reader: Reader
+) -> tuple[WriteSet, None]:
     now, writes = reader.now(), WriteSet()
     known = {each.id: each for page in reader.scan(DaemonRecord) for each in page}
     own = DaemonRecord(id=name, role=role, seen_at=now)

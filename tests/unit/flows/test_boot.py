@@ -116,7 +116,7 @@ def test_a_silent_host_is_passed_over_and_shown_as_stuck(make_world):
     world.run(60)
     (stuck,) = world.admin.list(stuck=True)
     assert (stuck.id, stuck.state, stuck.instances[0].host) == (id, "committed", "b")
-    assert "host a to drop the claim" in stuck.waiting.waits_for
+    assert "host a to delete the guest" in stuck.waiting.waits_for
     assert world.used() == {"a": 1, "b": 1}
 
     world.deaf.clear()

@@ -148,7 +148,7 @@ def test_the_queue_starts_the_oldest_that_fits_when_room_appears(make_world):
     world.run(100)
     waiting = world.admin.show("old").waiting
     assert (waiting.waits_for, waiting.owner, waiting.stuck) == (
-        "room or quota, in the queue",
+        "room or quota to become free (it is queued)",
         None,
         False,
     )
