@@ -305,7 +305,7 @@ class World:
         if letter.answers is not None:
             letter.reply(letter.answers)
         elif letter.host not in self.off:
-            answers = self.agents[letter.host].obey(letter.orders)
+            answers = self.agents[letter.host].execute(letter.orders)
             self.mail.append(dataclasses.replace(letter, answers=answers))
 
     def step(self, latest):

@@ -165,5 +165,7 @@ class Command(command.Command):
 
     def note_if_simulated(self) -> None:
         """Call it last, so that an error stays the only line."""
-        if not self.settings.transport_url and self.settings.compute_driver != "libvirt":
+        from reserver.compute.driver import hypervisor_name
+
+        if not self.settings.transport_url and not hypervisor_name(self.settings):
             note("Guests are simulated. For real ones, set [compute] driver = libvirt.")

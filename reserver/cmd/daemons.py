@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from reserver import conf
 from reserver.cmd.command import Parser, complain
+from reserver.compute.driver import open_hypervisor
 from reserver.conf import Settings
 from reserver.daemon import metrics, serving
 from reserver.errors import BadInput, ReserverError
@@ -55,19 +56,13 @@ def compute() -> None:
         if arguments.simulate:
             _live(_simulators(arguments.simulate, settings))
         else:
-            _live([_libvirt_agent(settings)])
+            _live([_real_agent(settings)])
 
 
-def _libvirt_agent(settings: Settings) -> Life:
-    if settings.compute_driver != "libvirt":
-        raise BadInput(
-            "[compute] driver: set it to libvirt; simulated hosts need --simulate FLEET_FILE"
-        )
-    from reserver.compute.libvirt import LibvirtDriver
-
-    bus, driver, name = Buses(settings).of(settings.cell), LibvirtDriver(settings), settings.host
-    books, meters = {name: driver.discover(name)}, metrics.AgentMeters(metrics.serve(settings))
-    return functools.partial(serving.run_agent, name, books, driver, bus, settings, meters)
+def _real_agent(settings: Settings) -> Life:
+    driver, bus, name = open_hypervisor(settings), Buses(settings).of(settings.cell), settings.host
+    specs, meters = {name: driver.discover(name)}, metrics.AgentMeters(metrics.serve(settings))
+    return functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
 
 
 def _simulators(file: str, settings: Settings) -> list[Life]:
@@ -84,10 +79,10 @@ def _simulators(file: str, settings: Settings) -> list[Life]:
         raise BadInput(f"{file}: names no host")
     lives: list[Life] = []
     meters = metrics.AgentMeters(metrics.serve(settings))
-    for bus, books in by_bus.items():
-        name = f"simulated-{next(iter(books))}"
+    for bus, specs in by_bus.items():
+        name = f"simulated-{next(iter(specs))}"
         driver = SimulatedDriver(settings.agent_path(name))
-        life = functools.partial(serving.run_agent, name, books, driver, bus, settings, meters)
+        life = functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
         lives.append(life)
     return lives
 

@@ -1,1 +1,1 @@
-"""The agent, its journal and the hypervisor drivers."""
+"""The agent on each host. Read `agent` first, and `driver` to add a hypervisor."""

@@ -1,26 +1,32 @@
-"""What the agent asks of a hypervisor."""
+"""What the agent asks of a hypervisor, and the table of the drivers that exist."""
 
+import pkgutil
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from reserver.errors import ReserverError
+from reserver.conf import Settings
+from reserver.errors import BadInput, ReserverError
 from reserver.model.messages.orders import GuestState, Order
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, Host
+
+# To add a hypervisor, write a HypervisorDriver and list it here under its name for the setting
+# `[compute] driver`. Its Python packages go in the extra of the same name, in setup.cfg.
+HYPERVISORS = {"libvirt": "reserver.compute.libvirt.driver:LibvirtDriver"}
 
 
 class Refusal(ReserverError):
-    """The hypervisor would not or could not do it. `blameless`: the request was at fault."""
+    """The hypervisor refused or failed. The host is `blameless` if the request was at fault."""
 
     def __init__(self, reason: str, *, blameless: bool = False) -> None:
         super().__init__(reason)
         self.blameless = blameless
 
 
-class Underway(ReserverError):
-    """It has begun and takes time. The same call, made again later, finishes it."""
+class InProgress(ReserverError):
+    """The action has begun and takes time. Making the same call again later finishes it."""
 
 
-class Found(NamedTuple):
+class GuestInfo(NamedTuple):
     """A guest in the hypervisor. It carries enough to rebuild a lost journal."""
 
     claim: str
@@ -31,13 +37,13 @@ class Found(NamedTuple):
 
 
 class Driver(Protocol):
-    """Each verb is safe twice and from any state. Any call but `close` may raise Refusal.
+    """Each action may be repeated, from any state. Any call but `close` may raise Refusal.
 
     The agent makes one call at a time.
     """
 
     def batch(self) -> AbstractContextManager[object]:
-        """Surrounds a run of calls, whose effects need only last once it has ended."""
+        """Surround a series of calls. Their effects need not be durable until it ends."""
 
     def check(self, order: Order) -> None:
         """Refuse unless this host could run a guest on the inherited disk. Change nothing."""
@@ -49,22 +55,48 @@ class Driver(Protocol):
         """
 
     def start(self, order: Order) -> None:
-        """Run the guest, making it first if it is missing. May raise Underway."""
+        """Run the guest, making it first if it is missing. May raise InProgress."""
 
     def stop(self, order: Order) -> None:
-        """See that the guest, if there is one, neither runs nor locks its disk.
-
-        May raise Underway.
-        """
+        """Make sure that the guest neither runs nor locks its disk. May raise InProgress."""
 
     def drop(self, order: Order) -> None:
         """Remove the guest, if there is one, and its disk if the order says `erase`."""
 
     def state(self, host: str, claim: str) -> GuestState: ...
 
-    def guests(self, host: str) -> list[Found]: ...
+    def guests(self, host: str) -> list[GuestInfo]: ...
 
     def load(self, host: str) -> float | None:
         """How busy the host's CPUs are, from 0 to 1, if that is known."""
 
     def close(self) -> None: ...
+
+
+class HypervisorDriver(Driver, Protocol):
+    """A driver for the real guests of this machine. Its constructor takes the Settings."""
+
+    def discover(self, name: str) -> Host:
+        """Describe this machine as a host of that name."""
+
+
+def hypervisor_name(settings: Settings) -> str | None:
+    """The name of the configured hypervisor, or None if guests are simulated."""
+    name, choices = settings.compute_driver, ["simulated", *HYPERVISORS]
+    if name and name not in choices:
+        raise BadInput(f"[compute] driver: expected {' or '.join(choices)}, got {name!r}")
+    return name if name in HYPERVISORS else None
+
+
+def open_hypervisor(settings: Settings) -> HypervisorDriver:
+    if (name := hypervisor_name(settings)) is None:
+        raise BadInput(
+            f"[compute] driver: set it to {' or '.join(HYPERVISORS)}; "
+            "simulated hosts need --simulate FLEET_FILE"
+        )
+    try:
+        driver_class = pkgutil.resolve_name(HYPERVISORS[name])
+    except ImportError:
+        advice = f"pip install 'reserver[{name}]'"
+        raise BadInput(f"[compute] driver: {name} needs the {name} extra: {advice}") from None
+    return driver_class(settings)

@@ -1,24 +1,21 @@
 """A hypervisor for any number of hosts, whose guests and disks are rows in a SQLite file."""
 
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
 
-from reserver.compute.driver import Found, Refusal
-from reserver.compute.store import Store
+from reserver.compute.driver import GuestInfo, Refusal
+from reserver.compute.sqlite_file import SqliteFile
 from reserver.model.messages.orders import GuestState, Order
 from reserver.model.specs.host import Allocations
 
 _SCHEMA = (
-    """CREATE TABLE guests (
+    """CREATE TABLE IF NOT EXISTS guests (
         host TEXT, claim TEXT, instance TEXT NOT NULL,
         state TEXT NOT NULL, disk TEXT NOT NULL, allocations TEXT NOT NULL,
         UNIQUE (host, claim)
     )""",
-    "CREATE TABLE disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
-)
-_ADDITIONS = (
+    "CREATE TABLE IF NOT EXISTS disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
     "CREATE INDEX IF NOT EXISTS guests_by_disk ON guests (disk)",
     # The disks of the latest drops, oldest first.
     """CREATE TABLE IF NOT EXISTS dropped (
@@ -30,26 +27,21 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Allocations).decode
 
 
-class SimulatedDriver:
-    """It takes any load and locks no disk, so an overbooking or a double start stays there to see.
+class SimulatedDriver(SqliteFile):
+    """It accepts any load and locks no disk, so a test can see an overbooking or a double start.
 
-    All simulated hosts share their disks, so an inherited disk that it has never seen is taken to
-    be another simulator's.
+    All simulated hosts share their disks. If a guest inherits a disk that this file has never
+    held, the disk is assumed to come from another simulator.
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._store = Store(folder / "guests.sqlite" if folder else None, _SCHEMA, durable=False)
-        self._db = self._store.db
-        with self.batch():
-            for statement in _ADDITIONS:
-                self._db.execute(statement)
+        super().__init__(folder / "guests.sqlite" if folder else None, _SCHEMA, durable=False)
 
-    def batch(self) -> AbstractContextManager[None]:
-        return self._store.transaction()
+    batch = SqliteFile.transaction
 
     def check(self, order: Order) -> None:
-        with self._store.locked():
-            self._reach(order)
+        with self.locked():
+            self._require_disk(order)
 
     def prepare(self, order: Order) -> None:
         state = self.state(order.host, order.claim)
@@ -57,7 +49,7 @@ class SimulatedDriver:
             self._boot(order, state, "prepared")
 
     def start(self, order: Order) -> None:
-        resumed = self._db.execute(
+        resumed = self.db.execute(
             "UPDATE guests SET state = 'running'"
             " WHERE host = ? AND claim = ? AND state != 'stopped'",
             (order.host, order.claim),
@@ -66,7 +58,7 @@ class SimulatedDriver:
             self._boot(order, self.state(order.host, order.claim), "running")
 
     def stop(self, order: Order) -> None:
-        self._db.execute(
+        self.db.execute(
             "UPDATE guests SET state = 'stopped' WHERE host = ? AND claim = ?",
             (order.host, order.claim),
         )
@@ -74,72 +66,69 @@ class SimulatedDriver:
     def drop(self, order: Order) -> None:
         self._remove(order)
         if order.erase:
-            self._db.execute("DELETE FROM disks WHERE disk = ?", (order.disk,))
-        self._remember(order)
+            self.db.execute("DELETE FROM disks WHERE disk = ?", (order.disk,))
+        self._record_drop(order)
 
     def state(self, host: str, claim: str) -> GuestState:
-        row = self._db.execute(
+        row = self.db.execute(
             "SELECT state FROM guests WHERE host = ? AND claim = ?", (host, claim)
         ).fetchone()
         return row[0] if row else "missing"
 
-    def guests(self, host: str) -> list[Found]:
-        rows = self._db.execute(
+    def guests(self, host: str) -> list[GuestInfo]:
+        rows = self.db.execute(
             "SELECT claim, instance, state, allocations, disk FROM guests WHERE host = ?", (host,)
         )
-        return [Found(row[0], row[1], row[2], _decode(row[3]), row[4]) for row in rows]
+        return [GuestInfo(row[0], row[1], row[2], _decode(row[3]), row[4]) for row in rows]
 
     def load(self, host: str) -> float | None:
         return None
 
     def reboot(self, host: str) -> None:
-        """As after a power cut: the host's guests are still defined, and all are stopped."""
+        """Simulate a power cut, after which the host's guests are still defined but stopped."""
         with self.batch():
-            self._db.execute("UPDATE guests SET state = 'stopped' WHERE host = ?", (host,))
-
-    def close(self) -> None:
-        self._store.close()
+            self.db.execute("UPDATE guests SET state = 'stopped' WHERE host = ?", (host,))
 
     def _boot(self, order: Order, before: GuestState, state: GuestState) -> None:
         try:
             if before != "missing" or order.inherit:
-                self._reach(order)
+                self._require_disk(order)
         except Refusal:
             if state == "prepared":
                 self._remove(order)
             raise
-        self._db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
+        self.db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
         allocations = _encode(order.allocations).decode()
-        self._db.execute(
+        self.db.execute(
             "INSERT OR REPLACE INTO guests VALUES (?, ?, ?, ?, ?, ?)",
             (order.host, order.claim, order.instance, state, order.disk, allocations),
         )
 
-    def _reach(self, order: Order) -> None:
-        there, erased = self._db.execute(
+    def _require_disk(self, order: Order) -> None:
+        exists, erased = self.db.execute(
             "SELECT EXISTS (SELECT 1 FROM disks WHERE disk = :disk),"
             " EXISTS (SELECT 1 FROM dropped WHERE disk = :disk AND erased)",
             {"disk": order.disk},
         ).fetchone()
-        if not there and (erased or not order.inherit):
+        if not exists and (erased or not order.inherit):
             raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
 
-    def _remember(self, order: Order) -> None:
-        """Forget old drops too: a disk that moved to another simulator is erased only there."""
-        added = self._db.execute(
+    def _record_drop(self, order: Order) -> None:
+        """Also delete old drops and their unused disks, which may have left this simulator."""
+        added = self.db.execute(
             "INSERT OR REPLACE INTO dropped (disk, erased) VALUES (:disk,"
             " :erase OR EXISTS (SELECT 1 FROM dropped WHERE disk = :disk AND erased))",
             {"disk": order.disk, "erase": order.erase},
         )
         old = ((added.lastrowid or 0) - DROPS_REMEMBERED,)
-        self._db.execute(
+        self.db.execute(
             "DELETE FROM disks WHERE disk IN (SELECT disk FROM dropped WHERE number <= ?)"
             " AND NOT EXISTS (SELECT 1 FROM guests WHERE guests.disk = disks.disk)",
             old,
         )
-        self._db.execute("DELETE FROM dropped WHERE number <= ?", old)
+        self.db.execute("DELETE FROM dropped WHERE number <= ?", old)
 
     def _remove(self, order: Order) -> None:
-        self._db.execute(
+        self.db.execute(
             "DELETE FROM guests WHERE host = ? AND claim = ?", (order.host, order.claim)
         )

@@ -200,11 +200,11 @@ class MeteredAgent(Agent):
     def __init__(self, meters: AgentMeters, *parts: Any) -> None:
         super().__init__(*parts)
         self._meters = meters
-        meters.hosts.inc(len(self._books))
+        meters.hosts.inc(len(self._specs))
         meters.reported_at[self.name] = 0
 
-    def obey(self, orders: Sequence[Order]) -> list[Answer]:
-        answers = super().obey(orders)
+    def execute(self, orders: Sequence[Order]) -> list[Answer]:
+        answers = super().execute(orders)
         for order, answer in zip(orders, answers, strict=True):
             self._meters.orders[order.state, answer.outcome].inc()
         return answers

@@ -89,7 +89,7 @@ def clean_once(settings: Settings) -> None:
 
 def run_agent(
     name: str,
-    books: Mapping[str, Host],
+    specs: Mapping[str, Host],
     driver: "Driver",
     bus: Bus,
     settings: Settings,
@@ -99,16 +99,16 @@ def run_agent(
     from reserver.compute.journal import Journal
 
     # Short enough that a report lost with its worker does not make the host silent.
-    upstream = callers.ReportCaller(bus, min(20, max(3, settings.service_down_time / 3)))
+    reporter = callers.BusReporter(bus, min(20, max(3, settings.service_down_time / 3)))
     journal = Journal(settings.agent_path(name))
-    agent = metrics.MeteredAgent(meters, name, books, journal, driver, upstream)
+    agent = metrics.MeteredAgent(meters, name, specs, journal, driver, reporter)
     registered, servers = threading.Event(), _Servers(name, stop)
     servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
     while not servers.serving.wait(0.1) and not stop.is_set():
         pass
     if _patiently(agent.register, stop):
         registered.set()
-        LOG.info("agent %s is ready, with %d hosts", name, len(books))
+        LOG.info("agent %s is ready, with %d hosts", name, len(specs))
         reported_at = time.monotonic()
         while not stop.wait(0.1):
             due = time.monotonic() - reported_at >= settings.report_interval

@@ -17,8 +17,8 @@ Row = dict[str, Any] | msgspec.Struct
 Given = dict[str, sa.ColumnElement[Any]]
 
 
-class Unsure(Exception):
-    """Some row of a batch was not written, and only a `careful` run can tell which."""
+class UnidentifiedFailure(Exception):
+    """Some row of a batch was not written, and only a `identify` run can tell which."""
 
 
 class BulkStatement:
@@ -46,12 +46,12 @@ class BulkStatement:
             self._passing = sa.select(*table.primary_key).where(self._all.whereclause)
             self._run = self._run_joined
 
-    def run(self, connection: sa.Connection, rows: Sequence[Row], careful: bool) -> set[Any]:
+    def run(self, connection: sa.Connection, rows: Sequence[Row], identify: bool) -> set[Any]:
         """The keys, as tuples, of the rows whose guard failed."""
-        return self._run(connection, rows, careful) if rows else set()
+        return self._run(connection, rows, identify) if rows else set()
 
     def _run_returning(
-        self, connection: sa.Connection, rows: Sequence[Row], careful: bool
+        self, connection: sa.Connection, rows: Sequence[Row], identify: bool
     ) -> set[Any]:
         with connection.execute(self._all, {"rows": codec.text(rows)}) as result:
             if not self._guarded or result.rowcount == len(rows):
@@ -59,23 +59,23 @@ class BulkStatement:
             return {self._key_of(row) for row in rows} - {tuple(each) for each in result}
 
     def _run_joined(
-        self, connection: sa.Connection, rows: Sequence[Row], careful: bool
+        self, connection: sa.Connection, rows: Sequence[Row], identify: bool
     ) -> set[Any]:
         if len(rows) == 1:
-            return self._run_each(connection, rows, careful=True)
+            return self._run_each(connection, rows, identify=True)
         values = (self._parameters(row).values() for row in rows)
         numbered = [[int(v) if isinstance(v, bool) else v for v in row] for row in values]
         given = {"rows": codec.text(numbered)}
         failed = set()
-        if careful:  # MySQL's UPDATE only counts its rows, so ask beforehand which would pass
+        if identify:  # MySQL's UPDATE only counts its rows, so ask beforehand which would pass
             passing = {tuple(each) for each in connection.execute(self._passing, given)}
             failed = {self._key_of(row) for row in rows} - passing
         if connection.execute(self._all, given).rowcount != len(rows) - len(failed):
-            raise Unsure
+            raise UnidentifiedFailure
         return failed
 
-    def _run_each(self, connection: sa.Connection, rows: Sequence[Row], careful: bool) -> set[Any]:
-        if careful and self._guarded:
+    def _run_each(self, connection: sa.Connection, rows: Sequence[Row], identify: bool) -> set[Any]:
+        if identify and self._guarded:
             return {
                 self._key_of(row)
                 for row in rows
@@ -83,7 +83,7 @@ class BulkStatement:
             }
         result = connection.execute(self._each, [self._parameters(row) for row in rows])
         if self._guarded and result.rowcount != len(rows):
-            raise Unsure
+            raise UnidentifiedFailure
         return set()
 
     def _key_of(self, row: Row) -> tuple[Any, ...]:

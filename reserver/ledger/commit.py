@@ -9,7 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
-from reserver.ledger.bulk import Unsure
+from reserver.ledger.bulk import UnidentifiedFailure
 from reserver.ledger.database import Database
 from reserver.ledger.statements import Statements
 from reserver.model.storage import charges
@@ -32,13 +32,15 @@ def commit(
     """Whether each change was written. One that was not lost a race, and may be decided again."""
     written = [False] * len(write_sets)
     batches = _without_overlap(write_sets)
-    careful = False
+    identify = False
     while batches:
         batch = batches.pop(0)
         try:
-            database.write(_Transaction(statements, {i: write_sets[i] for i in batch}, careful).run)
-        except Unsure:
-            careful = True
+            database.write(
+                _Transaction(statements, {i: write_sets[i] for i in batch}, identify).run
+            )
+        except UnidentifiedFailure:
+            identify = True
             batches.insert(0, batch)
         except _Failed as failed:
             if rest := [i for i in batch if i not in failed.culprits]:
@@ -79,9 +81,9 @@ class _Transaction:
     """Writes the tables in one fixed order, and each table's rows by key, against deadlocks."""
 
     def __init__(
-        self, statements: Statements, write_sets: dict[int, WriteSet], careful: bool
+        self, statements: Statements, write_sets: dict[int, WriteSet], identify: bool
     ) -> None:
-        self._statements, self._changes, self._careful = statements, write_sets, careful
+        self._statements, self._changes, self._identify = statements, write_sets, identify
 
     def run(self, connection: sa.Connection) -> None:
         write_sets = self._changes.values()
@@ -89,16 +91,16 @@ class _Transaction:
         updates = _by_kind(record for writes in write_sets for record in writes.updates)
         deletes = _by_kind(record for writes in write_sets for record in writes.deletes)
         for kind in schema.TABLES:
-            self._statements.insert[kind].run(connection, inserts[kind], self._careful)
+            self._statements.insert[kind].run(connection, inserts[kind], self._identify)
             if issubclass(kind, VersionedRecord):
                 self._edit(connection, kind)
                 self._pass(connection, kind)
             elif failed := self._statements.update[kind].run(
-                connection, sorted(updates[kind], key=_by_id), self._careful
+                connection, sorted(updates[kind], key=_by_id), self._identify
             ):
                 self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
             doomed = sorted(deletes[kind], key=_by_id)
-            if failed := self._statements.delete[kind].run(connection, doomed, self._careful):
+            if failed := self._statements.delete[kind].run(connection, doomed, self._identify):
                 self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.deletes))
         self._count(connection)
 
@@ -116,7 +118,7 @@ class _Transaction:
             if type(edit.record) is kind
         ]
         rows.sort(key=operator.itemgetter("id"))
-        if self._statements.edit[kind].run(connection, rows, self._careful):
+        if self._statements.edit[kind].run(connection, rows, self._identify):
             self._fail(lambda writes: writes.edits)
 
     def _pass(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
@@ -141,7 +143,7 @@ class _Transaction:
                     row["blames"] += 1
                     row["blame"] = check_version.blame
         ordered = [rows[id] for id in sorted(rows)]
-        failed = self._statements.check_version[kind].run(connection, ordered, self._careful)
+        failed = self._statements.check_version[kind].run(connection, ordered, self._identify)
         # With no shape to check, only a deleted gate fails, and nobody needs to hear of that.
         if closed := {(kind, id) for (id,) in failed if rows[id]["version"] is not None}:
             self._fail(
@@ -167,7 +169,7 @@ class _Transaction:
             for key in keys
             if key in ceilings or not key[0].startswith(charges.HOST)
         ]
-        self._statements.ensure_counter.run(connection, new, self._careful)
+        self._statements.ensure_counter.run(connection, new, self._identify)
         rows = [
             {
                 "scope": key[0],
@@ -178,7 +180,7 @@ class _Transaction:
             }
             for key in keys
         ]
-        failed = self._statements.count.run(connection, rows, self._careful)
+        failed = self._statements.count.run(connection, rows, self._identify)
         if full := failed & guarded:
             if culprits := self._without_room(connection, full, ceilings):
                 raise _Failed(culprits)

@@ -85,8 +85,8 @@ class Ledger:
         statements, rows = self._statements, [AgentRecord(id=agent, seen_at=0, load=load)]
 
         def beat(connection: sa.Connection) -> None:
-            statements.ensure_agent.run(connection, rows, careful=True)
-            statements.update[AgentRecord].run(connection, rows, careful=True)
+            statements.ensure_agent.run(connection, rows, identify=True)
+            statements.update[AgentRecord].run(connection, rows, identify=True)
 
         self._check()
         self.database.write(beat)

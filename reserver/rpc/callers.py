@@ -33,7 +33,7 @@ _CALLS_TO_AN_AGENT = 4
 _CALLS_TO_A_BUS = 256
 
 
-class WorkerCaller:
+class BusChannel:
     """A client's channel. Every call is safe twice, so one that is lost is repeated."""
 
     def __init__(self, bus: Bus) -> None:
@@ -65,8 +65,8 @@ class WorkerCaller:
         self._bus.close()
 
 
-class ReportCaller:
-    """An agent's `Upstream`."""
+class BusReporter:
+    """An agent's `Reporter`."""
 
     def __init__(self, bus: Bus, seconds: float) -> None:
         self._bus, self._seconds = bus, seconds

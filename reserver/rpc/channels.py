@@ -28,9 +28,9 @@ def over(transport: Any) -> Channel:
     if messaging is None or not isinstance(transport, messaging.Transport):
         return transport
     from reserver.rpc.bus import Bus
-    from reserver.rpc.callers import WorkerCaller
+    from reserver.rpc.callers import BusChannel
 
-    return WorkerCaller(Bus.over(transport))
+    return BusChannel(Bus.over(transport))
 
 
 class _Remote:
@@ -58,11 +58,11 @@ class _Remote:
 
     def _open(self, direct: bool) -> Channel:
         if direct:
-            from reserver.rpc.embedded import Onlooker
+            from reserver.rpc.embedded import ReadOnlyChannel
 
-            return Onlooker(self._settings)
+            return ReadOnlyChannel(self._settings)
         from reserver.rpc.bus import Bus
-        from reserver.rpc.callers import WorkerCaller
+        from reserver.rpc.callers import BusChannel
 
         assert self._settings.transport_url is not None
-        return WorkerCaller(Bus(self._settings.transport_url, self._settings.files))
+        return BusChannel(Bus(self._settings.transport_url, self._settings.files))

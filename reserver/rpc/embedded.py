@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from reserver.compute.driver import hypervisor_name
 from reserver.conf import Settings
 from reserver.errors import BadInput
 from reserver.worker.api import methods
@@ -12,19 +13,21 @@ from reserver.worker.service import Service, open_ledger
 if TYPE_CHECKING:
     from reserver.rpc.local import LocalLink
 
-_SIMULATED, _LIBVIRT = "embedded", "embedded-libvirt"
+_SIMULATED = "embedded"  # the simulating agent's name; a real one's also names its hypervisor
 _SWEEP_SECONDS = 0.25
 _GRACE_SECONDS = 60
-# These continue a command, which has already done what cleanup had due.
+# These calls continue a command, which has already done the cleanup that was due.
 _FOLLOW_UPS = frozenset({"wait", "wait_many", "show_many"})
 
 
-class Onlooker:
-    """Answers the calls that only read, from the ledger."""
+class ReadOnlyChannel:
+    """Answers read-only calls directly from the ledger."""
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = open_ledger(settings)
-        self._api = methods.Api(self._ledger, Timeouts.of(settings), _only_looks, settings.files)
+        self._api = methods.Api(
+            self._ledger, Timeouts.of(settings), _refuse_to_write, settings.files
+        )
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         return methods.call(self._api, context, method, arguments)
@@ -36,18 +39,21 @@ class Onlooker:
 class Embedded:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._agent = _LIBVIRT if settings.compute_driver == "libvirt" else _SIMULATED
+        hypervisor = hypervisor_name(settings)
+        self._agent = f"embedded-{hypervisor}" if hypervisor else _SIMULATED
         timeouts = Timeouts.of(settings, never_silent=self._agent == _SIMULATED)
         self._ledger = ledger = open_ledger(settings)
         self._service = Service(
             "embedded", settings, timeouts, ledger, lambda: self._link, _SWEEP_SECONDS
         )
-        self._onlooker = methods.Api(ledger, Timeouts.of(settings), _only_looks, settings.files)
+        self._read_only = methods.Api(
+            ledger, Timeouts.of(settings), _refuse_to_write, settings.files
+        )
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         if method not in _FOLLOW_UPS:
             if self._served_elsewhere():
-                return methods.call(self._onlooker, context, method, arguments)
+                return methods.call(self._read_only, context, method, arguments)
             self._catch_up()
         if method == "audit":
             self._link.report_all()  # no agent runs between commands to do it
@@ -59,7 +65,7 @@ class Embedded:
 
     def clean_up(self) -> None:
         if self._served_elsewhere():
-            _only_looks()
+            _refuse_to_write()
         self._catch_up()
         while self._service.archive():
             pass
@@ -69,7 +75,7 @@ class Embedded:
         return self._ledger.read(lambda reader: reader.has_agent_but([_SIMULATED, self._agent]))
 
     def _catch_up(self) -> None:
-        if self._agent == _LIBVIRT:
+        if self._agent != _SIMULATED:
             self._link.report_if_due()
         self._service.settle()
         self._service.archive()
@@ -86,8 +92,8 @@ class Embedded:
         return LocalLink(self._agent, self._settings, self._ledger)
 
 
-def _only_looks(*_: object) -> NoReturn:
+def _refuse_to_write(*_: object) -> NoReturn:
     raise BadInput(
         "[DEFAULT] transport_url: other agents serve this ledger's hosts, so embedded mode may "
-        "only look; set the message bus, or the [compute] driver that was used before"
+        "only read; set the message bus, or the [compute] driver that was used before"
     )

@@ -16,7 +16,7 @@ from reserver.model.specs.host import checked_host
 from reserver.rpc.bus import VERSION
 
 if TYPE_CHECKING:
-    from reserver.compute.agent import Agent, Upstream
+    from reserver.compute.agent import Agent, Reporter
 
 _expected = messaging.expected_exceptions(ReserverError)
 # Drivers make file and domain names of these.
@@ -50,16 +50,16 @@ class ReportEndpoint:
 
     target = messaging.Target(version=VERSION)
 
-    def __init__(self, upstream: "Upstream") -> None:
-        self._upstream = upstream
+    def __init__(self, reporter: "Reporter") -> None:
+        self._reporter = reporter
 
     @_expected
     def register(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        return msgspec.to_builtins(self._upstream.register(*_reports(arguments)))
+        return msgspec.to_builtins(self._reporter.register(*_reports(arguments)))
 
     @_expected
     def report(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        return msgspec.to_builtins(self._upstream.report(*_reports(arguments)))
+        return msgspec.to_builtins(self._reporter.report(*_reports(arguments)))
 
 
 class AgentEndpoint:
@@ -74,7 +74,7 @@ class AgentEndpoint:
         # A returning agent reconciles before it serves.
         if not self._registered.wait(5):
             raise Unavailable("its agent is still registering")
-        return msgspec.to_builtins(self._agent.obey(orders))
+        return msgspec.to_builtins(self._agent.execute(orders))
 
 
 def _reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:

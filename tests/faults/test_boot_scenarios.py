@@ -90,7 +90,7 @@ def test_a_host_that_keeps_refusing_is_avoided_and_says_why(make_world):
     assert sum(claim.host == "a" for each in boots for claim in each.claims) == 3
     liar = world.admin.host_show("a")
     assert liar.avoided
-    assert "its own books" in liar.reason
+    assert "the agent on" in liar.reason
 
     world.run(11 * 60)
     assert not world.admin.host_show("a").avoided

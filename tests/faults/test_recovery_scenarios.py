@@ -31,7 +31,7 @@ def test_a_restored_ledger_touches_no_running_guest_and_audit_lists_each(make_wo
     assert world.guests("a") == ["running"] * 3
     assert findings(world) == [("disputed", "held"), ("unknown-guest", "a")]
     assert world.admin.show("forgotten").cause == "expired"
-    assert "its own books" in world.client.boot(vcpu()).reason
+    assert "the agent on" in world.client.boot(vcpu()).reason
 
     assert world.client.retry("held").waiting.help.startswith("reserver commit")
     assert world.client.commit("held").instances[0].state == "running"

@@ -342,7 +342,7 @@ def test_an_instance_whose_old_room_is_taken_waits_and_can_be_moved(make_world):
     world.run(20)
     world.hypervisor.wipe("b")
     world.run(30)
-    assert "its own books" in world.client.retry(id).waiting.last_error
+    assert "the agent on" in world.client.retry(id).waiting.last_error
     world.run(60)
     assert world.client.instance_move(id).failed == ()
     assert (running(world), findings(world)) == (["a", "b"], [("unknown-guest", "a")])

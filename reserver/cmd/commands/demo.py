@@ -19,7 +19,7 @@ from reserver.compute.simulated import SimulatedDriver
 from reserver.conf import Settings
 from reserver.errors import ReserverError
 from reserver.model.states import ENDED
-from reserver.rpc.embedded import Embedded, Onlooker
+from reserver.rpc.embedded import Embedded, ReadOnlyChannel
 
 _HOSTS = ("node-1", "node-2", "node-3")
 _INVENTORY = {"VCPU": 16, "MEMORY_MB": 65536}
@@ -92,8 +92,8 @@ def _expire(client: Client) -> None:
 def _kill_a_worker(folder: Path) -> None:
     _heading("4. A worker is killed in the middle of a boot")
     settings = _settings(folder, "doomed", lease=_SHORT_SECONDS)
-    with _held_up_worker(settings) as worker, Client(Onlooker(settings)) as onlooker:
-        state = onlooker.show("phoenix").state
+    with _held_up_worker(settings) as worker, Client(ReadOnlyChannel(settings)) as reader:
+        state = reader.show("phoenix").state
         _expect(state == "confirming", "the boot to be confirming", state)
         _say(f"Process {worker.pid} is booting phoenix, and its hypervisor call hangs.")
         worker.kill()

@@ -15,7 +15,7 @@ from reserver.worker.hosts import inventory, unknown_guests
 
 
 class AgentReports:
-    """An agent's `Upstream`."""
+    """An agent's `Reporter`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger

@@ -65,7 +65,7 @@ class RestoredStorm(Storm):
                 if "'s disk" in error:  # a release had erased it
                     for instance in each.instances:
                         self.client.instance_release(instance.id, wait=False)
-                elif "its own books" in error:  # a newer guest has its room
+                elif "the agent on" in error:  # a newer guest has its room
                     for instance in each.instances:
                         self._move_or_release(instance.id)
                 elif verb in ("commit", "retry"):

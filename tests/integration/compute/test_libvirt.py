@@ -13,8 +13,8 @@ import pytest
 
 from reserver import conf
 from reserver.compute.agent import Agent
+from reserver.compute.driver import open_hypervisor
 from reserver.compute.journal import Journal
-from reserver.compute.libvirt import LibvirtDriver
 from reserver.errors import BadInput, Unavailable
 from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Guest
@@ -31,21 +31,21 @@ class Machine:
     def __init__(self, settings, name="h"):
         self.name = name
         self.ledger = rig.Ledger()
-        driver = LibvirtDriver(settings)
+        driver = open_hypervisor(settings)
         self.spec = driver.discover(name)
         self.node = self.spec.tree.children[0]
         self.agent = Agent(name, {name: self.spec}, Journal(None), driver, self.ledger)
         self.agent.register()
 
-    def obey(self, claim, state, version=1, resources=SMALL, **fields):
+    def execute(self, claim, state, version=1, resources=SMALL, **fields):
         on_node = {k: v for k, v in resources.items() if k != "DISK_GB"}
         rest = {k: v for k, v in resources.items() if k == "DISK_GB"}
         fields["allocations"] = {self.name: rest, f"{self.name}/{self.node.name}": on_node}
         order = self.ledger.order(claim, state, version, host=self.name, **fields)
-        return self.agent.obey([order])[0]
+        return self.agent.execute([order])[0]
 
     def do(self, *args, **fields):
-        answer = self.obey(*args, **fields)
+        answer = self.execute(*args, **fields)
         assert answer.outcome == "done", answer.reason
 
     def guests(self):
@@ -117,7 +117,7 @@ def test_a_real_guest_is_bound_to_its_node(machine, libvirt_host):
 
 def test_a_real_guest_starts_with_cells_of_its_own(settings, libvirt_host):
     allocations = {"h": {"VCPU": 1, "MEMORY_MB": 32}, "h/numa0": {"VCPU": 1, "MEMORY_MB": 64}}
-    LibvirtDriver(settings).start(rig.Ledger().order("a", "running", 1, allocations=allocations))
+    open_hypervisor(settings).start(rig.Ledger().order("a", "running", 1, allocations=allocations))
     assert libvirt_host.states() == {"a": "running"}
     with libvirt_host.connect() as connection:
         live = ElementTree.fromstring(connection.lookupByName("reserver-a").XMLDesc())
@@ -125,7 +125,9 @@ def test_a_real_guest_starts_with_cells_of_its_own(settings, libvirt_host):
 
 
 def test_it_finds_each_node_of_libvirts_test_host(settings):
-    host = LibvirtDriver(dataclasses.replace(settings, libvirt_uri="test:///default")).discover("h")
+    host = open_hypervisor(dataclasses.replace(settings, libvirt_uri="test:///default")).discover(
+        "h"
+    )
     assert {path: each for path, each in host.capacity().items() if path != "h"} == {
         "h/numa0": {"VCPU": 8, "MEMORY_MB": 2048 - 170},
         "h/numa1": {"VCPU": 8, "MEMORY_MB": 4096 - 342},
@@ -142,15 +144,15 @@ def test_a_lost_journal_is_rebuilt_whatever_the_names(machine, settings, libvirt
     reborn = Machine(settings)
     assert reborn.ledger.registered[0][0].guests == (Guest("a", name, "running"),)
     cpus = reborn.node.inventory["VCPU"].capacity
-    answer = reborn.obey("b", "prepared", resources=SMALL | {"VCPU": cpus})
-    assert f"its own books have {cpus - 1} of {cpus} VCPU free" in answer.reason
+    answer = reborn.execute("b", "prepared", resources=SMALL | {"VCPU": cpus})
+    assert f"the agent on h found {cpus - 1} of {cpus} VCPU free" in answer.reason
     assert Machine(settings, "neighbour").guests() == ()
 
 
 def test_a_stopped_guest_hands_over_its_disk_intact(machine, settings, libvirt_host):
     other, disk = Machine(settings, "other"), libvirt_host.disk_path / "d-a.qcow2"
     machine.do("a", "running", 1)
-    assert other.obey("b", "prepared", disk="d-a", inherit=True).outcome == "refused"
+    assert other.execute("b", "prepared", disk="d-a", inherit=True).outcome == "refused"
     assert (libvirt_host.states(), other.guests()) == ({"a": "running"}, ())
 
     machine.do("a", "stopped", 2)
@@ -166,8 +168,8 @@ def test_a_stopped_guest_hands_over_its_disk_intact(machine, settings, libvirt_h
 def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libvirt_host):
     machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
     machine.do("a", "running", 1, image=libvirt_host.obedient_image("obedient"))
-    assert machine.obey("a", "stopped", 2).outcome == "stale"
-    until(lambda: machine.obey("a", "stopped", 2).outcome == "done")
+    assert machine.execute("a", "stopped", 2).outcome == "stale"
+    until(lambda: machine.execute("a", "stopped", 2).outcome == "done")
     assert libvirt_host.states() == {"a": "shutoff"}
     machine.do("a", "running", 3)
     machine.do("a", "running", 3)  # the request to shut down ended with the guest
@@ -175,7 +177,7 @@ def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libv
 
     machine.do("deaf", "running", 1)
     for version, state in enumerate(["stopped", "running"], 2):
-        answer = machine.obey("deaf", state, version)
+        answer = machine.execute("deaf", state, version)
         assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
     assert machine.guests() == (Guest("deaf", "i-deaf", "running", 3),)
     Machine(settings).do("deaf", "running", 3)  # its time is up, and it still runs
@@ -185,8 +187,8 @@ def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libv
 def test_a_deaf_guest_is_powered_off_in_time_however_often_agents_restart(settings, libvirt_host):
     settings = dataclasses.replace(settings, shutdown_timeout=1)
     Machine(settings).do("a", "running", 1)
-    assert Machine(settings).obey("a", "stopped", 2).outcome == "stale"
-    until(lambda: Machine(settings).obey("a", "stopped", 2).outcome == "done")
+    assert Machine(settings).execute("a", "stopped", 2).outcome == "stale"
+    until(lambda: Machine(settings).execute("a", "stopped", 2).outcome == "done")
     assert libvirt_host.states() == {"a": "shutoff"}
 
 
@@ -194,7 +196,7 @@ def test_a_guest_that_cannot_be_asked_has_its_time_and_is_then_powered_off(setti
     machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
     machine.do("a", "running", 1, image=libvirt_host.sleepy_image("sleepy"))
     until(lambda: libvirt_host.states() == {"a": "pmsuspended"})
-    answer = machine.obey("a", "stopped", 2)
+    answer = machine.execute("a", "stopped", 2)
     assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
     Machine(settings).do("a", "stopped", 2)
     assert libvirt_host.states() == {"a": "shutoff"}
@@ -207,7 +209,7 @@ def test_a_stop_is_not_refused_at_any_moment_of_a_shutdown(settings, libvirt_hos
         machine.do("a", "running", version, image=image)
         deadline = time.monotonic() + 60
         # No pause: the guest is down, but QEMU has not gone, for only some milliseconds.
-        while (answer := machine.obey("a", "stopped", version + 1)).outcome == "stale":
+        while (answer := machine.execute("a", "stopped", version + 1)).outcome == "stale":
             assert time.monotonic() < deadline
         assert answer.outcome == "done", answer.reason
         assert libvirt_host.states() == {"a": "shutoff"}
@@ -224,13 +226,13 @@ def test_a_guest_may_go_off_between_any_two_calls(settings, libvirt_host, wanted
     for call in itertools.count():
         claim = f"c{call}"
         patient.do(claim, "running", 1)
-        assert patient.obey(claim, "stopped", 2).outcome == "stale"
+        assert patient.execute(claim, "stopped", 2).outcome == "stale"
         with libvirt_host.going_off_before(call) as went_off:
-            answer = machine.obey(claim, wanted, 3)
+            answer = machine.execute(claim, wanted, 3)
         if not went_off:
             break
         if answer.outcome == "stale":
-            answer = machine.obey(claim, wanted, 3)
+            answer = machine.execute(claim, wanted, 3)
         assert answer.outcome == "done", (went_off, answer.reason)
         expected = {"running": "running", "stopped": "shutoff", "dropped": None}[wanted]
         assert libvirt_host.states().get(claim) == expected, went_off
@@ -245,7 +247,7 @@ def test_a_start_waits_for_a_guest_that_has_shut_down_but_not_yet_gone(machine, 
     machine.do("a", "running", 1)
     # A real guest cannot be held in this state.
     monkeypatch.setattr(libvirt.virDomain, "state", lambda _: [libvirt.VIR_DOMAIN_SHUTDOWN, 0])
-    answer = machine.obey("a", "running", 2)
+    answer = machine.execute("a", "running", 2)
     assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
 
 
@@ -253,7 +255,7 @@ def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host
     heir = {"disk": "d-a", "inherit": True}
 
     def refusal(**fields):
-        answer = machine.obey("b", "checked", 0, **heir, **fields)
+        answer = machine.execute("b", "checked", 0, **heir, **fields)
         assert (answer.outcome, answer.blameless) == ("refused", True)
         return answer.reason
 
@@ -284,7 +286,7 @@ def test_a_disk_grows_only_when_its_heir_runs(machine, libvirt_host, prepared):
 
 
 def test_a_missing_disk_is_never_made_anew_for_an_heir(machine, libvirt_host):
-    assert "is missing" in machine.obey("a", "running", inherit=True).reason
+    assert "is missing" in machine.execute("a", "running", inherit=True).reason
     assert (libvirt_host.states(), libvirt_host.disks()) == ({}, [])
 
 
@@ -308,7 +310,7 @@ def test_bad_requests_are_refused_without_blame(machine, libvirt_host, tmp_path)
         ({"disk": "../d"}, "not a plain name"),
     ]
     for number, (fields, words) in enumerate(cases):
-        answer = machine.obey(f"c{number}", "prepared", **fields)
+        answer = machine.execute(f"c{number}", "prepared", **fields)
         assert (answer.outcome, answer.blameless) == ("refused", True), answer
         assert words in answer.reason
     assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
@@ -317,7 +319,7 @@ def test_bad_requests_are_refused_without_blame(machine, libvirt_host, tmp_path)
 
 def test_a_guest_that_cannot_start_leaves_nothing(settings, libvirt_host):
     machine = Machine(dataclasses.replace(settings, libvirt_network="no-such-network"))
-    answer = machine.obey("a", "prepared")
+    answer = machine.execute("a", "prepared")
     assert (answer.outcome, answer.blameless) == ("refused", False)
     assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
 
@@ -339,14 +341,14 @@ def test_it_outlasts_a_restart_of_libvirtd_and_a_power_cut(machine, libvirt_host
 
 def test_with_libvirt_out_of_reach_it_makes_no_report(settings, tmp_path):
     uri = f"qemu+unix:///system?socket={tmp_path}/none"
-    driver = LibvirtDriver(dataclasses.replace(settings, libvirt_uri=uri))
+    driver = open_hypervisor(dataclasses.replace(settings, libvirt_uri=uri))
     agent = Agent("h", {"h": rig.host()}, Journal(None), driver, rig.Ledger())
     with pytest.raises(Unavailable, match="libvirt"):
         agent.report()
 
 
-def test_a_missing_binding_names_the_extra(monkeypatch, tmp_path):
+def test_a_missing_binding_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "libvirt", None)
-    (tmp_path / "empty.conf").touch()
+    monkeypatch.delitem(sys.modules, "reserver.compute.libvirt.driver", raising=False)
     with pytest.raises(BadInput, match=r"reserver\[libvirt\]"):
-        LibvirtDriver(conf.load(tmp_path / "empty.conf"))
+        open_hypervisor(conf.defaults(compute_driver="libvirt"))

@@ -113,7 +113,7 @@ def _trap_the_hypervisor(folder):
             # Noted early and late, so that the log can overstate an overlap but never hide one.
             if verb in ("prepare", "start"):
                 note(order, "opens")
-            with self._store.transaction():
+            with self.transaction():
                 real(self, order)
             if verb in ("stop", "drop"):
                 note(order, "closes")
@@ -123,7 +123,7 @@ def _trap_the_hypervisor(folder):
 
     driver = simulated.SimulatedDriver
     # As in a real hypervisor, a kill does not undo what a verb has done.
-    driver.batch = lambda self: self._store.locked()
+    driver.batch = lambda self: self.locked()
     for verb in ("check", "stop", "prepare", "start", "drop"):
         setattr(driver, verb, trapped(verb, getattr(driver, verb)))
 

@@ -35,7 +35,7 @@ def test_a_slow_call_is_repeated_only_after_silence():
             return over.wait(60)
 
         def call(name):
-            return callers.WorkerCaller(bus).call({}, "audit", {"name": name})
+            return callers.BusChannel(bus).call({}, "audit", {"name": name})
 
         server.dispatcher.dispatch = lose_one
         try:
@@ -60,7 +60,7 @@ def test_a_call_gains_patience_if_others_are_answered_meanwhile(others_answered,
                 caller.call({}, "show", {})
             raise Unanswered("no answer")
 
-    caller = callers.WorkerCaller(types.SimpleNamespace(call=call))
+    caller = callers.BusChannel(types.SimpleNamespace(call=call))
     with pytest.raises(Unanswered, match="may still run"):
         caller.call({}, "boot", {})
     assert len(sent) == tries
@@ -74,7 +74,7 @@ def test_a_caller_whose_reply_queue_was_missing_is_soon_answered_again():
             # What a server notes when it is back at a restarted broker before its caller is.
             missing = server.listener._poll_style_listener._obsolete_reply_queues
             missing.add(bus.transport()._driver._get_reply_q(), "an earlier call")
-            assert callers.WorkerCaller(bus).call({}, "show", {}) == "shown"
+            assert callers.BusChannel(bus).call({}, "show", {}) == "shown"
         finally:
             server.stop()
             server.wait()

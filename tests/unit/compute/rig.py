@@ -7,7 +7,7 @@ from reserver.model.specs.host import Host, Inventory, Provider
 
 
 class Ledger:
-    """An Upstream that keeps epochs and fences, and remembers what it was told."""
+    """An Reporter that keeps epochs and fences, and remembers what it was told."""
 
     def __init__(self):
         self.epochs = {}
@@ -20,11 +20,11 @@ class Ledger:
         self.registered.append(reports)
         for report in reports:
             self.renew(report.spec.name)
-        return [self._standing(report.host) for report in reports]
+        return [self._reply(report.host) for report in reports]
 
     def report(self, agent, reports):
         self.reported.append(reports)
-        return [self._standing(report.host) for report in reports]
+        return [self._reply(report.host) for report in reports]
 
     def renew(self, host):
         self.epochs[host] = uuid.uuid4().hex
@@ -39,7 +39,7 @@ class Ledger:
         }
         return Order(claim=claim, host=host, version=version, state=state, **usual | fields)
 
-    def _standing(self, host):
+    def _reply(self, host):
         orders = tuple(self.order(*each, host=host) for each in self.owed.get(host, ()))
         return ReportReply(host, self.epochs.get(host), host in self.fenced, orders)
 

@@ -32,23 +32,23 @@ def raising(error):
 class Machine:
     def __init__(self, folder, *hosts):
         self.folder = folder
-        self.books = {each.name: each for each in hosts or [rig.host()]}
+        self.specs = {each.name: each for each in hosts or [rig.host()]}
         self.ledger = rig.Ledger()
         self.order = self.ledger.order
         self.open()
 
     def open(self):
         self.driver = SimulatedDriver(self.folder)
-        self.agent = Agent("a", self.books, Journal(self.folder), self.driver, self.ledger)
+        self.agent = Agent("a", self.specs, Journal(self.folder), self.driver, self.ledger)
 
     def reopen(self):
         self.agent.close()
         self.open()
 
     def answer(self, *args, **fields):
-        return self.agent.obey([self.order(*args, **fields)])[0]
+        return self.agent.execute([self.order(*args, **fields)])[0]
 
-    def obey(self, *args, **fields):
+    def execute(self, *args, **fields):
         return self.answer(*args, **fields).outcome
 
     def sql(self, query):
@@ -62,7 +62,7 @@ class Machine:
         return [disk for (disk,) in self.sql("SELECT disk FROM disks")]
 
     def free(self):
-        return int(self.answer("probe", "prepared", vcpu=999).reason.split()[4])
+        return int(self.answer("probe", "prepared", vcpu=999).reason.split()[5])
 
     def reported(self):
         self.agent.report(["h"])
@@ -79,9 +79,9 @@ def m(tmp_path):
 
 def test_a_guest_is_counted_from_prepare_to_drop(m):
     for version, state in enumerate(["prepared", "running", "stopped", "running"]):
-        assert m.obey("a", state, version, vcpu=3) == "done"
+        assert m.execute("a", state, version, vcpu=3) == "done"
         assert (m.guests(), m.disks(), m.free()) == ({"a": state}, ["d-a"], 1)
-    assert m.obey("a", "dropped", 9, vcpu=3) == "done"
+    assert m.execute("a", "dropped", 9, vcpu=3) == "done"
     assert (m.guests(), m.disks(), m.free()) == ({}, ["d-a"], 4)
 
 
@@ -97,70 +97,70 @@ def test_a_guest_is_counted_from_prepare_to_drop(m):
     ],
 )
 def test_its_own_books_refuse(m, state, allocations, reason):
-    m.obey("a", "prepared", vcpu=2)
+    m.execute("a", "prepared", vcpu=2)
     answer = m.answer("b", state, allocations=allocations)
-    assert (answer.outcome, answer.reason) == ("refused", f"its own books have {reason}")
+    assert (answer.outcome, answer.reason) == ("refused", f"the agent on h found {reason}")
     assert (m.guests(), m.free()) == ({"a": "prepared"}, 2)
 
 
 def test_a_shrunk_host_keeps_its_guests_and_takes_no_more(m):
-    m.obey("a", "prepared", 1, vcpu=4)
-    m.books["h"] = rig.host(vcpu=2)
-    assert (m.obey("a", "running", 2, vcpu=4), m.obey("b", "prepared")) == ("done", "refused")
+    m.execute("a", "prepared", 1, vcpu=4)
+    m.specs["h"] = rig.host(vcpu=2)
+    assert (m.execute("a", "running", 2, vcpu=4), m.execute("b", "prepared")) == ("done", "refused")
 
 
 def test_a_stop_is_no_way_round_the_books(m):
-    m.obey("a", "running", vcpu=3)
-    assert (m.obey("b", "stopped", 1, vcpu=3), m.free()) == ("done", 0)
-    assert m.obey("b", "running", 2, vcpu=3) == "refused"
+    m.execute("a", "running", vcpu=3)
+    assert (m.execute("b", "stopped", 1, vcpu=3), m.free()) == ("done", 0)
+    assert m.execute("b", "running", 2, vcpu=3) == "refused"
     assert m.reported() == {"a": "running", "b": "missing"}
 
 
 def test_a_drop_that_overtakes_its_prepare_wins_even_after_a_restart(m):
-    assert m.obey("a", "dropped", 2) == "done"
+    assert m.execute("a", "dropped", 2) == "done"
     m.reopen()
-    assert (m.obey("a", "prepared", 1), m.guests(), m.free()) == ("stale", {}, 4)
+    assert (m.execute("a", "prepared", 1), m.guests(), m.free()) == ("stale", {}, 4)
     assert not m.agent.wants_report.is_set()
 
 
 def test_a_drop_of_an_unknown_claim_erases_and_an_heir_is_refused(m):
-    m.obey("a", "running", 1)
-    m.obey("a", "dropped", 2)
-    assert m.obey("b", "prepared", disk="d-a", inherit=True) == "done"
-    m.obey("b", "dropped", 2, disk="d-a")
-    m.obey("c", "dropped", disk="d-a", erase=True)
-    assert m.obey("d", "prepared", disk="d-a", inherit=True) == "refused"
+    m.execute("a", "running", 1)
+    m.execute("a", "dropped", 2)
+    assert m.execute("b", "prepared", disk="d-a", inherit=True) == "done"
+    m.execute("b", "dropped", 2, disk="d-a")
+    m.execute("c", "dropped", disk="d-a", erase=True)
+    assert m.execute("d", "prepared", disk="d-a", inherit=True) == "refused"
     assert (m.guests(), m.disks(), m.free()) == ({}, [], 4)
 
 
 @pytest.mark.parametrize("state", ["prepared", "running"])
 def test_only_a_repeated_order_brings_a_guest_back_after_a_reboot(m, state):
-    m.obey("a", state)
+    m.execute("a", state)
     m.driver.reboot("h")
     m.agent.register()
     assert m.reported() == {"a": "stopped"}
     for _ in range(2):
-        assert (m.obey("a", state), m.guests(), m.free()) == ("done", {"a": state}, 3)
+        assert (m.execute("a", state), m.guests(), m.free()) == ("done", {"a": state}, 3)
         m.driver.reboot("h")
 
 
 def test_prepare_leaves_a_running_guest_alone(m):
-    m.obey("a", "running", 1)
-    assert (m.obey("a", "prepared", 2), m.guests()) == ("done", {"a": "running"})
+    m.execute("a", "running", 1)
+    assert (m.execute("a", "prepared", 2), m.guests()) == ("done", {"a": "running"})
 
 
 @pytest.mark.parametrize(("verb", "state"), [("prepare", "prepared"), ("drop", "dropped")])
 def test_a_crash_before_the_act_leaves_the_share_counted(m, verb, state):
     if state == "dropped":
-        m.obey("a", "running", 1)
+        m.execute("a", "running", 1)
     setattr(m.driver, verb, raising(Crash))
     with pytest.raises(Crash):
-        m.obey("a", state, 2)
+        m.execute("a", state, 2)
     m.reopen()
-    assert m.obey("a", "running", 1) == "stale"
+    assert m.execute("a", "running", 1) == "stale"
     m.agent.register()
     assert (m.free(), list(m.reported())) == (3, ["a"])
-    assert (m.obey("a", "dropped", 3), m.free()) == ("done", 4)
+    assert (m.execute("a", "dropped", 3), m.free()) == ("done", 4)
 
 
 def test_a_refused_prepare_is_counted_only_if_a_guest_may_exist(m):
@@ -168,12 +168,12 @@ def test_a_refused_prepare_is_counted_only_if_a_guest_may_exist(m):
     answer = m.answer("a", "prepared")
     assert (answer.reason, answer.blameless, m.free()) == ("no such image", True, 4)
     m.driver.state = raising(Refusal("down"))
-    assert (m.obey("b", "prepared"), m.free()) == ("refused", 3)
+    assert (m.execute("b", "prepared"), m.free()) == ("refused", 3)
 
 
 @pytest.mark.parametrize(("verb", "state"), [("stop", "stopped"), ("drop", "dropped")])
 def test_a_failed_stop_or_drop_stays_counted(m, verb, state):
-    m.obey("a", "running", 1)
+    m.execute("a", "running", 1)
     setattr(m.driver, verb, raising(Refusal("stuck")))
     answer = m.answer("a", state, 2)
     assert (answer.outcome, answer.reason, m.free()) == ("refused", "stuck", 3)
@@ -181,33 +181,33 @@ def test_a_failed_stop_or_drop_stays_counted(m, verb, state):
 
 @pytest.mark.parametrize("works", [True, False])
 def test_a_batch_reuses_room_only_once_it_is_really_free(m, works):
-    m.obey("a", "running", 1, vcpu=4)
+    m.execute("a", "running", 1, vcpu=4)
     if not works:
         m.driver.drop = raising(Refusal("stuck"))
     orders = [("a", "dropped", 2, 4), ("b", "prepared", 1, 4), ("b", "running", 2, 4)]
-    answers = m.agent.obey([m.order(*each) for each in orders])
+    answers = m.agent.execute([m.order(*each) for each in orders])
     assert [(a.claim, a.version) for a in answers] == [("a", 2), ("b", 1), ("b", 2)]
     assert {a.outcome for a in answers} == {"done" if works else "refused"}
     assert m.guests() == {"b" if works else "a": "running"}
 
 
 def test_another_epoch_is_stale_until_a_report_leads_to_registering(m):
-    m.obey("a", "running", 7)
+    m.execute("a", "running", 7)
     old = m.ledger.epochs["h"]
     m.ledger.renew("h")
-    assert (m.obey("a", "dropped", 8), m.agent.wants_report.is_set()) == ("stale", True)
+    assert (m.execute("a", "dropped", 8), m.agent.wants_report.is_set()) == ("stale", True)
     m.agent.report()
     assert not m.agent.wants_report.is_set()
-    assert m.obey("a", "dropped", 8, epoch=old) == "stale"
+    assert m.execute("a", "dropped", 8, epoch=old) == "stale"
     # A restored ledger's versions go backwards.
-    assert (m.obey("a", "stopped", 2), m.guests()) == ("done", {"a": "stopped"})
+    assert (m.execute("a", "stopped", 2), m.guests()) == ("done", {"a": "stopped"})
 
 
 def test_a_host_that_either_side_lacks_is_registered(tmp_path):
     m = Machine(tmp_path)
-    assert m.obey("a", "prepared") == "stale"
+    assert m.execute("a", "prepared") == "stale"
     m.agent.report()
-    assert m.obey("a", "prepared") == "done"
+    assert m.execute("a", "prepared") == "done"
     m.ledger.epochs.clear()
     m.agent.report()
     assert [reports[0].spec for reports in m.ledger.registered] == [rig.host()] * 2
@@ -215,33 +215,33 @@ def test_a_host_that_either_side_lacks_is_registered(tmp_path):
 
 def test_a_fenced_host_reconciles_and_starts_nothing(m):
     for claim in "abc":
-        m.obey(claim, "prepared", 1)
+        m.execute(claim, "prepared", 1)
     m.ledger.renew("h")
     m.ledger.fenced.add("h")
     m.ledger.owed["h"] = [("a", "dropped", 2)]
     m.agent.report()
-    assert (m.obey("b", "running", 2), m.obey("d", "prepared")) == ("stale", "stale")
-    assert m.obey("c", "stopped", 2) == "done"
+    assert (m.execute("b", "running", 2), m.execute("d", "prepared")) == ("stale", "stale")
+    assert m.execute("c", "stopped", 2) == "done"
     assert m.guests() == {"b": "prepared", "c": "stopped"}
     m.ledger.fenced.clear()
     m.agent.report()
-    assert m.obey("b", "running", 2) == "done"
+    assert m.execute("b", "running", 2) == "done"
 
 
 def test_a_crash_while_reconciling_leaves_the_host_out_of_service(m):
-    m.obey("a", "running", 1)
+    m.execute("a", "running", 1)
     m.ledger.owed["h"] = [("a", "dropped", 2)]
     m.driver.drop = raising(Crash)
     with pytest.raises(Crash):
         m.agent.register()
     m.reopen()
-    assert m.obey("b", "prepared") == "stale"
+    assert m.execute("b", "prepared") == "stale"
     m.agent.report()
     assert (m.guests(), m.free()) == ({}, 4)
 
 
 def test_a_reports_orders_are_obeyed(m):
-    m.obey("a", "running", 1)
+    m.execute("a", "running", 1)
     m.ledger.owed["h"] = [("a", "dropped", 2)]
     m.agent.report()
     assert (m.guests(), len(m.ledger.registered)) == ({}, 1)
@@ -256,11 +256,11 @@ def test_a_late_reply_does_not_undo_a_registration(m):
 
     m.ledger.report = slow
     m.agent.report()
-    assert (m.answer("a", "prepared").reason, len(m.ledger.registered)) == ("it is fenced", 2)
+    assert (m.answer("a", "prepared").reason, len(m.ledger.registered)) == ("the host is fenced", 2)
 
 
 def test_a_lost_journal_is_rebuilt_from_the_guests(m):
-    m.obey("a", "running", vcpu=3)
+    m.execute("a", "running", vcpu=3)
     m.agent.close()
     for path in m.folder.glob("journal.*"):
         path.unlink()
@@ -274,31 +274,31 @@ def test_too_many_tombstones_are_traded_for_a_new_epoch(m, monkeypatch):
     monkeypatch.setattr(agent_module, "TOMBSTONES", 5)
     late = m.order("c0", "prepared", 1)
     for number in range(14):
-        assert m.obey(f"c{number}", "dropped", 2) == "done"
+        assert m.execute(f"c{number}", "dropped", 2) == "done"
     assert len(m.ledger.registered) == 3
-    assert m.agent.obey([late])[0].outcome == "stale"
+    assert m.agent.execute([late])[0].outcome == "stale"
 
 
 def test_answers_outlive_a_failed_registration(m, monkeypatch):
     monkeypatch.setattr(agent_module, "TOMBSTONES", 0)
     m.ledger.register = raising(Unavailable("down"))
-    assert (m.obey("a", "dropped"), m.agent.wants_report.is_set()) == ("done", True)
+    assert (m.execute("a", "dropped"), m.agent.wants_report.is_set()) == ("done", True)
     del m.ledger.register
     m.agent.report()
-    assert m.obey("b", "prepared") == "done"
+    assert m.execute("b", "prepared") == "done"
 
 
 def test_periodic_reports_are_bounded_urgent_first_and_cover_every_host():
     m = Machine(None, *(rig.host(f"h{n}", vcpu=3000) for n in range(1200)))
     m.agent.register()
     assert [len(each) for each in m.ledger.registered] == [500, 500, 200]
-    m.agent.obey([m.order(f"c{n}", "running", host="h9") for n in range(2100)])
-    m.obey("x", "prepared", host="h1100", epoch="other")
+    m.agent.execute([m.order(f"c{n}", "running", host="h9") for n in range(2100)])
+    m.execute("x", "prepared", host="h1100", epoch="other")
     for _ in range(4):
         m.agent.report()
     assert [len(each) for each in m.ledger.reported] == [11, 500, 500, 190]
     assert m.ledger.reported[0][0].host == "h1100"
-    assert {report.host for each in m.ledger.reported for report in each} == set(m.books)
+    assert {report.host for each in m.ledger.reported for report in each} == set(m.specs)
 
 
 def test_an_agent_with_no_hosts_still_beats():
@@ -320,7 +320,7 @@ def test_orders_in_any_order_never_overbook_and_leak_nothing(m, seed):
     chance.shuffle(orders)
     while orders:
         size = chance.randint(1, 8)
-        m.agent.obey(orders[:size])
+        m.agent.execute(orders[:size])
         del orders[:size]
         assert sum(1 + int(claim[1:]) % 3 for claim in m.guests()) <= 4 - m.free()
     assert (m.guests(), m.disks(), m.free(), m.reported()) == ({}, [], 4, {})
@@ -329,7 +329,7 @@ def test_orders_in_any_order_never_overbook_and_leak_nothing(m, seed):
 def _grab(folder, epoch, name):
     m = Machine(folder, rig.host(vcpu=150))
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        outcomes = threads.map(lambda n: m.obey(f"{name}{n}", "running", epoch=epoch), range(60))
+        outcomes = threads.map(lambda n: m.execute(f"{name}{n}", "running", epoch=epoch), range(60))
         return list(outcomes).count("done")
 
 

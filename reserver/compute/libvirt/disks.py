@@ -1,4 +1,4 @@
-"""Guests' disks: qcow2 files, each an overlay on an image or blank."""
+"""The guests' disks. Each is a qcow2 file, either blank or an overlay on an image."""
 
 import json
 import os
@@ -30,7 +30,7 @@ class Disks:
         return self._folder / f"{disk}.qcow2"
 
     def create(self, disk: str, image: str | None, size_gb: int | None) -> None:
-        """Make the disk whole or not at all. With no size, it has the image's, or else 1 GiB."""
+        """Create the disk atomically. Its default size is the image's, or 1 GiB with no image."""
         size, backing = (size_gb or 1) * GIB, []
         if image is not None:
             source = self._find(image)
@@ -41,39 +41,38 @@ class Disks:
                 raise Refusal(f"image {validation.quoted(image)} needs {needs}", blameless=True)
             backing = ["-b", str(source), "-F", kind]
         self._folder.mkdir(parents=True, exist_ok=True)
-        draft = self._draft(disk)
+        temporary = self._temporary_path(disk)
         try:
-            draft.touch(mode=0o600)
-            _qemu_img("create", "-q", "-f", "qcow2", *backing, str(draft), str(size))
+            temporary.touch(mode=0o600)
+            _qemu_img("create", "-q", "-f", "qcow2", *backing, str(temporary), str(size))
             if os.geteuid() == 0:
                 # An unprivileged libvirt cannot take a file over from root.
                 owner = self._folder.stat()
-                os.chown(draft, owner.st_uid, owner.st_gid)
-            _sync(draft)
-            draft.rename(self.path(disk))
+                os.chown(temporary, owner.st_uid, owner.st_gid)
+            _sync(temporary)
+            temporary.rename(self.path(disk))
             _sync(self._folder)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def check(self, disk: str, size_gb: int | None) -> None:
         """Refuse unless a guest here could take over the disk, which another may be using."""
         path = self.path(disk)
         if not path.exists():
-            reason = f"the two hosts share no storage: it has no {path}"
-            raise Refusal(reason, blameless=True)
+            raise Refusal(f"the two hosts share no storage: {path} is missing here", blameless=True)
         info = _info(path, "-f", "qcow2")
         image = info.get("full-backing-filename")
         if image and not Path(image).is_file():
-            raise Refusal(f"it lacks the disk's image, {image}", blameless=True)
+            raise Refusal(f"the host lacks the disk's image, {image}", blameless=True)
         if size_gb and size_gb * GIB < info["virtual-size"]:
             least = -(-info["virtual-size"] // GIB)
             raise Refusal(f"a disk cannot shrink: DISK_GB must be at least {least}", blameless=True)
 
     def erase(self, disk: str) -> None:
         self.path(disk).unlink(missing_ok=True)
-        self._draft(disk).unlink(missing_ok=True)
+        self._temporary_path(disk).unlink(missing_ok=True)
 
-    def _draft(self, disk: str) -> Path:
+    def _temporary_path(self, disk: str) -> Path:
         return self.path(disk).with_suffix(".part")
 
     def _find(self, image: str) -> Path:
@@ -82,12 +81,12 @@ class Disks:
             path = (self._images / image).resolve()
             plain = os.path.isabs(image) or "/" not in image
             if not plain or not path.is_relative_to(self._images.resolve()):
-                raise Refusal(f"{name} is not a file name in {self._images}", blameless=True)
+                raise ValueError("outside the image folder")
             if not path.is_file():
                 raise Refusal(f"{name} is not in {self._images}", blameless=True)
         except PermissionError:
             raise  # the host's fault
-        except (OSError, ValueError, RuntimeError):  # too long, a NUL, a loop of links
+        except (OSError, ValueError, RuntimeError):  # also too long, a NUL, or a loop of links
             raise Refusal(f"{name} is not a file name in {self._images}", blameless=True) from None
         return path
 

@@ -13,8 +13,8 @@ from reserver.errors import Unavailable
 _FORMAT = 1
 
 
-class Store:
-    """With no path it is in memory. `durable`: a commit also outlasts a power cut."""
+class SqliteFile:
+    """With no path, the database is in memory. A `durable` commit also survives a power cut."""
 
     def __init__(self, path: Path | None, schema: Sequence[str], *, durable: bool) -> None:
         self._name = str(path or ":memory:")
@@ -43,17 +43,18 @@ class Store:
                 raise Unavailable(f"{self._name} was written by a newer Reserver")
             self.db.execute("PRAGMA journal_mode = WAL")
             self.db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-            # A batch touches pages all over the file: keep them at hand, and copy them back seldom.
+            # A batch touches pages all over the file, so cache many and checkpoint seldom.
             self.db.execute("PRAGMA cache_size = -16000")  # KiB
             self.db.execute("PRAGMA wal_autocheckpoint = 8000")  # pages
-            if not found:
-                with self.transaction():
-                    for statement in (*schema, f"PRAGMA user_version = {_FORMAT}"):
-                        self.db.execute(statement)
+            with self.transaction():
+                for statement in schema:
+                    self.db.execute(statement)
+                if not found:
+                    self.db.execute(f"PRAGMA user_version = {_FORMAT}")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Exclude other threads and processes. It may be nested."""
+        """Keep other threads and processes out. Calls may be nested."""
         with self._threads:
             file = None if self._depth else self._lock_file
             self._depth += 1
@@ -70,7 +71,7 @@ class Store:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Take the lock, and commit all or nothing. A nested one joins the outer."""
+        """Take the lock, and commit all or nothing. A nested transaction joins the outer one."""
         with self.locked():
             if self.db.in_transaction:
                 yield

@@ -1,4 +1,4 @@
-"""Whether a claim fits a host by the agent's own count."""
+"""Whether a claim fits a host, by the agent's own inventory and its own count of what is used."""
 
 from collections.abc import Iterable
 
@@ -6,16 +6,12 @@ from reserver.compute.journal import Entry
 from reserver.model.specs.host import Allocations, Host, Provider, totals
 
 
-def shortage(
-    host: Host | None, used: Allocations, own: Allocations, wanted: Allocations
-) -> str | None:
+def shortage(host: Host, used: Allocations, own: Allocations, wanted: Allocations) -> str | None:
     """Why `wanted` does not fit, if it does not. `own` is the part of `used` that it replaces."""
-    if host is None:
-        return "its own books have no such host"
     for path, resources in wanted.items():
         provider = _provider(host, path)
         if provider is None:
-            return f"its own books have no provider {path}"
+            return f"the agent on {host.name} found no provider {path}"
         taken, mine = used.get(path, {}), own.get(path, {})
         for resource, amount in resources.items():
             inventory = provider.inventory.get(resource)
@@ -24,24 +20,24 @@ def shortage(
             capacity = inventory.capacity if inventory else 0
             free = capacity - taken.get(resource, 0) + mine.get(resource, 0)
             if amount > free:
-                return _words(resource, free, capacity, "" if path == host.name else f" on {path}")
-    # The ledger may hold as flat a host that has nodes. Such a claim draws on the whole tree.
-    loose = {*used.get(host.name, ()), *wanted.get(host.name, ())} - host.tree.inventory.keys()
-    if not loose:
+                return _reason(host, path, resource, free, capacity)
+    # The ledger may not know a host's NUMA nodes. Its claims then draw on the whole host's total.
+    pooled = {*used.get(host.name, ()), *wanted.get(host.name, ())} - host.tree.inventory.keys()
+    if not pooled:
         return None
     has, taken, mine, asked = map(totals, (host.capacity(), used, own, wanted))
-    for resource in sorted(loose & asked.keys()):
+    for resource in sorted(pooled & asked.keys()):
         free = has.get(resource, 0) - taken.get(resource, 0) + mine.get(resource, 0)
         if asked[resource] > free:
-            return _words(resource, free, has.get(resource, 0), "")
+            return _reason(host, host.name, resource, free, has.get(resource, 0))
     return None
 
 
 def by_instance(entries: Iterable[Entry]) -> tuple[Allocations, dict[str, Allocations]]:
-    """What is in use, in all and by each instance.
+    """Return what is in use in total, and what each instance uses.
 
-    Only one of an instance's guests can run, so it takes the largest of its claims for each
-    provider and class. That needs no record of which claim replaces which, so none can be lost.
+    Only one of an instance's guests can run, so the instance uses the largest of its claims for
+    each provider and class. This needs no record of which claim replaces which.
     """
     used: Allocations = {}
     shares: dict[str, Allocations] = {}
@@ -56,9 +52,9 @@ def by_instance(entries: Iterable[Entry]) -> tuple[Allocations, dict[str, Alloca
     return used, shares
 
 
-def _words(resource: str, free: int, capacity: int, where: str) -> str:
+def _reason(host: Host, path: str, resource: str, free: int, capacity: int) -> str:
     what = f"{max(free, 0)} of {capacity} {resource} free" if capacity else f"no {resource}"
-    return f"its own books have {what}{where}"
+    return f"the agent on {host.name} found {what}" + ("" if path == host.name else f" on {path}")
 
 
 def _provider(host: Host, path: str) -> Provider | None:

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from reserver.compute.domain import definition
 from reserver.compute.driver import Refusal
+from reserver.compute.libvirt.domain import definition
 from tests import services
 from tests.unit.compute import rig
 from tests.unit.importers.sources.test_capabilities import SAMPLE

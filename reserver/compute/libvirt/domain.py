@@ -1,4 +1,4 @@
-"""libvirt's XML: a guest's definition, and the label that it carries."""
+"""libvirt's XML: a guest's definition, and the metadata that it carries."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 import msgspec
 
-from reserver.compute import binding
+from reserver.compute.libvirt import numa
 from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Order
 from reserver.model.specs.host import Allocations
@@ -18,8 +18,8 @@ DISK = "vda"
 ElementTree.register_namespace("reserver", NAMESPACE)
 
 
-class Label(msgspec.Struct, frozen=True):
-    """What a guest says of itself. It names its host, since agents may share one libvirt."""
+class GuestMetadata(msgspec.Struct, frozen=True):
+    """Reserver's record in a domain. It names the host, since agents may share one libvirt."""
 
     host: str
     claim: str
@@ -29,19 +29,19 @@ class Label(msgspec.Struct, frozen=True):
 
 
 def definition(order: Order, disk: Path, host_xml: str, network: str | None) -> str:
-    """`host_xml` is the host's capabilities."""
+    """Write the guest's domain XML. `host_xml` is libvirt's capabilities XML for the host."""
     kvm = capabilities.has_kvm(host_xml)
     domain = Element("domain", type="kvm" if kvm else "qemu")
     SubElement(domain, "name").text = PREFIX + order.claim
     SubElement(domain, "title").text = _printable(order.name)
-    label = Label(order.host, order.claim, order.instance, order.allocations, order.disk)
-    # ASCII JSON, because XML has no way to hold a control character.
-    text = json.dumps(msgspec.to_builtins(label))
+    metadata = GuestMetadata(order.host, order.claim, order.instance, order.allocations, order.disk)
+    # It is stored as ASCII JSON, because XML cannot hold a control character.
+    text = json.dumps(msgspec.to_builtins(metadata))
     SubElement(SubElement(domain, "metadata"), f"{{{NAMESPACE}}}guest").text = text
     SubElement(SubElement(domain, "os"), "type").text = "hvm"
     SubElement(SubElement(domain, "features"), "acpi")
     cpu = SubElement(domain, "cpu", {"mode": "host-model"} if kvm else {})
-    binding.bind(domain, cpu, order.allocations, capabilities.nodes(host_xml))
+    numa.bind(domain, cpu, order.allocations, capabilities.nodes(host_xml))
     devices = SubElement(domain, "devices")
     drive = SubElement(devices, "disk", type="file", device="disk")
     SubElement(drive, "driver", name="qemu", type="qcow2")
@@ -55,8 +55,8 @@ def definition(order: Order, disk: Path, host_xml: str, network: str | None) -> 
     return ElementTree.tostring(domain, encoding="unicode")
 
 
-def read_label(xml: str) -> Label:
-    return msgspec.json.decode(ElementTree.fromstring(xml).text or "", type=Label)
+def read_metadata(xml: str) -> GuestMetadata:
+    return msgspec.json.decode(ElementTree.fromstring(xml).text or "", type=GuestMetadata)
 
 
 def _printable(text: str) -> str:
