@@ -1,7 +1,8 @@
 """Finds the `reserver` commands in the manual's code blocks.
 
-A command that does not exit 0 says so in a comment, as in `# exits 3`. In a command, `ID...` stands
-for the ids in the line that the command before it printed for the user to run.
+A command that does not exit 0 says so in a comment, as in `# exits 3`. Some commands print another
+command for the user to run next. If the manual shows that next command with `ID...`, the test takes
+the ids from the printed one.
 """
 
 import dataclasses
@@ -11,7 +12,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGES = {path.stem: path for path in (ROOT / "README.rst", *sorted(ROOT.glob("doc/**/*.rst")))}
+PATHS = [ROOT / "README.rst", *sorted(ROOT.glob("doc/**/*.rst"))]
+PAGES = {path.stem: path for path in PATHS}
 
 _BLOCK = re.compile(
     r"^( *)(?:(?!\.\.)(?:\S.*)?::|\.\. code(?:-block)?:: *(?:console|shell|bash|sh|text)?)\n"
@@ -19,22 +21,22 @@ _BLOCK = re.compile(
     re.MULTILINE,
 )
 _COMMAND = re.compile(
-    r"(?:^|(?P<fed>[|&;] +|<\()|(?P<variable>\w+)=\$\(|(?:sudo|watch) (?:-\S+ (?:\S+ )?)*)"
-    r"(?P<settings>(?:[A-Z_]+=\S+ +)*)(?:\S*bin/)?"
+    r"(?:^|(?P<chained>[|&;] +|<\()|(?P<variable>\w+)=\$\(|(?:sudo|watch) (?:-\S+ (?:\S+ )?)*)"
+    r"(?P<environment>(?:[A-Z_]+=\S+ +)*)(?:\S*bin/)?"
     r"(?P<words>reserver(?:-worker|-cleanup|-compute)?(?: [^|)]*|$))"
 )
 
 
 @dataclasses.dataclass
 class Command:
-    line: str  # as written, less its prompt and comment
+    line: str  # the line as written, without its prompt and comment
     words: list[str]
     status: int
-    settings: dict[str, str]
-    variable: str | None  # that takes its output
-    file: str | None  # that takes its output
-    fed: bool  # it depends on another program in its line
-    output: str = ""  # what the page shows below it
+    environment: dict[str, str]
+    variable: str | None  # the shell variable that receives its output
+    file: str | None  # the file that its output is redirected to
+    chained: bool  # whether it depends on another program in the same line
+    output: str = ""  # the output that the page shows below it
 
 
 def commands(page):
@@ -44,18 +46,18 @@ def commands(page):
         prompted, last = any(each.startswith("$ ") for each in lines), []
         for line in lines:
             if not prompted or line.startswith("$ "):
-                found += (last := _in_line(line.removeprefix("$ ").strip()))
+                found += (last := _commands_in_line(line.removeprefix("$ ").strip()))
             elif last:
                 last[-1].output += f"{line}\n"
     return found
 
 
 def mentions(page):
-    """The commands in running text, which may be incomplete."""
+    """Return the commands that the page mentions in its prose. They may be incomplete."""
     return [each.split() for each in re.findall(r"``reserver\s([^`]+)``", PAGES[page].read_text())]
 
 
-def _in_line(text):
+def _commands_in_line(text):
     line, _, comment = (each.strip() for each in text.partition(" #"))
     status = re.search(r"exits (\d)", comment)
     found = []
@@ -66,10 +68,10 @@ def _in_line(text):
                 line=line,
                 words=shlex.split(words),
                 status=int(status[1]) if status else 0,
-                settings=dict(each.split("=", 1) for each in shlex.split(match["settings"])),
+                environment=dict(each.split("=", 1) for each in shlex.split(match["environment"])),
                 variable=match["variable"],
                 file=file[0] if file else None,
-                fed=bool(match["fed"]),
+                chained=bool(match["chained"]),
             )
         )
     return found

@@ -11,8 +11,7 @@ from reserver import conf
 from reserver.model import states
 from reserver.worker.api import methods
 from tests import services
-
-ROOT = Path(__file__).parents[3]
+from tests.integration.docs.manual import PAGES, PATHS, ROOT
 
 
 def python(*arguments):
@@ -27,14 +26,25 @@ def test_the_manual_builds_without_warnings_and_follows_the_code(tmp_path):
         pages = "".join(path.read_text() for each in patterns for path in tmp_path.glob(each))
         return html.unescape(re.sub(r"<[^>]*>", "", pages))
 
-    moves = text("develop/design.html", "_images/*.svg").replace(" → ", "->")
+    transitions = text("develop/design.html", "_images/*.svg").replace(" → ", "->")
     for start, _, end in (*states.RESERVATION.automaton, *states.CLAIM.automaton):
-        assert f"{start}->{end}" in moves
+        assert f"{start}->{end}" in transitions
     rpc, config = text("reference/rpc.html"), text("reference/config.html")
     assert [name for name in methods.METHODS if f"{name}(" not in rpc] == []
     assert [
         o.name for _, options in conf.list_opts() for o in options if o.name not in config
     ] == []
+
+
+def test_no_two_pages_have_the_same_name():
+    # The tests find a page by its name, so they would skip one of the two.
+    assert list(PAGES.values()) == PATHS
+
+
+def test_the_readme_lists_the_pages_of_the_table_of_contents():
+    contents = re.findall(r"^   (\w+/[\w-]+)$", PAGES["index"].read_text(), re.MULTILINE)
+    listed = re.findall(r"^``doc/(\S+)\.rst``", PAGES["README"].read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(contents) != []
 
 
 def test_the_sample_configuration_is_up_to_date(tmp_path):
@@ -52,5 +62,5 @@ def test_systemd_accepts_the_unit(name, tmp_path):
     text = (ROOT / "etc/systemd" / unit.name).read_text()
     unit.write_text(text.replace("/opt/reserver/bin", str(Path(sys.executable).parent)))
     done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    # It only warns of a line that it does not understand.
+    # For a line that it does not understand, systemd-analyze warns but still exits 0.
     assert (done.returncode, unit.name in done.stderr) == (0, False), done.stderr

@@ -1,4 +1,4 @@
-"""Every command in the manual is run, page by page, each page on a fresh ledger."""
+"""Runs every command in the manual. Each page starts with a fresh ledger."""
 
 import configparser
 import re
@@ -14,16 +14,18 @@ from tests import services
 from tests.integration.cloud import QUICK, Cloud, until
 from tests.integration.docs import manual
 
-# These need what a test of the manual does not have, so they are only parsed.
+# These commands are parsed but not run, each for the reason given.
 ONLY_PARSED = {
     "reserver demo": "test_demo.py runs it",
     "reserver fleet import https://cloud.example:8778 --dry-run": "it needs a Placement service",
-    "reserver fleet import https://cloud.example:8778 --dry-run --save placement.json": "likewise",
+    "reserver fleet import https://cloud.example:8778 --dry-run --save placement.json": (
+        "it needs a Placement service"
+    ),
 }
 
 
 class Parsed(BaseException):
-    """The arguments were accepted."""
+    """Stops a command once its arguments have been accepted."""
 
 
 @pytest.fixture(autouse=True)
@@ -51,13 +53,13 @@ class Shell:
         self.variables, self.printed = {}, ""
 
     def run(self, each):
-        needs_more = each.words[0] != "reserver" or each.fed or "://" in each.line
-        assert not needs_more, f"add it to ONLY_PARSED: {each.line}"
+        cannot_run = each.words[0] != "reserver" or each.chained or "://" in each.line
+        assert not cannot_run, f"add it to ONLY_PARSED: {each.line}"
         arguments = [string.Template(w).safe_substitute(self.variables) for w in each.words[1:]]
         if "ID..." in arguments:
             arguments[-1:] = re.search(f"reserver {arguments[0]} (.*)", self.printed)[1].split()
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in each.settings.items():
+            for name, value in each.environment.items():
                 patch.setenv(name, value)
             status = cli.main([*self.options, *arguments])
         out, err = self.capsys.readouterr()
@@ -77,22 +79,22 @@ def test_the_commands_work(page, capsys, request):
         return deploy(manual.commands(page), capsys, request.getfixturevalue("cloud"))
     shell = Shell(capsys)
     if not any(each.words[1:3] == ["fleet", "import"] for each in manual.commands(page)):
-        assert cli.main(["fleet", "import", "etc/fleet.yaml"]) == 0  # as the README has it
+        assert cli.main(["fleet", "import", "etc/fleet.yaml"]) == 0  # the README's first step
         capsys.readouterr()
     for each in manual.commands(page):
         if each.line in ONLY_PARSED:
             parse(each.words)
             continue
         out = shell.run(each)
-        if page == "explain" and each.output:  # its output has no ids or times
+        if page == "explain" and each.output:  # only this output has no ids or times
             assert out.split() == each.output.split()
 
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch):
-    """The deployment page's settings, with an empty database and a virtual host of our own."""
+    """Use the deployment page's settings, with the test's own database and virtual host."""
     for name in ("_PING_SECONDS", "_LOOK_SECONDS", "_ALL_SECONDS"):
-        monkeypatch.setattr(probes, name, 60)  # a slow machine is no fault of the page's
+        monkeypatch.setattr(probes, name, 60)  # so that a slow machine does not fail the page
     text = re.search(r":: ini\n((?:\n| .*\n)+)", manual.PAGES["deployment"].read_text())[1]
     (page := configparser.ConfigParser(default_section="")).read_string(textwrap.dedent(text))
     with services.database("postgresql", tmp_path) as url, services.virtual_hosts() as (bus,):
@@ -117,7 +119,7 @@ def deploy(commands, capsys, cloud):
                 until(lambda client=client: len(client.overview().daemons) == 2)
             shell.run(each)
     assert [guest["state"] for guest in cloud.guests()] == ["running"]
-    # The agent first: it would wait out a report that it sent to a stopped worker.
+    # Stop the agent first, or it would wait for a stopped worker to answer its report.
     assert [each.stop() for each in reversed(running)] == [0, 0, 0]
 
 
@@ -127,11 +129,11 @@ def test_no_command_is_overlooked_and_no_exception_is_stale():
     verbs = "|".join(app.COMMANDS)
     for page, path in manual.PAGES.items():
         lines = re.findall(rf"^ +(?:\$ )?reserver(?:-[a-z]+| ({verbs}))\b", path.read_text(), re.M)
-        if page != "performance-figures":  # its table's rows are named for commands
+        if page != "performance-figures":  # its table has rows that start with a command
             assert len(lines) <= len(manual.commands(page)), page
 
 
-def test_the_commands_in_running_text_exist_and_take_their_flags(capsys):
+def test_the_commands_in_prose_exist_and_take_their_flags(capsys):
     wrong = []
     for page in manual.PAGES:
         for words in manual.mentions(page):

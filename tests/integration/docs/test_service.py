@@ -1,4 +1,4 @@
-"""The manual's API service, on its good day and its bad ones."""
+"""Runs the manual's example of an API service, both when it succeeds and when parts fail."""
 
 import runpy
 from pathlib import Path
@@ -23,7 +23,7 @@ class Backend:
         self.made = {each for each in self.made if each[0] != owner}
 
 
-def once(error):
+def fail_once(error):
     errors = [error]
 
     def fail():
@@ -51,29 +51,29 @@ def assert_nothing_is_left(world, backends):
     assert world.settled()
 
 
-def test_slow_work_keeps_its_hold_and_a_repeat_doubles_nothing(world):
+def test_slow_work_keeps_its_hold_and_a_repeated_call_creates_nothing_twice(world):
     backends = [Backend(lambda: world.run(TTL * 0.9)) for _ in range(2)]
     instances = create_server(world.client, backends, "k", vcpu(count=2))
     assert create_server(world.client, backends, "k", vcpu(count=2)) == instances
     assert_served(world, instances, backends)
 
 
-def test_ports_are_made_on_the_host_that_agreed(world):
+def test_ports_are_made_on_the_host_that_confirmed(world):
     world.hypervisor.broken.add((world.client.explain(vcpu()).hosts[0], "prepare"))
     instances = create_server(world.client, backends := [Backend()], "k", vcpu())
     assert len(world.client.show("k").claims) == 2
     assert_served(world, instances, backends)
 
 
-def test_a_repeat_goes_on_after_a_crash(world):
-    backends = [Backend(once(Crash())), Backend()]
+def test_a_repeated_call_continues_after_a_crash(world):
+    backends = [Backend(fail_once(Crash())), Backend()]
     with pytest.raises(Crash):
         create_server(world.client, backends, "k", vcpu())
     assert_served(world, create_server(world.client, backends, "k", vcpu()), backends)
 
 
-def test_a_repeat_that_comes_too_late_clears_up(world):
-    backends = [Backend(once(Crash()))]
+def test_a_repeated_call_cleans_up_if_the_hold_has_expired(world):
+    backends = [Backend(fail_once(Crash()))]
     with pytest.raises(Crash):
         create_server(world.client, backends, "k", vcpu())
     world.run(TTL + 5)
@@ -84,18 +84,18 @@ def test_a_repeat_that_comes_too_late_clears_up(world):
 
 @pytest.mark.parametrize("cause", ["cancelled", "expired", "no-capacity"])
 def test_a_failure_leaves_nothing(world, cause):
-    trouble = {"cancelled": once(OSError("no volume")), "expired": lambda: world.run(TTL + 5)}
+    trouble = {"cancelled": fail_once(OSError("no volume")), "expired": lambda: world.run(TTL + 5)}
     backends = [Backend(), Backend(trouble.get(cause))]
     with pytest.raises(NotCreated, match=cause):
         create_server(world.client, backends, "k", vcpu(9 if cause == "no-capacity" else 1))
     assert_nothing_is_left(world, backends)
 
 
-def test_a_failure_does_not_undo_what_a_twin_call_committed(world):
-    def twin_wins():
+def test_a_failure_does_not_undo_what_a_concurrent_call_committed(world):
+    def concurrent_call_commits():
         backend.meanwhile = lambda: None
         create_server(world.client, [backend], "k", vcpu())
         raise OSError("timed out")
 
-    backend = Backend(twin_wins)
+    backend = Backend(concurrent_call_commits)
     assert_served(world, create_server(world.client, [backend], "k", vcpu()), [backend])
