@@ -1,4 +1,4 @@
-"""Each way of being stuck is brought about, found in the runbook, and mended as it says."""
+"""Each way of being stuck is brought about, found in the runbook, and resolved as it says."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from tests.integration.docs import manual
 from tests.world import flat, vcpu
 
-ENTRIES = re.findall(r"^``(.+)``\n    :Why:", manual.PAGES["runbook"].read_text(), re.MULTILINE)
+ENTRIES = re.findall(r"^``(.+)``\n    :Cause:", manual.PAGES["runbook"].read_text(), re.MULTILINE)
 
 
 def dead_worker(world):
