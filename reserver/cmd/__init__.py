@@ -1,1 +1,1 @@
-"""The programs: argument parsing, output and wiring."""
+"""The `reserver` command and the daemons' entry points: arguments, output and start-up."""

@@ -1,4 +1,4 @@
-"""The table of commands. Only the chosen one is imported."""
+"""The table of commands, and the application that imports and runs the chosen one."""
 
 import argparse
 import importlib.metadata
@@ -7,10 +7,10 @@ from typing import Any
 
 from cliff import app, commandmanager
 
-from reserver.cmd.command import Parser, add_common_options, complain
+from reserver.cmd.command import Parser, add_common_options, print_error
 from reserver.model import validation
 
-# In the order of --help. Each is a class in a module of this package.
+# Each value is module:class in reserver.cmd.commands. --help lists them in this order.
 COMMANDS = {
     "demo": "admin:Demo",
     "boot": "reservations:Boot",
@@ -25,8 +25,8 @@ COMMANDS = {
     "show": "reservations:Show",
     "retry": "cancel_retry:Retry",
     "top": "top:Top",
-    "status": "status:Status",
-    "replay": "replay:Replay",
+    "status": "admin:Status",
+    "replay": "reservations:Replay",
     "instance list": "instances:List",
     "instance show": "instances:Show",
     "instance release": "instances:Release",
@@ -40,8 +40,8 @@ COMMANDS = {
     "host fence": "hosts:Fence",
     "host unfence": "hosts:Unfence",
     "host delete": "hosts:Delete",
-    "fleet import": "fleet:Import",
-    "fleet export": "fleet:Export",
+    "fleet import": "hosts:ImportFleet",
+    "fleet export": "hosts:ExportFleet",
     "quota set": "quota:Set",
     "quota show": "quota:Show",
     "flavor import": "flavors:Import",
@@ -55,7 +55,7 @@ COMMANDS = {
 
 
 class Reserver(app.App):
-    """cliff's application, less its shell, its pager and its scans of installed packages."""
+    """A cliff application with no interactive shell, no pager and no scan for plug-ins."""
 
     NAME = "reserver"
 
@@ -78,7 +78,7 @@ class Reserver(app.App):
         return parser
 
     def configure_logging(self) -> None:
-        # The libraries log each failed try, and an error must be one line.
+        # The libraries log every failed attempt, but an error must be a single line.
         logging.captureWarnings(True)
         if self.options.debug:
             logging.basicConfig(level=logging.INFO)
@@ -94,14 +94,14 @@ class Reserver(app.App):
             return 0
         wants_help = self.options.help or argv[:1] in ([], ["help"])
         argv = argv[1:] if argv[:1] == ["help"] else argv
-        # cliff would accept any unique prefix, which the next new command could break.
+        # cliff would accept any unique prefix, and a command added later could make it ambiguous.
         if any(name.split() == argv[: name.count(" ") + 1] for name in COMMANDS):
             return super().run_subcommand([*argv, "--help"] if wants_help else argv)
-        family = [name for name in COMMANDS if not argv or name.startswith(f"{argv[0]} ")]
-        if wants_help and family:
-            self._print_help(family)
+        group = [name for name in COMMANDS if not argv or name.startswith(f"{argv[0]} ")]
+        if wants_help and group:
+            self._print_help(group)
             return 0
-        complain(_unknown(argv, family))
+        print_error(_unknown_command_message(argv, group))
         return 2
 
     def _print_help(self, names: list[str]) -> None:
@@ -112,12 +112,12 @@ class Reserver(app.App):
             summary = self.command_manager.commands[name].load().__doc__ or ""
             print(f"  {name:{width}}  {summary.partition(chr(10))[0].rstrip('.')}")
         print("\nFor a command's options, run: reserver COMMAND --help")
-        print("Exit status: 0 done, 1 could not be done, 2 bad input, 3 the answer is no.")
+        print("Exit status: 0 success, 1 failure, 2 bad input, 3 the answer is no.")
 
 
-def _unknown(argv: list[str], family: list[str]) -> str:
-    if family:
-        choices = ", ".join(name.split()[1] for name in family)
+def _unknown_command_message(argv: list[str], group: list[str]) -> str:
+    if group:
+        choices = ", ".join(name.split()[1] for name in group)
         given = f", not {validation.quoted(argv[1])}" if argv[1:] else ""
         return f"{argv[0]} takes one of {choices}{given}"
     if argv[0].startswith("-"):

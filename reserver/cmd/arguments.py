@@ -10,7 +10,7 @@ from reserver.importers.formats.text import label
 from reserver.model import limits, validation
 from reserver.model.specs.request import parse_request
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def duration(text: str) -> float:
@@ -19,10 +19,10 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(
             f"expected a duration such as 90, 90s, 2m, 1h or 1d, got {validation.quoted(text)}"
         )
-    return float(match[1]) * _UNITS[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
-def whole(text: str) -> int:
+def whole_number(text: str) -> int:
     if not re.fullmatch(r"-?[0-9]{1,100}", text):
         raise argparse.ArgumentTypeError(f"expected a whole number, got {validation.quoted(text)}")
     return int(text)
@@ -38,42 +38,38 @@ def amount(text: str) -> tuple[str, int]:
 
 
 # Each flag sets the request's field of the same name.
-_FIELDS: dict[str, tuple[Any, str, str]] = {
-    "count": (whole, "N", "how many instances; the default is 1"),
-    "min_count": (whole, "N", "accept as few as this"),
-    "project": (str, "PROJECT", "whose they are; the default is 'default'"),
-    "key": (str, "KEY", "names the request, so that sending it again doubles nothing"),
-    "name": (str, "NAME", "the instance's name; several are numbered"),
+_REQUEST_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "count": (whole_number, "N", "how many instances; the default is 1"),
+    "min_count": (whole_number, "N", "the fewest instances to accept if not all of them fit"),
+    "project": (str, "PROJECT", "the project that owns them; the default is 'default'"),
+    "key": (str, "KEY", "a name for the request, which makes it safe to send again"),
+    "name": (str, "NAME", "the instance's name; several instances get numbered names"),
     "image": (str, "IMAGE", "the image that the guests boot from"),
-    "flavor": (str, "FLAVOR", "a named size"),
-    "ttl": (duration, "TIME", "how long the hold lasts: 90, 90s, 2m, 1h or 1d"),
-    "queue_for": (duration, "TIME", "wait this long for room"),
-    "host": (str, "HOST", "only on this host"),
-    "cell": (str, "CELL", "only in this cell"),
-    "zone": (str, "ZONE", "only in this zone"),
-    "aggregate": (str, "AGGREGATE", "only in this aggregate"),
+    "flavor": (str, "FLAVOR", "the flavor that gives the size of each instance"),
+    "ttl": (duration, "TIME", "how long the hold lasts (such as 90, 90s, 2m, 1h or 1d)"),
+    "queue_for": (duration, "TIME", "if there is no room, wait this long for some"),
+    "host": (str, "HOST", "place them only on this host"),
+    "cell": (str, "CELL", "place them only in this cell"),
+    "zone": (str, "ZONE", "place them only in this zone"),
+    "aggregate": (str, "AGGREGATE", "place them only in this aggregate"),
 }
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("request")
     group.add_argument(
-        "--file", help="a request in JSON or YAML, or - for standard input; flags override it"
+        "--file",
+        metavar="FILE",
+        help="a request in JSON or YAML, or - for standard input; flags override it",
     )
-    group.add_argument(
-        "--resource",
-        action="append",
-        type=amount,
-        metavar="CLASS=N",
-        help="what each instance needs, as in VCPU=2; repeat it for each class",
-    )
+    add_resources(group, "what each instance needs, as in VCPU=2; repeat it for each class")
     group.add_argument(
         "--trait",
         action="append",
         help="a trait that is required (X), forbidden ('!X') or one of several (in:X,Y); "
         "repeat it for more",
     )
-    for field, (kind, metavar, text) in _FIELDS.items():
+    for field, (kind, metavar, text) in _REQUEST_FLAGS.items():
         group.add_argument(f"--{field.replace('_', '-')}", type=kind, metavar=metavar, help=text)
     policy = group.add_mutually_exclusive_group()
     policy.add_argument(
@@ -83,8 +79,8 @@ def add_request(parser: argparse.ArgumentParser) -> None:
 
 
 def request_from(args: argparse.Namespace) -> dict[str, Any]:
-    """The request that the file and the flags make together, checked."""
-    flags = {field: getattr(args, field) for field in _FIELDS} | {"traits": args.trait}
+    """Merge the flags into the file's request, validate the result and return it."""
+    flags = {field: getattr(args, field) for field in _REQUEST_FLAGS} | {"traits": args.trait}
     for policy, name in (("anti-affinity", args.anti_affinity), ("affinity", args.affinity)):
         if name is not None:
             flags["group"] = {"name": name, "policy": policy}
@@ -94,7 +90,7 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
         from_file = validation.mapping(
             request.get("resources") or {}, "request.resources", limits.CLASSES
         )
-        overrides["resources"] = from_file | amounts(args.resource, "--resource")
+        overrides["resources"] = from_file | amounts(args.resource)
     request |= overrides
     if args.file is None:
         parse_request(request)
@@ -104,7 +100,7 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
     return request
 
 
-def amounts(pairs: list[tuple[str, int]], flag: str) -> dict[str, int]:
+def amounts(pairs: list[tuple[str, int]], flag: str = "--resource") -> dict[str, int]:
     found: dict[str, int] = {}
     for resource, number in pairs:
         if resource in found:
@@ -113,16 +109,25 @@ def amounts(pairs: list[tuple[str, int]], flag: str) -> dict[str, int]:
     return found
 
 
-def add_id(
-    parser: argparse.ArgumentParser, *, several: bool = False, optional: bool = False
-) -> None:
+def add_id(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument(
-        "ids" if several else "id",
-        nargs="*" if optional else "+" if several else None,
+        "ids" if nargs else "id",
+        nargs=nargs,
         metavar="ID",
         help="an id, a unique prefix of one, a reservation's key or an instance's name",
     )
     parser.add_argument("--project", help="look in this project only")
+
+
+def add_resources(parser: argparse._ActionsContainer, help: str, required: bool = False) -> None:
+    parser.add_argument(
+        "--resource", action="append", type=amount, metavar="CLASS=N", required=required, help=help
+    )
+
+
+def add_duration(parser: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
+    help += " (such as 90, 90s, 2m, 1h or 1d)"
+    parser.add_argument(flag, type=duration, metavar="TIME", help=help, **options)
 
 
 def add_no_wait(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from cliff import command
 
 from reserver.cmd.output import formats
-from reserver.cmd.output.terminal import Screen, safe
+from reserver.cmd.output.terminal import TextOutput, escape
 from reserver.errors import BadInput, NotFound, ReserverError
 
 if TYPE_CHECKING:
@@ -25,31 +25,31 @@ if TYPE_CHECKING:
 
 Args = argparse.Namespace
 
-DONE = 0
-NO = 3
+EXIT_OK = 0
+EXIT_NO = 3  # the command worked, but its answer is no: for example, there is no room
 
-# Beyond this many instances, listing them all is quicker than asking for each.
-_FEW = 100
+# For more instances than this, listing them all is quicker than looking up each one.
+_MAX_LOOKUPS = 100
 
 _PASSWORD = re.compile(r"(://[^:/@\s]*:)\S*@")
 
 
-def note(text: str) -> None:
-    """One line for the person, beside the result."""
-    print(safe(text), file=sys.stderr)
+def print_note(text: str) -> None:
+    """Print a line on standard error, where it does not mix with the result."""
+    print(escape(text), file=sys.stderr)
 
 
-def complain(text: str) -> None:
-    note(f"reserver: {text}")
+def print_error(text: str) -> None:
+    print_note(f"reserver: {text}")
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break with the next new flag.
+        # Abbreviations are off, because a flag added later could make one ambiguous.
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        complain(f"{message}; see {self.prog} --help")
+        print_error(f"{message}; see {self.prog} --help")
         raise SystemExit(BadInput.exit_code)
 
 
@@ -59,16 +59,16 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="read the settings from FILE; repeat it, and later files win",
+        help="read the settings from FILE; if repeated, later files override earlier ones",
     )
     parser.add_argument("--debug", action="store_true", help="show logs and tracebacks")
 
 
 class Command(command.Command):
-    """A command. Its docstring is its help, and the first line is its summary.
+    """The base of all commands. A command's docstring is its help, and starts with a summary.
 
-    Write `take_action`, and `add_arguments` if it has any. One that prints a result names its
-    `view`, writes `describe`, and calls `emit`. Then add it to `app.COMMANDS`.
+    To add a command, write `take_action` and `add_arguments`, and list it in `app.COMMANDS`. If it
+    prints a result, set `view` to the result's type, write `describe`, and call `emit`.
     """
 
     view: type[View] | None = None
@@ -78,13 +78,13 @@ class Command(command.Command):
         # Given a name, cliff would scan the installed packages for hooks.
         super().__init__(app, app_args)
         self._options = app_args
-        self._open = contextlib.ExitStack()
+        self._exit_stack = contextlib.ExitStack()
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         """Add the command's own arguments."""
 
-    def describe(self, screen: Screen, result: Any) -> None:
-        """Lay the result out for a person."""
+    def describe(self, out: TextOutput, result: Any) -> None:
+        """Write the result as text for a person. This is the `table` format."""
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = Parser(
@@ -94,24 +94,24 @@ class Command(command.Command):
         )
         self.add_arguments(parser)
         formats.add_options(parser, self.formats, self.view.__struct_fields__ if self.view else ())
-        add_common_options(parser)  # for the help: the application has already taken them
+        add_common_options(parser)  # only for --help, since the application has parsed them
         return parser
 
     def run(self, parsed_args: Args) -> int:
         self.args = parsed_args
         try:
-            with self._open:
-                return self.take_action(parsed_args) or DONE
+            with self._exit_stack:
+                return self.take_action(parsed_args) or EXIT_OK
         except BrokenPipeError:
             raise
         except Exception as error:
             if self._options.debug:
                 print(_PASSWORD.sub(r"\1***@", traceback.format_exc()), end="", file=sys.stderr)
             if isinstance(error, ReserverError):
-                complain(str(error))
+                print_error(str(error))
                 return error.exit_code
             problem = _PASSWORD.sub(r"\1***@", str(error)).partition("\n")[0]
-            complain(f"{type(error).__name__}: {problem} (--debug shows where)")
+            print_error(f"{type(error).__name__}: {problem} (--debug shows where)")
             return 1
 
     @functools.cached_property
@@ -124,48 +124,51 @@ class Command(command.Command):
     def client(self) -> Client:
         from reserver.client import Client
 
-        return self._open.enter_context(Client.from_config(*self._options.config_file))
+        return self._exit_stack.enter_context(Client.from_config(*self._options.config_file))
 
-    def emit(self, result: Any) -> None:
-        """Print a view, or a list of views, in the format asked for."""
+    def emit(self, result: Any, *, if_empty: str = "", unwrap: bool = False) -> None:
+        """Print a result or a list of results in the chosen format.
+
+        `if_empty` is the note to print after an empty list. With `unwrap`, JSON and YAML print a
+        list of one result as a single object.
+        """
         columns = getattr(self.args, "column", None)
         if self.args.format == "table" and not columns:
-            screen = Screen(sys.stdout)
-            self.describe(screen, result)
-            text = screen.text()
+            out = TextOutput(sys.stdout)
+            self.describe(out, result)
+            text = out.text()
         else:
             fields = self.view.__struct_fields__ if self.view else ()
-            text = formats.render(result, self.args.format, columns, fields)
+            value = result[0] if unwrap and len(result) == 1 else result
+            text = formats.render(value, self.args.format, columns, fields)
         sys.stdout.write(text)
         if sys.stderr.isatty():
             sys.stdout.flush()  # so that a note comes after the result
-
-    def emit_each(self, results: Sequence[View]) -> None:
-        """One object for one ID, and an array for several."""
-        self.emit(results[0] if len(results) == 1 else list(results))
+        if if_empty and not result:
+            print_note(if_empty)
 
     def instance_names(self, ids: Collection[str]) -> dict[str, str]:
-        """The names that can be found. A result is worth printing without them."""
+        """Map ids to names where possible. A failed look-up must not hide the command's result."""
         names: dict[str, str] = {}
         with contextlib.suppress(ReserverError):
-            if len(ids) > _FEW:
+            if len(ids) > _MAX_LOOKUPS:
                 names = {each.id: each.name for each in self.client.instance_list()}
-            for id in [each for each in ids if each not in names][:_FEW]:
+            for id in [each for each in ids if each not in names][:_MAX_LOOKUPS]:
                 with contextlib.suppress(NotFound):
                     names[id] = self.client.instance_show(id).name
         return names
 
-    def note_if_slow(self, what: str, seconds: float = 10) -> None:
-        """Say what the command waits for, if it is still waiting by then."""
-        text = f"Still waiting for {what}. Ctrl-C stops only the waiting; see reserver list."
-        timer = threading.Timer(seconds, note, [text])
+    def note_if_slow(self, what: str) -> None:
+        """Say what the command is waiting for, if it has not finished after ten seconds."""
+        text = f"Still waiting for {what}. Ctrl-C will not cancel the work; see reserver list."
+        timer = threading.Timer(10, print_note, [text])
         timer.daemon = True
-        self._open.callback(timer.cancel)
+        self._exit_stack.callback(timer.cancel)
         timer.start()
 
     def note_if_simulated(self) -> None:
-        """Call it last, so that an error stays the only line."""
+        """Call this last, so that a command that fails prints only its error."""
         from reserver.compute.driver import hypervisor_name
 
         if not self.settings.transport_url and not hypervisor_name(self.settings):
-            note("Guests are simulated. For real ones, set [compute] driver = libvirt.")
+            print_note("Guests are simulated. For real ones, set [compute] driver = libvirt.")

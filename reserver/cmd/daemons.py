@@ -1,4 +1,4 @@
-"""reserver-worker, reserver-compute and reserver-cleanup."""
+"""The entry points of reserver-worker, reserver-compute and reserver-cleanup."""
 
 import argparse
 import collections
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from reserver import conf
-from reserver.cmd.command import Parser, complain
+from reserver.cmd.command import Parser, print_error
 from reserver.compute.driver import open_hypervisor
 from reserver.conf import Settings
 from reserver.daemon import metrics, serving
@@ -26,47 +26,46 @@ from reserver.rpc.callers import Buses
 
 LOG = logging.getLogger(__name__)
 
-Life = Callable[[threading.Event], None]
+# A function that serves until the event is set.
+Service = Callable[[threading.Event], None]
 
 
 def worker() -> None:
     with _program("worker", "Serve the RPC API, choose hosts and run the flows.") as parser:
-        _live([functools.partial(serving.run_worker, _settings(parser.parse_args()))])
+        _run_until_stopped([functools.partial(serving.run_worker, _settings(parser.parse_args()))])
 
 
 def cleanup() -> None:
-    about = "Expire holds, resume the flows of dead workers and repeat unanswered orders."
-    with _program("cleanup", about) as parser:
+    description = "Expire holds, resume the flows of dead workers and repeat unanswered orders."
+    with _program("cleanup", description) as parser:
         parser.add_argument("--once", action="store_true", help="make one pass, then exit")
         arguments = parser.parse_args()
         settings = _settings(arguments)
         if arguments.once:
             serving.clean_once(settings)
         else:
-            _live([functools.partial(serving.run_cleanup, settings)])
+            _run_until_stopped([functools.partial(serving.run_cleanup, settings)])
 
 
 def compute() -> None:
-    with _program("compute", "Admit claims on this host, and drive its hypervisor.") as parser:
-        parser.add_argument(
-            "--simulate", metavar="FLEET_FILE", help="serve every host of this file, simulated"
-        )
+    with _program("compute", "Check claims on this host and manage its guests.") as parser:
+        parser.add_argument("--simulate", metavar="FLEET_FILE", help="simulate this file's hosts")
         arguments = parser.parse_args()
         settings = _settings(arguments)
         if arguments.simulate:
-            _live(_simulators(arguments.simulate, settings))
+            _run_until_stopped(_simulators(arguments.simulate, settings))
         else:
-            _live([_real_agent(settings)])
+            _run_until_stopped([_real_agent(settings)])
 
 
-def _real_agent(settings: Settings) -> Life:
+def _real_agent(settings: Settings) -> Service:
     driver, bus, name = open_hypervisor(settings), Buses(settings).of(settings.cell), settings.host
     specs, meters = {name: driver.discover(name)}, metrics.AgentMeters(metrics.serve(settings))
     return functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
 
 
-def _simulators(file: str, settings: Settings) -> list[Life]:
-    """One agent for each bus that the file's cells use."""
+def _simulators(file: str, settings: Settings) -> list[Service]:
+    """Return one agent for each message bus that the file's cells use."""
     from reserver.compute.simulated import SimulatedDriver
     from reserver.importers.files import read_fleet
 
@@ -76,27 +75,27 @@ def _simulators(file: str, settings: Settings) -> list[Life]:
         cell = host.cell or settings.cell
         by_bus[buses.of(cell)][host.name] = replace(host, cell=cell)
     if not by_bus:
-        raise BadInput(f"{file}: names no host")
-    lives: list[Life] = []
+        raise BadInput(f"{file}: the file contains no hosts")
+    services: list[Service] = []
     meters = metrics.AgentMeters(metrics.serve(settings))
     for bus, specs in by_bus.items():
         name = f"simulated-{next(iter(specs))}"
         driver = SimulatedDriver(settings.agent_path(name))
-        life = functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
-        lives.append(life)
-    return lives
+        service = functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
+        services.append(service)
+    return services
 
 
 @contextlib.contextmanager
-def _program(name: str, about: str) -> Iterator[argparse.ArgumentParser]:
-    parser = Parser(prog=f"reserver-{name}", description=about)
+def _program(name: str, description: str) -> Iterator[argparse.ArgumentParser]:
+    parser = Parser(prog=f"reserver-{name}", description=description)
     parser.add_argument("--config-file", action="append", default=[], metavar="FILE")
     parser.add_argument("--debug", action="store_true", help="log in more detail")
     code = 0
     try:
         yield parser
     except ReserverError as error:
-        complain(str(error))
+        print_error(str(error))
         code = error.exit_code
     logging.shutdown()
     sys.stderr.flush()
@@ -117,31 +116,31 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-def _live(lives: list[Life]) -> None:
-    """Run each on a thread until SIGTERM or SIGINT, or until one of them fails."""
-    # Flows in flight are many small objects that soon go by themselves. At the default, looking
-    # for cycles among them takes a fifth of a worker's time.
+def _run_until_stopped(services: list[Service]) -> None:
+    """Run each service on its own thread until SIGTERM or SIGINT, or until one of them fails."""
+    # Running flows create many small, short-lived objects. With the default thresholds, a worker
+    # spends a fifth of its time searching them for reference cycles.
     gc.set_threshold(50_000, 20, 20)
     stop, failures = threading.Event(), []
 
-    def live(life: Life) -> None:
+    def run(service: Service) -> None:
         try:
-            life(stop)
+            service(stop)
         except Exception as error:
             failures.append(error)
             stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    threads = [threading.Thread(target=live, args=(each,), daemon=True) for each in lives]
+    threads = [threading.Thread(target=run, args=(each,), daemon=True) for each in services]
     for thread in threads:
         thread.start()
     for thread in threads:
         while thread.is_alive():
-            thread.join(0.2)  # in slices: a signal may land on another thread
+            thread.join(0.2)  # wake up often, because a signal may go to another thread
     if failures:
         if not isinstance(failures[0], ReserverError):
-            LOG.error("stopped by a fault", exc_info=failures[0])
-            raise ReserverError(f"stopped by a fault: {failures[0]!r}")
+            LOG.error("stopped by an unexpected error", exc_info=failures[0])
+            raise ReserverError(f"stopped by an unexpected error: {failures[0]!r}")
         raise failures[0]
     LOG.info("stopped")

@@ -1,17 +1,18 @@
-"""`reserver demo`: a short story told from real runs, each outcome checked before it is told."""
+"""`reserver demo`: runs five real scenarios, and checks each outcome before it prints it."""
 
 import contextlib
 import multiprocessing
 import signal
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import tenacity
 
 from reserver import conf
 from reserver.client import Client, Reservation
@@ -24,12 +25,15 @@ from reserver.rpc.embedded import Embedded, ReadOnlyChannel
 _HOSTS = ("node-1", "node-2", "node-3")
 _INVENTORY = {"VCPU": 16, "MEMORY_MB": 65536}
 _SIZE = {"VCPU": 2, "MEMORY_MB": 4096}
-_SHORT_SECONDS = 1  # the hold that expires, and the lease of the worker that dies
-_PATIENCE_SECONDS = 60
+_SHORT_SECONDS = 1  # the length of the hold that expires, and of the killed worker's lease
+_TIMEOUT_SECONDS = 60
 
 
-def run() -> int:
-    """Give the exit status. A surprise raises ReserverError."""
+class _UnexpectedOutcome(ReserverError):
+    """A step of the demo did not end as it should."""
+
+
+def run() -> None:
     with tempfile.TemporaryDirectory(prefix="reserver-demo-") as name:
         folder = Path(name)
         print(f"A throwaway ledger with {len(_HOSTS)} simulated hosts: no real guest is started.")
@@ -38,28 +42,29 @@ def run() -> int:
             _boot(client)
             _race(client)
             _expire(client)
-        # No worker is alive here, so none can take over before the kill.
+        # No other worker is running now, so none can take over before the kill.
         _kill_a_worker(folder)
         with Client(Embedded(_settings(folder, "survivor"))) as client:
             _take_over(client)
             _audit(client)
-    return 0
 
 
 def _boot(client: Client) -> None:
-    _heading("1. A boot: reserve in the ledger, confirm on the host, commit")
+    _print_heading("1. A boot: reserve in the ledger, confirm on the host, commit")
     boot = client.boot(_request("web"))
-    _history(boot)
-    _say(f"web is running on {_running_on(boot)}.")
+    _print_history(boot)
+    _print(f"web is running on {_running_on(boot)}.")
 
 
 def _race(client: Client) -> None:
     names = [f"db-{number}" for number in range(1, len(_HOSTS) + 2)]
-    _heading(f"2. {len(names)} boots at once that must not share a host, on {len(_HOSTS)} hosts")
-    together = threading.Barrier(len(names))
+    _print_heading(
+        f"2. {len(names)} boots at once that must not share a host, on {len(_HOSTS)} hosts"
+    )
+    barrier = threading.Barrier(len(names))
 
     def boot(name: str) -> Reservation:
-        together.wait()
+        barrier.wait()
         return client.boot(_request(name, group={"name": "db", "policy": "anti-affinity"}))
 
     with ThreadPoolExecutor(len(names)) as pool:
@@ -68,57 +73,57 @@ def _race(client: Client) -> None:
     _expect(sorted(hosts.values()) == sorted(_HOSTS), "one member on each host", hosts)
     for each in boots:
         if each.key in hosts:
-            _say(f"{each.key} is running on {hosts[each.key]}.")
+            _print(f"{each.key} is running on {hosts[each.key]}.")
         else:
-            _say(f"{each.key} is refused: {each.reason}")
+            _print(f"{each.key} is rejected: {each.reason}")
 
 
 def _expire(client: Client) -> None:
-    _heading(f"3. A hold for {_SHORT_SECONDS} s that nobody commits")
+    _print_heading(f"3. A hold for {_SHORT_SECONDS} s that nobody commits")
     before = _vcpus(client)
     hold = client.reserve(_request("forgotten"))
     _expect(hold.state == "reserved", "a hold", hold.reason)
     during = _vcpus(client)
-    # Shortened only now, so that a slow machine still sees it held.
+    # The hold is shortened only now, so that it cannot expire before it has been measured.
     client.extend(hold.id, _SHORT_SECONDS)
-    ended = _await_end(client, hold.id)
-    _history(ended)
+    ended = _wait_until_ended(client, hold.id)
+    _print_history(ended)
     _expect(ended.cause == "expired", "the hold to expire", ended.state)
     counts = (before, during, _vcpus(client))
     _expect(counts == (before, before + _SIZE["VCPU"], before), "its room to come back", counts)
-    _say("VCPUs in use: {} before, {} while held, {} afterwards.".format(*counts))
+    _print("VCPUs in use: {} before, {} while held, {} afterwards.".format(*counts))
 
 
 def _kill_a_worker(folder: Path) -> None:
-    _heading("4. A worker is killed in the middle of a boot")
+    _print_heading("4. A worker is killed in the middle of a boot")
     settings = _settings(folder, "doomed", lease=_SHORT_SECONDS)
-    with _held_up_worker(settings) as worker, Client(ReadOnlyChannel(settings)) as reader:
+    with _hanging_worker(settings) as worker, Client(ReadOnlyChannel(settings)) as reader:
         state = reader.show("phoenix").state
         _expect(state == "confirming", "the boot to be confirming", state)
-        _say(f"Process {worker.pid} is booting phoenix, and its hypervisor call hangs.")
+        _print(f"Process {worker.pid} is booting phoenix, and its hypervisor call hangs.")
         worker.kill()
         worker.join()
         _expect(worker.exitcode == -signal.SIGKILL, "death by SIGKILL", worker.exitcode)
-        _say(f"Killed it with SIGKILL while the boot was {state}. Another worker starts.")
+        _print(f"Killed it with SIGKILL while the boot was {state}. Another worker starts.")
 
 
 @contextlib.contextmanager
-def _held_up_worker(settings: Settings) -> Iterator[multiprocessing.process.BaseProcess]:
+def _hanging_worker(settings: Settings) -> Iterator[multiprocessing.process.BaseProcess]:
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    worker = context.Process(target=_boot_and_hang, args=(settings, theirs))
+    parent_end, child_end = context.Pipe()
+    worker = context.Process(target=_boot_and_hang, args=(settings, child_end))
     worker.start()
     try:
-        theirs.close()
+        child_end.close()
         with contextlib.suppress(EOFError):
-            news = "nothing"
-            news = ours.recv() if ours.poll(_PATIENCE_SECONDS) else news
-        _expect(news == "hanging", "the worker to reach its hypervisor", news)
+            message = "nothing"
+            message = parent_end.recv() if parent_end.poll(_TIMEOUT_SECONDS) else message
+        _expect(message == "hanging", "the worker to reach its hypervisor", message)
         yield worker
     finally:
         worker.kill()
         worker.join()
-        ours.close()
+        parent_end.close()
 
 
 def _boot_and_hang(settings: Settings, parent: Connection) -> None:
@@ -135,19 +140,19 @@ def _boot_and_hang(settings: Settings, parent: Connection) -> None:
 
 
 def _take_over(client: Client) -> None:
-    boot = _await_end(client, "phoenix")
-    _history(boot)
+    boot = _wait_until_ended(client, "phoenix")
+    _print_history(boot)
     details = [event.detail for event in boot.history]
     _expect(any("taken over" in each for each in details), "a takeover", details)
     _expect(len(boot.claims) == 1, "the dead worker's claim to be used", boot.claims)
-    _say(f"phoenix is running on {_running_on(boot)}, once. Nobody had to ask again.")
+    _print(f"phoenix is running on {_running_on(boot)}. The request was not sent again.")
 
 
 def _audit(client: Client) -> None:
-    _heading("5. An audit of every counter against its claims")
+    _print_heading("5. An audit of every counter against its claims")
     findings = client.audit().findings
     _expect(not findings, "a clean audit", findings)
-    _say(f"Nothing is wrong: {len(client.instance_list())} instances use {_vcpus(client)} VCPUs.")
+    _print(f"Nothing is wrong: {len(client.instance_list())} instances use {_vcpus(client)} VCPUs.")
     print("\nThe hosts were simulated; the ledger, the flows and the kill were real.")
 
 
@@ -163,11 +168,15 @@ def _vcpus(client: Client) -> int:
     return sum(host.used["VCPU"] for host in client.host_list())
 
 
-def _await_end(client: Client, id: str) -> Reservation:
-    until = time.monotonic() + _PATIENCE_SECONDS
-    while (found := client.show(id)).state not in ENDED or found.waiting:
-        _expect(time.monotonic() < until, f"{id} to end", found.state)
-        time.sleep(0.05)
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_UnexpectedOutcome),
+    wait=tenacity.wait_fixed(0.05),
+    stop=tenacity.stop_after_delay(_TIMEOUT_SECONDS),
+    reraise=True,
+)
+def _wait_until_ended(client: Client, id: str) -> Reservation:
+    found = client.show(id)
+    _expect(found.state in ENDED and not found.waiting, f"{id} to end", found.state)
     return found
 
 
@@ -177,20 +186,20 @@ def _running_on(boot: Reservation) -> str:
     return str(boot.instances[0].host)
 
 
-def _expect(holds: bool, wanted: str, found: object) -> None:
-    if not holds:
-        raise ReserverError(f"the demo failed: expected {wanted}, but found {found}")
+def _expect(condition: bool, wanted: str, found: object) -> None:
+    if not condition:
+        raise _UnexpectedOutcome(f"the demo failed: expected {wanted}, but found {found}")
 
 
-def _history(reservation: Reservation) -> None:
+def _print_history(reservation: Reservation) -> None:
     width = max(len(event.by) for event in reservation.history)
     for event in reservation.history:
-        _say(f"  {event.at[11:-1]}  {event.state:10}  {event.by:{width}}  {event.detail}")
+        _print(f"  {event.at[11:-1]}  {event.state:10}  {event.by:{width}}  {event.detail}")
 
 
-def _heading(text: str) -> None:
+def _print_heading(text: str) -> None:
     print(f"\n{text}", flush=True)
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     print(f"   {text}", flush=True)

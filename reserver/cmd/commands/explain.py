@@ -4,8 +4,9 @@ import json
 from argparse import ArgumentParser
 
 from reserver.cmd import arguments
-from reserver.cmd.command import DONE, NO, Args, Command
-from reserver.cmd.output.terminal import Column, Screen
+from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command
+from reserver.cmd.output import humanize
+from reserver.cmd.output.terminal import TextOutput
 from reserver.model.messages import results
 
 
@@ -27,40 +28,37 @@ class Explain(Command):
         request = arguments.request_from(args)
         result = self.client.explain(request)
         self.emit(result)
-        return DONE if result.fits else NO
+        return EXIT_OK if result.fits else EXIT_NO
 
-    def describe(self, screen: Screen, result: results.Explanation) -> None:
-        screen.say(result.reason)
-        screen.table(
-            [Column("hosts"), Column("why", "prose")],
-            [(f"{each.hosts:,}", each.constraint) for each in result.removed],
-            "Ruled out",
-        )
+    def describe(self, out: TextOutput, result: results.Explanation) -> None:
+        out.paragraph(result.reason)
+        rows = [{"hosts": f"{each.hosts:,}", "why": each.constraint} for each in result.removed]
+        out.table(rows, "Ruled out", wrap=["why"])
         if result.would_fit:
-            screen.heading("This would fit")
+            out.heading("This would fit")
             fields = dict(result.would_fit)
-            parts = [(f"part {name}", part) for name, part in fields.pop("parts", {}).items()]
-            screen.fields((name, _brief(value)) for name, value in [*fields.items(), *parts])
+            parts = {f"part {name}": part for name, part in fields.pop("parts", {}).items()}
+            out.fields({name: _one_line(value) for name, value in (fields | parts).items()})
 
 
-def _brief(value: object) -> str:
-    """A field of a request, on one line."""
+def _one_line(value: object) -> str:
+    """Format the value of a request's field on one line."""
     if isinstance(value, dict):
         return " ".join(
-            _brief(each) if name in ("resources", "traits") else f"{name}={each}"
+            _one_line(each) if name in ("resources", "traits") else f"{name}={each}"
             for name, each in value.items()
         )
     if isinstance(value, list | tuple):
         nested = any(isinstance(each, list | tuple) for each in value)
-        return ("; " if nested else " ").join(map(_brief, value))
+        return ("; " if nested else " ").join(map(_one_line, value))
     return value if isinstance(value, str) else json.dumps(value)
 
 
 class Capacity(Command):
     """Count how many more instances of a request would fit.
 
-    It counts single boots, one after another, so --count has no effect. Changes nothing, and
-    exits 0 even if none would fit.
+    It counts single boots, one after another, so --count has no effect.
+    It changes nothing, and exits 0 even if none would fit.
 
       reserver capacity --resource VCPU=2 --resource MEMORY_MB=4096 --by zone
     """
@@ -70,24 +68,21 @@ class Capacity(Command):
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_request(parser)
         parser.add_argument(
-            "--by", choices=("cell", "zone", "rack"), help="also count for each of these alone"
+            "--by", choices=("cell", "zone", "rack"), help="also count each cell, zone or rack"
         )
 
-    def take_action(self, args: Args) -> int:
+    def take_action(self, args: Args) -> None:
         request = arguments.request_from(args)
         self.emit(self.client.capacity(request, by=args.by))
-        return DONE
 
-    def describe(self, screen: Screen, result: results.Capacity) -> None:
-        instances = f"{result.count:,} more instance{'s' * (result.count != 1)}"
+    def describe(self, out: TextOutput, result: results.Capacity) -> None:
+        instances = humanize.plural(result.count, "more instance")
         if result.exact:
-            screen.say(f"{instances} would fit.")
+            out.paragraph(f"{instances} would fit.")
         else:
-            screen.say(f"At least {instances} would fit; the exact number is too costly to find.")
+            out.paragraph(f"At least {instances} would fit; an exact count would take too long.")
         if result.reason:
-            screen.say(f"{result.reason[0].upper()}{result.reason[1:].rstrip('.')}.")
-        screen.table(
-            [Column(result.by or ""), Column("instances" if result.exact else "at least")],
-            [(name, f"{count:,}") for name, count in result.domains.items()],
-            f"If all went to one {result.by}",
-        )
+            out.paragraph(f"{result.reason[0].upper()}{result.reason[1:].rstrip('.')}.")
+        title = "instances" if result.exact else "at least"
+        rows = [{str(result.by): name, title: f"{n:,}"} for name, n in result.domains.items()]
+        out.table(rows, f"If all went to one {result.by}")

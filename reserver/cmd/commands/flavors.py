@@ -4,9 +4,9 @@ from argparse import ArgumentParser
 
 import msgspec
 
-from reserver.cmd.command import Args, Command, note
+from reserver.cmd.command import Args, Command, print_note
 from reserver.cmd.output import details, humanize
-from reserver.cmd.output.terminal import Column, Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.model.messages.results import Flavor, Imported
 from reserver.model.specs.flavor import FIELDS
 from reserver.model.specs.request import Request
@@ -15,8 +15,8 @@ from reserver.model.specs.request import Request
 class Import(Command):
     """Add or update the flavors of a file, all or none.
 
-    It is a flavor file, or what `openstack flavor list --long` prints. Flavors
-    that it does not name are left alone. The smallest flavor file is:
+    FILE is a flavor file, or the output of `openstack flavor list --long`.
+    Flavors that it does not name are left alone. The smallest flavor file is:
 
       flavors:
         - name: small
@@ -26,7 +26,7 @@ class Import(Command):
     view = Imported
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("file", metavar="FILE", help="or - for standard input")
+        parser.add_argument("file", metavar="FILE", help="a file, or - for standard input")
         parser.add_argument("--dry-run", action="store_true", help="only say what would change")
 
     def take_action(self, args: Args) -> None:
@@ -35,11 +35,11 @@ class Import(Command):
         flavors, notes = detect.read_flavors(args.file)
         result = self.client.flavor_import(flavors, dry_run=args.dry_run)
         for each in notes:
-            note(each)
+            print_note(each)
         self.emit(result)
 
-    def describe(self, screen: Screen, result: Imported) -> None:
-        details.imported(screen, result, "flavor")
+    def describe(self, out: TextOutput, result: Imported) -> None:
+        details.show_import(out, result, "flavor")
 
 
 class List(Command):
@@ -48,24 +48,20 @@ class List(Command):
     view = Flavor
 
     def take_action(self, args: Args) -> None:
-        found = self.client.flavor_list()
-        self.emit(found)
-        if not found:
-            note("No flavors yet. Add some with: reserver flavor import FILE")
+        note = "No flavors yet. Add some with: reserver flavor import FILE"
+        self.emit(self.client.flavor_list(), if_empty=note)
 
-    def describe(self, screen: Screen, result: list[Flavor]) -> None:
-        screen.table(
-            [
-                Column("name"),
-                Column("resources", "prose"),
-                Column("parts", spare=True),
-                Column("traits", "prose"),
-            ],
-            [
-                (flavor.name, humanize.amounts(r.size()), ", ".join(r.parts), " ".join(r.traits))
-                for flavor, r in zip(result, map(_request, result), strict=True)
-            ],
-        )
+    def describe(self, out: TextOutput, result: list[Flavor]) -> None:
+        rows = [
+            {
+                "name": flavor.name,
+                "resources": humanize.amounts(request.size()),
+                "parts": ", ".join(request.parts),
+                "traits": " ".join(request.traits),
+            }
+            for flavor, request in zip(result, map(_request, result), strict=True)
+        ]
+        out.table(rows, optional=["parts"], wrap=["resources", "traits"])
 
 
 class Show(Command):
@@ -79,32 +75,29 @@ class Show(Command):
     def take_action(self, args: Args) -> None:
         self.emit(self.client.flavor_show(args.name))
 
-    def describe(self, screen: Screen, result: Flavor) -> None:
+    def describe(self, out: TextOutput, result: Flavor) -> None:
         request = _request(result)
-        screen.heading(f"Flavor {result.name}")
-        screen.fields(
-            [
-                ("resources", humanize.amounts(request.resources)),
-                ("traits", " ".join(request.traits)),
-                ("same subtree", "; ".join(map(", ".join, request.same_subtree))),
-                ("isolate", "yes" if request.isolate else None),
-            ]
+        out.heading(f"Flavor {result.name}")
+        out.fields(
+            {
+                "resources": humanize.amounts(request.resources),
+                "traits": " ".join(request.traits),
+                "same subtree": "; ".join(map(", ".join, request.same_subtree)),
+                "isolate": "yes" if request.isolate else None,
+            }
         )
-        screen.table(
-            [
-                Column("part"),
-                Column("count"),
-                Column("resources", "prose"),
-                Column("traits", "prose"),
-            ],
-            [
-                (name, str(part.count), humanize.amounts(part.resources), " ".join(part.traits))
-                for name, part in request.parts.items()
-            ],
-            "Parts",
-        )
+        rows = [
+            {
+                "part": name,
+                "count": str(part.count),
+                "resources": humanize.amounts(part.resources),
+                "traits": " ".join(part.traits),
+            }
+            for name, part in request.parts.items()
+        ]
+        out.table(rows, "Parts", wrap=["resources", "traits"])
 
 
 def _request(flavor: Flavor) -> Request:
-    # A newer worker may give fields that this version lacks.
+    # A newer worker may send fields that this version lacks.
     return msgspec.convert({k: v for k, v in flavor.request.items() if k in FIELDS}, Request)

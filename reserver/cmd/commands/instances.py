@@ -4,34 +4,30 @@ import contextlib
 from argparse import ArgumentParser
 
 from reserver.cmd import arguments
-from reserver.cmd.command import Args, Command, note
+from reserver.cmd.command import Args, Command
 from reserver.cmd.output import details
-from reserver.cmd.output.terminal import Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import ReserverError
 from reserver.model.messages.results import Instance
 
 
 class List(Command):
-    """List the live instances, held ones included."""
+    """List the live instances, including held ones."""
 
     view = Instance
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--host", help="only those on this host")
-        parser.add_argument("--project", help="only this project's")
+        parser.add_argument("--project", help="only those of this project")
 
     def take_action(self, args: Args) -> None:
-        found = self.client.instance_list(host=args.host, project=args.project)
-        self.emit(found)
-        if found:
-            return
+        note = "No live instance matches."
         if args.host is None and args.project is None:
-            note("No live instances. Start one with: reserver boot --resource VCPU=1")
-        else:
-            note("No live instance matches.")
+            note = "No live instances. Start one with: reserver boot --resource VCPU=1"
+        self.emit(self.client.instance_list(host=args.host, project=args.project), if_empty=note)
 
-    def describe(self, screen: Screen, result: list[Instance]) -> None:
-        details.instances(screen, result)
+    def describe(self, out: TextOutput, result: list[Instance]) -> None:
+        details.list_instances(out, result)
 
 
 class Show(Command):
@@ -45,17 +41,17 @@ class Show(Command):
     def take_action(self, args: Args) -> None:
         self.emit(self.client.instance_show(args.id, project=args.project))
 
-    def describe(self, screen: Screen, result: Instance) -> None:
-        tree: list[str] = []
+    def describe(self, out: TextOutput, result: Instance) -> None:
+        host_paths: list[str] = []
         if result.host and result.allocations:
-            # The instance can be shown from the ledger alone, while the workers are down.
+            # If the workers are down, the instance is still shown, without the rest of its host.
             with contextlib.suppress(ReserverError):
-                tree = [each.path for each in self.client.host_show(result.host).providers]
-        details.instance(screen, result, tree)
+                host_paths = [each.path for each in self.client.host_show(result.host).providers]
+        details.show_instance(out, result, host_paths)
 
 
 class Release(Command):
-    """Remove guests and their disks, for good.
+    """Delete guests and their disks permanently.
 
     An instance's share of its host is free once the host has answered.
     """
@@ -63,13 +59,13 @@ class Release(Command):
     view = Instance
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_id(parser, several=True)
+        arguments.add_id(parser, "+")
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> None:
-        # Look all of them up first, so that a mistyped one changes nothing.
+        # Look up every ID first, so that nothing changes if one is mistyped.
         ids = [self.client.instance_show(each, project=args.project).id for each in args.ids]
-        self.emit_each([self.client.instance_release(each, wait=args.wait) for each in ids])
+        self.emit([self.client.instance_release(id, wait=args.wait) for id in ids], unwrap=True)
 
-    def describe(self, screen: Screen, result: Instance | list[Instance]) -> None:
-        details.instances(screen, result if isinstance(result, list) else [result])
+    def describe(self, out: TextOutput, result: list[Instance]) -> None:
+        details.list_instances(out, result)

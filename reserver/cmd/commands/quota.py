@@ -5,34 +5,34 @@ from argparse import ArgumentParser, ArgumentTypeError
 
 from reserver.cmd import arguments
 from reserver.cmd.command import Args, Command
-from reserver.cmd.output.terminal import Column, Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.model import validation
 from reserver.model.messages.results import Quota
 from reserver.model.specs.request import DEFAULT_PROJECT
 
 
-class _OneQuota(Command):
+class _QuotaCommand(Command):
     view = Quota
 
-    def describe(self, screen: Screen, result: Quota) -> None:
+    def describe(self, out: TextOutput, result: Quota) -> None:
         rows = []
         for resource in sorted({*result.limits, *result.used}):
             used, limit = result.used.get(resource, 0), result.limits.get(resource)
-            if limit is None:
-                rows.append((resource, str(used), "unlimited", ""))
-            else:
+            row = {"class": resource, "used": str(used), "limit": "unlimited", "free": ""}
+            if limit is not None:
                 free = str(limit - used) if used <= limit else f"0 ({used - limit} over)"
-                rows.append((resource, str(used), str(limit), free))
-        columns = [Column(title) for title in ("class", "used", "limit", "free")]
-        screen.table(columns, rows, f"Project {result.project}")
+                row |= {"limit": str(limit), "free": free}
+            rows.append(row)
+        out.table(rows, f"Project {result.project}")
         if not rows:
-            screen.say(f"Project {result.project} has no limits, and uses nothing.")
+            out.paragraph(f"Project {result.project} has no limits, and uses nothing.")
 
 
-class Set(_OneQuota):
-    """Limit what a project may use, holds included.
+class Set(_QuotaCommand):
+    """Limit what a project may use, including its holds.
 
-    Its other limits stay. A limit below the present use stops only new claims.
+    Limits that you do not name are unchanged. A limit below the current usage
+    blocks new claims, and leaves existing instances alone.
 
       reserver quota set vision VCPU=64 INSTANCES=10 VGPU=unlimited
     """
@@ -44,15 +44,15 @@ class Set(_OneQuota):
             nargs="+",
             type=_limit,
             metavar="CLASS=N",
-            help="a resource class or INSTANCES, and its limit; unlimited or -1 lifts it",
+            help="a resource class or INSTANCES, and its limit; unlimited or -1 removes the limit",
         )
 
     def take_action(self, args: Args) -> None:
         self.emit(self.client.quota_set(args.project, arguments.amounts(args.limits, "CLASS=N")))
 
 
-class Show(_OneQuota):
-    """Show a project's limits and use."""
+class Show(_QuotaCommand):
+    """Show a project's limits and usage."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

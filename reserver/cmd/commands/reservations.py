@@ -1,45 +1,62 @@
-"""The commands that make, drive and show reservations."""
+"""The commands that make reservations, take them through their steps, and show them."""
 
 import abc
 from argparse import ArgumentParser
+from collections.abc import Callable
 
 from reserver.cmd import arguments
-from reserver.cmd.command import DONE, NO, Args, Command, note
-from reserver.cmd.output import details
-from reserver.cmd.output.terminal import Screen
-from reserver.model.messages.results import Reservation
+from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, print_note
+from reserver.cmd.output import details, humanize
+from reserver.cmd.output.progress import progress_bar
+from reserver.cmd.output.terminal import TextOutput
+from reserver.importers import files
+from reserver.model.messages.results import Replayed, Reservation
 
-_GIVEN_UP = ("reverting", "reverted")
-
-
-def status(results: list[Reservation], *, waited: bool = False) -> int:
-    """The exit status. If the command `waited`, each must be at its goal, and a move arrive."""
-    refused = any(one.state in _GIVEN_UP for one in results)
-    failed = any(each.state == "failed" for one in results for each in one.instances)
-    return NO if refused or failed or (waited and any(map(_fell_short, results))) else DONE
+REVERT_STATES = ("reverting", "reverted")
 
 
-def _fell_short(one: Reservation) -> bool:
-    unanswered = one.kind != "boot" and any(claim.state == "starting" for claim in one.claims)
-    disputed = one.expires_at is not None and one.state != one.goal
-    return unanswered or disputed or bool(details.turned_back(one))
+def exit_status(results: list[Reservation], *, waited: bool = False) -> int:
+    """If the command `waited`, a reservation that has not reached its goal is also a no."""
+    reverted = any(result.state in REVERT_STATES for result in results)
+    failed = any(each.state == "failed" for result in results for each in result.instances)
+    return (
+        EXIT_NO if reverted or failed or (waited and any(map(_missed_goal, results))) else EXIT_OK
+    )
 
 
-class _Reserving(Command):
+def _missed_goal(result: Reservation) -> bool:
+    unanswered = result.kind != "boot" and any(claim.state == "starting" for claim in result.claims)
+    still_held = result.expires_at is not None and result.state != result.goal
+    return unanswered or still_held or bool(details.rollback_reason(result))
+
+
+def call_for_each(
+    call: Callable[..., Reservation], ids: list[str], wait: bool
+) -> list[Reservation]:
+    """Start the call for every id before waiting for any, so that they run in parallel."""
+    if wait and len(ids) > 1:
+        for id in ids:
+            call(id, wait=False)
+    return [call(id, wait=wait) for id in ids]
+
+
+class ReservationCommand(Command):
+    """A command that prints one or more reservations in full."""
+
     view = Reservation
 
-    def describe(self, screen: Screen, result: Reservation | list[Reservation]) -> None:
-        for one in result if isinstance(result, list) else [result]:
-            details.reservation(screen, one)
+    def describe(self, out: TextOutput, result: Reservation | list[Reservation]) -> None:
+        for reservation in result if isinstance(result, list) else [result]:
+            details.show_reservation(out, reservation)
 
 
-class _Asking(_Reserving):
+class _RequestCommand(ReservationCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_request(parser)
         arguments.add_no_wait(parser)
 
 
-class Boot(_Asking):
+class Boot(_RequestCommand):
     """Start instances: reserve, confirm and commit in one go.
 
     Exits 3, with the reason, if there is no room or a guest fails to start.
@@ -54,10 +71,10 @@ class Boot(_Asking):
         result = self.client.boot(request, wait=args.wait)
         self.emit(result)
         self.note_if_simulated()
-        return status([result], waited=args.wait)
+        return exit_status([result], waited=args.wait)
 
 
-class Reserve(_Asking):
+class Reserve(_RequestCommand):
     """Hold room until it is committed, cancelled or expires.
 
     Exits 3, with the reason, if there is no room.
@@ -71,38 +88,34 @@ class Reserve(_Asking):
         self.note_if_slow("the outcome")
         result = self.client.reserve(request, wait=args.wait)
         self.emit(result)
-        return status([result])
+        return exit_status([result])
 
 
-class _Driving(_Reserving):
+class _StepCommand(ReservationCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_id(parser, several=True)
+        arguments.add_id(parser, "+")
         arguments.add_no_wait(parser)
 
     @abc.abstractmethod
     def step(self, id: str, wait: bool) -> Reservation: ...
 
     def take_action(self, args: Args) -> int:
-        # Look all of them up first, so that a mistyped one changes nothing.
+        # Look up every ID first, so that nothing changes if one is mistyped.
         ids = [self.client.show(each, project=args.project).id for each in args.ids]
         self.note_if_slow("a host")
-        if args.wait and len(ids) > 1:
-            # Start them all before waiting for any, so that they run side by side.
-            for each in ids:
-                self.step(each, False)
-        results = [self.step(each, args.wait) for each in ids]
-        self.emit_each(results)
-        if late := [one.key or one.id for one in results if one.state in _GIVEN_UP]:
-            note(f"Reverted: {', '.join(late)}.")
+        results = call_for_each(self.step, ids, args.wait)
+        self.emit(results, unwrap=True)
+        if reverted := [each.key or each.id for each in results if each.state in REVERT_STATES]:
+            print_note(f"These reservations were reverted: {', '.join(reverted)}.")
         else:
             self.note_if_simulated()
-        return status(results, waited=args.wait)
+        return exit_status(results, waited=args.wait)
 
 
-class Confirm(_Driving):
+class Confirm(_StepCommand):
     """Have the hosts prepare the guests, without running them.
 
-    A host that refuses is replaced by another. Exits 3 if a reservation is
+    If a host refuses, another host is tried. Exits 3 if a reservation is
     reverted.
     """
 
@@ -110,19 +123,19 @@ class Confirm(_Driving):
         return self.client.confirm(id, wait=wait)
 
 
-class Commit(_Driving):
+class Commit(_StepCommand):
     """Make holds final and start their guests.
 
-    Confirms first where that is still to do. Exits 3 if a hold has expired or
-    was cancelled, or a guest fails to start.
+    A hold that is not confirmed yet is confirmed first. Exits 3 if a hold has
+    expired or was cancelled, or if a guest fails to start.
     """
 
     def step(self, id: str, wait: bool) -> Reservation:
         return self.client.commit(id, wait=wait)
 
 
-class Extend(_Reserving):
-    """Move a hold's deadline, counting from now.
+class Extend(ReservationCommand):
+    """Set a new deadline for a hold, counting from now.
 
     Exits 3 if the reservation has already ended.
 
@@ -131,28 +144,22 @@ class Extend(_Reserving):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_id(parser)
-        parser.add_argument(
-            "--ttl",
-            required=True,
-            type=arguments.duration,
-            metavar="TIME",
-            help="the time left from now: 90, 90s, 2m, 1h or 1d",
-        )
+        arguments.add_duration(parser, "--ttl", "how long from now the hold lasts", required=True)
 
     def take_action(self, args: Args) -> int:
         result = self.client.extend(args.id, args.ttl, project=args.project)
         self.emit(result)
-        if result.state in ("committed", *_GIVEN_UP):
-            note(f"Not extended: it is already {result.state}.")
-            return NO
-        return DONE
+        if result.state in ("committed", *REVERT_STATES):
+            print_note(f"The hold was not extended, because it is already {result.state}.")
+            return EXIT_NO
+        return EXIT_OK
 
 
 class Show(Command):
     """Show a reservation, what it waits for, and its timeline.
 
-    For one that has not settled, it says since when, who owns it, the last
-    error, what happens next by itself, and the command that would help.
+    If the reservation is waiting, this also shows since when, which worker owns
+    it, the last error, the next automatic step, and a command that would help.
     """
 
     view = Reservation
@@ -163,17 +170,17 @@ class Show(Command):
     def take_action(self, args: Args) -> None:
         self.emit(self.client.show(args.id, project=args.project))
 
-    def describe(self, screen: Screen, result: Reservation) -> None:
-        details.reservation(screen, result)
+    def describe(self, out: TextOutput, result: Reservation) -> None:
+        details.show_reservation(out, result)
         names = {each.id: each.name for each in result.instances}
         others = {claim.instance for claim in result.claims} - names.keys()
-        details.story(screen, result, self.instance_names(others) | names)
+        details.show_history(out, result, self.instance_names(others) | names)
 
 
 class List(Command):
-    """List reservations, oldest first, ended ones included.
+    """List reservations, oldest first, including ended ones.
 
-    With --stuck, it says of each what it waits for and what would help.
+    With --stuck, it also shows what each one waits for and what you can do.
     """
 
     view = Reservation
@@ -187,20 +194,47 @@ class List(Command):
         )
         parser.add_argument("--host", help="only those with a claim on this host")
         parser.add_argument("--cell", help="only those with a claim in this cell")
-        parser.add_argument("--project", help="only this project's")
+        parser.add_argument("--project", help="only those of this project")
 
     def take_action(self, args: Args) -> None:
         filters = {name: getattr(args, name) for name in ("state", "host", "cell", "project")}
-        found = self.client.list(stuck=args.stuck, **filters)
-        self.emit(found)
-        if found:
-            return
         if any(value is not None for value in filters.values()):
-            note(f"No {'stuck ' if args.stuck else ''}reservation matches.")
+            note = f"No {'stuck ' if args.stuck else ''}reservation matches."
         elif args.stuck:
-            note("Nothing is stuck.")
+            note = "Nothing is stuck."
         else:
-            note("No reservations yet. Make one with: reserver boot --resource VCPU=1")
+            note = "No reservations yet. Make one with: reserver boot --resource VCPU=1"
+        self.emit(self.client.list(stuck=args.stuck, **filters), if_empty=note)
 
-    def describe(self, screen: Screen, result: list[Reservation]) -> None:
-        (details.stuck if self.args.stuck else details.reservations)(screen, result)
+    def describe(self, out: TextOutput, result: list[Reservation]) -> None:
+        (details.list_stuck if self.args.stuck else details.list_reservations)(out, result)
+
+
+class Replay(Command):
+    """Boot each request of a JSON Lines file, in order.
+
+    Every line is checked before the first is sent. A rejected request does not
+    stop the replay. A second replay does not boot a request with a key again.
+    """
+
+    view = Replayed
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "file", metavar="FILE", help="one request on each line, or - for standard input"
+        )
+
+    def take_action(self, args: Args) -> None:
+        requests = files.read_requests(args.file)
+        with progress_bar("Booting", len(requests)) as progress:
+            result = self.client.replay(requests, progress=progress)
+        self.emit(result)
+        self.note_if_simulated()
+
+    def describe(self, out: TextOutput, result: Replayed) -> None:
+        out.paragraph(
+            f"{humanize.plural(result.requests, 'request')}: "
+            f"{result.committed:,} committed, {result.reverted:,} reverted."
+        )
+        if result.reverted:
+            out.paragraph("To see which were reverted, run: reserver list --state reverted")

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import queue
 import select
 import signal
 import sys
 import termios
 import threading
+import time
 import tty
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
@@ -15,16 +15,14 @@ from collections.abc import Callable, Iterator
 from reserver.cmd import arguments
 from reserver.cmd.command import Args, Command
 from reserver.cmd.output import dashboard
-from reserver.cmd.output.terminal import Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import BadInput, Unavailable
 from reserver.model.messages.results import Overview
 
 _TICK_SECONDS = 0.1
-_LONGEST_INTERVAL = 86400
-# An answer this late is worth a word, so that old figures do not pass for new.
+_MAX_INTERVAL = 86400
+# An answer that is this late is pointed out, so that old figures are not taken for new ones.
 _LATE_SECONDS = 5
-
-StateChange = Overview | Exception
 
 
 class Top(Command):
@@ -37,106 +35,99 @@ class Top(Command):
     formats = ("table", "json", "yaml")
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "--interval",
-            type=arguments.duration,
-            default=2,
-            metavar="TIME",
-            help="the pause between looks; the default is 2s",
+        arguments.add_duration(
+            parser, "--interval", "the refresh interval, 2s by default", default=2
         )
         parser.add_argument("--once", action="store_true", help="print one frame and exit")
 
     def take_action(self, args: Args) -> None:
-        if not _TICK_SECONDS <= args.interval <= _LONGEST_INTERVAL:
+        if not _TICK_SECONDS <= args.interval <= _MAX_INTERVAL:
             raise BadInput(f"--interval: expected from 0.1s to 1d, got {args.interval:g}s")
         drawable = sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
         if args.once or args.format != "table" or args.column or not drawable:
             self.emit(self.client.overview())
             return
-        with (
-            contextlib.suppress(KeyboardInterrupt),
-            _looking(self.client.overview, args.interval) as news,
-            _keyboard() as quits,
-        ):
-            _watch(news, quits, args.interval)
+        poller = _Poller(self.client.overview, args.interval)
+        poller.start()
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(poller):
+            _watch(poller)
 
-    def describe(self, screen: Screen, result: Overview) -> None:
-        dashboard.draw(screen, result)
+    def describe(self, out: TextOutput, result: Overview) -> None:
+        dashboard.draw(out, result)
 
 
-def _watch(
-    news: queue.SimpleQueue[StateChange], quits: Callable[[], bool], interval: float
-) -> None:
+class _Poller(threading.Thread):
+    """Fetches the overview in the background, so that the keys work while the ledger is slow."""
+
+    def __init__(self, fetch: Callable[[], Overview], interval: float) -> None:
+        super().__init__(name="top", daemon=True)
+        self._fetch, self.interval = fetch, interval
+        self._closed = threading.Event()
+        self._answered_at = time.monotonic()
+        self._error: Exception | None = None
+        self.overview: Overview | None = None
+
+    def run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self.overview, self._error = self._fetch(), None
+            except Exception as error:
+                self._error = error
+                if not isinstance(error, Unavailable):
+                    return
+            self._answered_at = time.monotonic()
+            self._closed.wait(self.interval)
+
+    def problem(self) -> str | None:
+        """Return why the overview is out of date, or raise the error that ended the polling."""
+        if isinstance(error := self._error, Unavailable):
+            return str(error)
+        if error:
+            raise error
+        late = time.monotonic() - self._answered_at > self.interval + _LATE_SECONDS
+        return "the answer is late" if late else None
+
+    def close(self) -> None:
+        self._closed.set()
+        self.join(1)
+
+
+def _watch(poller: _Poller) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
 
     console = Console(file=sys.stdout)
-    latest: Overview | None = None
-    problem, drawn, waited = None, None, 0.0
-    with Live(console=console, screen=True, auto_refresh=False) as live:
-        while not quits():
-            waited += _TICK_SECONDS
-            while not news.empty():
-                item, waited = news.get(), 0
-                if isinstance(item, Overview):
-                    latest, problem = item, None
-                elif isinstance(item, Unavailable):
-                    problem = str(item)
-                else:
-                    raise item
-            if waited > interval + _LATE_SECONDS:
-                problem = problem or "the answer is late"
-            if drawn != (drawn := (latest, problem, console.size)):
-                frame = _frame(latest, problem, console.height, interval)
+    live, drawn = Live(console=console, screen=True, auto_refresh=False), None
+    with _keyboard() as quit_pressed, live:
+        while not quit_pressed():
+            latest, problem = poller.overview, poller.problem()
+            if drawn != (latest, problem, console.size):
+                drawn = (latest, problem, console.size)
+                frame = _frame(latest, problem, console.height, poller.interval)
                 live.update(Text.from_ansi(frame, no_wrap=True, overflow="crop"), refresh=True)
 
 
 def _frame(latest: Overview | None, problem: str | None, height: int, interval: float) -> str:
-    screen = Screen(sys.stdout)
+    out = TextOutput(sys.stdout)
     if problem:
         old = " The figures below are old." if latest else ""
-        screen.say(f"No answer: {problem.rstrip('.')}. Still trying.{old}", style="bold red")
+        out.paragraph(f"No answer: {problem.rstrip('.')}. Still trying.{old}", style="bold red")
     elif latest is None:
-        screen.say("Connecting...")
+        out.paragraph("Connecting...")
     if latest:
-        dashboard.draw(screen, latest, height - 1)
-    screen.keep(height - 1, pad=True)
-    screen.say(f"reserver top, every {interval:g}s; q quits", style="dim")
-    return screen.text().removesuffix("\n")
-
-
-@contextlib.contextmanager
-def _looking(
-    look: Callable[[], Overview], interval: float
-) -> Iterator[queue.SimpleQueue[StateChange]]:
-    """Looks on a thread of its own, so that the keys work while the ledger does not answer."""
-    news: queue.SimpleQueue[StateChange] = queue.SimpleQueue()
-    stop = threading.Event()
-
-    def run() -> None:
-        while not stop.is_set():
-            try:
-                news.put(look())
-            except Exception as error:
-                news.put(error)
-            stop.wait(interval)
-
-    thread = threading.Thread(target=run, name="top", daemon=True)
-    thread.start()
-    try:
-        yield news
-    finally:
-        stop.set()
-        thread.join(1)
+        dashboard.draw(out, latest, height - 1)
+    out.set_height(height - 1)
+    out.paragraph(f"reserver top, every {interval:g}s; q quits", style="dim")
+    return out.text().removesuffix("\n")
 
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[Callable[[], bool]]:
-    """Gives a function that waits one tick, and says whether q was pressed."""
+    """Yield a function that waits briefly for a key, and returns whether q was pressed."""
     keys = [sys.stdin.fileno()] if sys.stdin and sys.stdin.isatty() else []
 
-    def quits() -> bool:
+    def quit_pressed() -> bool:
         ready = select.select(keys, [], [], _TICK_SECONDS)[0]
         return any(b"q" in (os.read(each, 1024).lower() or b"q") for each in ready)
 
@@ -147,4 +138,4 @@ def _keyboard() -> Iterator[Callable[[], bool]]:
         for each in keys:
             undo.callback(termios.tcsetattr, each, termios.TCSAFLUSH, termios.tcgetattr(each))
             tty.setcbreak(each, termios.TCSANOW)
-        yield quits
+        yield quit_pressed

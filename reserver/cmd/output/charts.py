@@ -1,4 +1,4 @@
-"""Use bars, trees and timelines: in line-drawing characters where a terminal has them."""
+"""Draws usage bars, trees and timelines, with line-drawing characters if the terminal has them."""
 
 import datetime
 import itertools
@@ -6,108 +6,103 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from reserver.cmd.output import humanize
-from reserver.cmd.output.terminal import Column, Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.model.messages.results import Event, Provider, Reservation
+from reserver.model.states import ENDED
 
-_ENDED = ("committed", "reverted")
 
-
-class Branch(NamedTuple):
+class TreeNode(NamedTuple):
     path: str
-    line: str
-    stem: str  # what stands in the drawing's place on the provider's further lines
+    label: str  # the node's name, after the lines that lead to it
+    continuation: str  # replaces the label if the node takes more than one row
 
 
-def bar(screen: Screen, used: int, capacity: int, length: int) -> str:
-    """With its percentage. Neither looks empty, or full, unless it is so."""
+def usage_bar(out: TextOutput, used: int, capacity: int, length: int) -> str:
+    """Return a bar and a percentage. Rounding never makes either look empty or full."""
 
-    def share(whole: int) -> int:
+    def share(scale: int) -> int:
         if not 0 < used < capacity:
-            return whole if used else 0
-        return min(max(round(whole * used / capacity), 1), whole - 1)
+            return scale if used else 0
+        return min(max(round(scale * used / capacity), 1), scale - 1)
 
-    full, empty = screen.glyphs("■·", "#.")
-    figure = "over" if used > capacity else f"{share(100)}%"
-    return f"{(full * share(length)).ljust(length, empty)} {figure:>4}"
+    full, empty = ("#", ".") if out.ascii_only else ("■", "·")
+    percentage = "over" if used > capacity else f"{share(100)}%"
+    return f"{(full * share(length)).ljust(length, empty)} {percentage:>4}"
 
 
-def branches(screen: Screen, paths: Sequence[str]) -> Iterator[Branch]:
-    """Each path and its ancestors, parents first."""
-    middle, last, upright = screen.glyphs(("├─ ", "└─ ", "│  "), ("|- ", "`- ", "|  "))
+def tree(out: TextOutput, paths: Sequence[str]) -> Iterator[TreeNode]:
+    """Yield a node for each path and each of its ancestors, parents first."""
+    middle, last, vertical = ("|- ", "`- ", "|  ") if out.ascii_only else ("├─ ", "└─ ", "│  ")
     roots: dict[str, Any] = {}
     for path in paths:
         level = roots
         for name in path.split("/"):
             level = level.setdefault(name, {})
 
-    def draw(path: str, line: str, indent: str, children: dict[str, Any]) -> Iterator[Branch]:
-        yield Branch(path, line, indent + (upright if children else " "))
-        for number, (name, more) in enumerate(children.items(), 1):
-            fork, stem = (last, "   ") if number == len(children) else (middle, upright)
-            yield from draw(f"{path}/{name}", indent + fork + name, indent + stem, more)
+    def walk(path: str, label: str, indent: str, children: dict[str, Any]) -> Iterator[TreeNode]:
+        yield TreeNode(path, label, indent + (vertical if children else " "))
+        for number, (name, below) in enumerate(children.items(), 1):
+            fork, under_fork = (last, "   ") if number == len(children) else (middle, vertical)
+            yield from walk(f"{path}/{name}", indent + fork + name, indent + under_fork, below)
 
     for root, children in roots.items():
-        yield from draw(root, root, "", children)
+        yield from walk(root, root, "", children)
 
 
-def providers(screen: Screen, found: Sequence[Provider]) -> None:
-    """A host's tree, with a line for each class of each provider."""
-    by_path = {each.path: each for each in found}
-    length = 30 if (screen.width or 0) >= 120 else 10
-    rows = []
-    for branch in branches(screen, list(by_path)):
-        provider = by_path[branch.path]
-        name, traits = branch.line, " ".join(provider.traits)
-        if not provider.capacity:
-            rows.append((name, "", "", "", traits))
-        for resource, capacity in sorted(provider.capacity.items()):
+def provider_tree(out: TextOutput, providers: Sequence[Provider]) -> None:
+    """Draw a host's tree, with a row for each resource class of each provider."""
+    by_path = {provider.path: provider for provider in providers}
+    length = 30 if (out.width or 0) >= 120 else 10
+    rows, with_traits = [], []
+    for node in tree(out, list(by_path)):
+        provider = by_path[node.path]
+        label, traits = node.label, " ".join(provider.traits)
+        # A provider that has no inventory still gets one row.
+        for resource, capacity in sorted(provider.capacity.items()) or [("", 0)]:
             used = provider.used.get(resource, 0)
-            rows.append(
-                (name, resource, bar(screen, used, capacity, length), f"{used}/{capacity}", traits)
-            )
-            name, traits = branch.stem, traits and " "  # a dash would say that it has none
-    columns = [Column("provider"), Column("class"), Column("use", "bar"), Column("used/capacity")]
-    traits_column = Column("traits", "prose")
-    if screen.fits([*columns, traits_column], rows):
-        screen.table([*columns, traits_column], rows, "Providers")
+            bar = resource and usage_bar(out, used, capacity, length)
+            amounts = resource and f"{used}/{capacity}"
+            row = {"provider": label, "class": resource, "use": bar, "used/capacity": amounts}
+            rows.append(row)
+            with_traits.append(row | {"traits": traits})
+            # An empty cell is printed as a dash, which would suggest that there are no traits.
+            label, traits = node.continuation, traits and " "
+    if out.fits(with_traits):
+        out.table(with_traits, "Providers", bars=["use"], wrap=["traits"])
         return
-    # Wrapped beside the tree, traits would break its lines.
-    screen.table(columns, [row[:-1] for row in rows], "Providers")
-    listed = [(each.path, " ".join(each.traits)) for each in found if each.traits]
-    screen.table([Column("provider"), traits_column], listed, "Traits")
+    # Wrapping the traits would break the tree's lines, so they get a table of their own.
+    out.table(rows, "Providers", bars=["use"])
+    rows = [{"provider": p.path, "traits": " ".join(p.traits)} for p in providers if p.traits]
+    out.table(rows, "Traits", wrap=["traits"])
 
 
-def timeline(screen: Screen, one: Reservation) -> None:
-    """How long each state took, on one axis from the first to the last, or to now."""
-    entered = [next(events) for _, events in itertools.groupby(one.history, lambda e: e.state)]
-    if not entered:
+def timeline(out: TextOutput, reservation: Reservation) -> None:
+    """Draw how long the reservation spent in each state, until it ended or until now."""
+    transitions = [
+        next(run) for _, run in itertools.groupby(reservation.history, lambda e: e.state)
+    ]
+    if not transitions:
         return
-    if entered[-1].state in _ENDED and one.waiting:
-        # It has its outcome, and a host still owes an answer.
-        entered.append(
-            Event(one.waiting.since, "stuck" if one.waiting.stuck else "waiting", "", "")
-        )
-    first = datetime.datetime.fromisoformat(entered[0].at)
-    moments = [datetime.datetime.fromisoformat(each.at) for each in entered]
-    ended = entered[-1].state in _ENDED
-    moments.append(moments[-1] if ended else datetime.datetime.now(datetime.UTC))
-    # Each writer has its own idea of the database's clock, so a later event may look earlier.
-    offsets = list(itertools.accumulate(((each - first).total_seconds() for each in moments), max))
-    length = min(max((screen.width or 80) - 42, 10), 80)
+    if transitions[-1].state in ENDED and (waiting := reservation.waiting):
+        # The reservation has ended, but a host has not answered yet.
+        transitions.append(Event(waiting.since, "stuck" if waiting.stuck else "waiting", "", ""))
+    times = [datetime.datetime.fromisoformat(event.at) for event in transitions]
+    ended = transitions[-1].state in ENDED
+    times.append(times[-1] if ended else datetime.datetime.now(datetime.UTC))
+    # Each process estimates the database's clock for itself, so a later event may look earlier.
+    offsets = list(itertools.accumulate(((time - times[0]).total_seconds() for time in times), max))
+    length = min(max((out.width or 80) - 42, 10), 80)
     scale = (length - 1) / (offsets[-1] or 1)
-    full, empty, end = screen.glyphs("■·●", "#.|")
+    full, empty, end = ("#", ".", "|") if out.ascii_only else ("■", "·", "●")
     rows = []
-    for event, (start, stop) in zip(entered, itertools.pairwise(offsets), strict=True):
-        left, took = round(start * scale), humanize.span(stop - start)
+    for event, (start, stop) in zip(transitions, itertools.pairwise(offsets), strict=True):
+        left = round(start * scale)
+        began, took = f"+{humanize.duration(start)}", humanize.duration(stop - start)
         mark = full * max(round(stop * scale) - left, 1)
-        if event.state in _ENDED:
+        if event.state in ENDED:
             took, mark = "", end
-        elif event is entered[-1]:
+        elif event is transitions[-1]:
             took += " so far"
-        drawn = (empty * left + mark).ljust(length, empty)
-        rows.append((event.state, f"+{humanize.span(start)}", took, drawn))
-    screen.table(
-        [Column("state", "state"), Column("began"), Column("took"), Column("", "bar")],
-        rows,
-        "Timeline",
-    )
+        bar = (empty * left + mark).ljust(length, empty)
+        rows.append({"state": event.state, "began": began, "took": took, "": bar})
+    out.table(rows, "Timeline", bars=[""])

@@ -1,221 +1,177 @@
-"""Reservations, instances and imports, laid out for an operator."""
+"""Lays out reservations, instances and the results of imports for an operator."""
 
 from collections.abc import Mapping, Sequence
 
 from reserver.cmd.output import charts, humanize
-from reserver.cmd.output.terminal import Column, Screen
+from reserver.cmd.output.terminal import Row, TextOutput
 from reserver.model.messages.results import Imported, Instance, Reservation, Waiting
 from reserver.model.specs.host import totals
 from reserver.model.states import GIVEN_UP
+from reserver.model.text import list_names
 
 
-def reservation(screen: Screen, one: Reservation) -> None:
-    """Where it stands, and its instances."""
-    screen.heading(f"Reservation {one.id}")
-    screen.fields(
-        [
-            ("kind", one.kind),
-            ("state", _state(one)),
-            ("cause", one.cause),
-            ("reason", one.reason),
-            ("turned back", turned_back(one)),
-            ("key", one.key),
-            ("project", one.project),
-            ("created", humanize.moment(one.created_at)),
-            ("expires", humanize.moment(one.expires_at)),
-        ]
+def show_reservation(out: TextOutput, reservation: Reservation) -> None:
+    out.heading(f"Reservation {reservation.id}")
+    out.fields(
+        {
+            "kind": reservation.kind,
+            "state": _state(reservation),
+            "cause": reservation.cause,
+            "reason": reservation.reason,
+            "rolled back": rollback_reason(reservation),
+            "key": reservation.key,
+            "project": reservation.project,
+            "created": humanize.date_and_time(reservation.created_at),
+            "expires": humanize.date_and_time(reservation.expires_at),
+        }
     )
-    if one.waiting:
-        screen.heading("Stuck" if one.waiting.stuck else "Waiting")
-        screen.fields(_waiting(one.waiting))
-    instances(screen, one.instances, "Instances")
+    if reservation.waiting:
+        out.heading("Stuck" if reservation.waiting.stuck else "Waiting")
+        out.fields(_waiting_fields(reservation.waiting))
+    list_instances(out, reservation.instances, "Instances")
 
 
-def turned_back(one: Reservation) -> str | None:
-    """Why a committed move or resize did not arrive, if its guest could not start."""
-    if one.kind == "boot" or one.state != "committed":
+def rollback_reason(reservation: Reservation) -> str | None:
+    """If a move or resize was committed but its guest then failed to start, return the error."""
+    if reservation.kind == "boot" or reservation.state != "committed":
         return None
-    last = {claim.instance: claim for claim in one.claims}.values()
-    failed = (f"{c.host} {c.error}" for c in last if c.error and c.state in GIVEN_UP)
-    return humanize.some(failed, 3) or None
+    last_claims = {claim.instance: claim for claim in reservation.claims}.values()
+    errors = (f"{c.host} {c.error}" for c in last_claims if c.error and c.state in GIVEN_UP)
+    return list_names(list(dict.fromkeys(errors)), 3) or None
 
 
-def story(screen: Screen, one: Reservation, names: Mapping[str, str]) -> None:
-    """Each try on a host, and each change of state. `names` are the instances', by id."""
-    screen.table(
-        [
-            Column("instance", "name" if names else "id"),
-            Column("host"),
-            Column("state", "state"),
-            Column("since", spare=True),
-            Column("error", "prose"),
-        ],
-        [
-            (
-                names.get(claim.instance, claim.instance),
-                claim.host,
-                claim.state,
-                humanize.relative(claim.since),
-                claim.error,
-            )
-            for claim in one.claims
-        ],
-        "Tries",
-    )
-    charts.timeline(screen, one)
-    # The day is above already, unless the history spans several.
-    one_day = all(event.at[:10] == one.created_at[:10] for event in one.history)
-    shown = slice(11, 23) if one_day else slice(19)
-    screen.table(
-        [Column("at (UTC)"), Column("state", "state"), Column("by"), Column("detail", "prose")],
-        [(event.at[shown], event.state, event.by, event.detail) for event in one.history],
-        "History",
-    )
+def show_history(out: TextOutput, reservation: Reservation, names: Mapping[str, str]) -> None:
+    """Show every claim and every transition. `names` maps the instances' ids to their names."""
+    claims = [
+        {
+            "instance": names.get(claim.instance, claim.instance),
+            "host": claim.host,
+            "state": claim.state,
+            "since": humanize.relative_time(claim.since),
+            "error": claim.error,
+        }
+        for claim in reservation.claims
+    ]
+    ids = [] if names else ["instance"]
+    out.table(claims, "Claims", ids=ids, optional=["since"], wrap=["error"])
+    charts.timeline(out, reservation)
+    # The date was printed above, so it is repeated only if the history spans several days.
+    same_day = all(event.at[:10] == reservation.created_at[:10] for event in reservation.history)
+    shown = slice(11, 23) if same_day else slice(19)
+    events = [
+        {"at (UTC)": event.at[shown], "state": event.state, "by": event.by, "detail": event.detail}
+        for event in reservation.history
+    ]
+    out.table(events, "History", wrap=["detail"])
 
 
-def reservations(screen: Screen, found: Sequence[Reservation]) -> None:
-    screen.table(
-        [
-            Column("id", "id"),
-            Column("name"),
-            Column("kind"),
-            Column("state", "state"),
-            Column("created", spare=True),
-            Column("project", spare=True),
-            Column("detail", "prose"),
-        ],
-        [
-            (
-                one.id,
-                one.key or humanize.some((each.name for each in one.instances), 1),
-                one.kind,
-                _state(one),
-                humanize.relative(one.created_at),
-                one.project,
-                _detail(one),
-            )
-            for one in found
-        ],
-    )
+def list_reservations(out: TextOutput, reservations: Sequence[Reservation]) -> None:
+    rows = [
+        {
+            "id": reservation.id,
+            "name": display_name(reservation),
+            "kind": reservation.kind,
+            "state": _state(reservation),
+            "created": humanize.relative_time(reservation.created_at),
+            "project": reservation.project,
+            "detail": _summary(reservation),
+        }
+        for reservation in reservations
+    ]
+    out.table(rows, optional=["created", "project"], wrap=["detail"])
 
 
-def stuck(screen: Screen, found: Sequence[Reservation]) -> None:
-    for one in found:
-        screen.heading(f"Reservation {one.id}")
-        screen.fields(
-            [
-                ("kind", one.kind),
-                ("state", one.state),
-                ("key", one.key),
-                ("project", one.project),
-                *(_waiting(one.waiting) if one.waiting else ()),
-            ]
-        )
+def list_stuck(out: TextOutput, reservations: Sequence[Reservation]) -> None:
+    for each in reservations:
+        out.heading(f"Reservation {each.id}")
+        fields = {"kind": each.kind, "state": each.state, "key": each.key, "project": each.project}
+        out.fields({**fields, **(_waiting_fields(each.waiting) if each.waiting else {})})
 
 
-def instances(screen: Screen, found: Sequence[Instance], title: str = "") -> None:
-    screen.table(
-        [
-            Column("id", "id"),
-            Column("name"),
-            Column("state", "state"),
-            Column("host"),
-            Column("project", spare=True),
-            Column("cell", spare=True),
-            Column("resources", spare=True),
-            Column("reason", "prose"),
-        ],
-        [
-            (
-                one.id,
-                one.name,
-                one.state,
-                one.host,
-                one.project,
-                one.cell,
-                humanize.amounts(totals(one.allocations)),
-                one.reason,
-            )
-            for one in sorted(found, key=_by_name)
-        ],
-        title,
-    )
+def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = "") -> None:
+    rows = [
+        {
+            "id": instance.id,
+            "name": instance.name,
+            "state": instance.state,
+            "host": instance.host,
+            "project": instance.project,
+            "cell": instance.cell,
+            "resources": humanize.amounts(totals(instance.allocations)),
+            "reason": instance.reason,
+        }
+        for instance in sorted(instances, key=_natural_order)
+    ]
+    out.table(rows, title, optional=["project", "cell", "resources"], wrap=["reason"])
 
 
-def instance(screen: Screen, one: Instance, tree: Sequence[str] = ()) -> None:
-    """`tree` is the paths of its host's providers, if they are known."""
-    screen.heading(f"Instance {one.id}")
-    screen.fields(
-        [
-            ("name", one.name),
-            ("state", one.state),
-            ("reason", one.reason),
-            ("host", one.host),
-            ("cell", one.cell),
-            ("project", one.project),
-            ("reservation", one.reservation),
-        ]
-    )
-    serving = (path for paths in one.mappings.values() for path in paths)
-    own = sorted({*one.allocations, *serving})
-    screen.table(
-        [Column("provider"), Column("parts", spare=True), Column("resources", "prose")],
-        [
-            (
-                branch,
-                ", ".join(part for part, paths in one.mappings.items() if path in paths),
-                humanize.amounts(one.allocations.get(path, {})),
-            )
-            for path, branch, _ in charts.branches(screen, [*tree, *own] if own else [])
-        ],
-        "Allocations",
-    )
+def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]) -> None:
+    """`host_paths` are the paths of all the providers of its host, if they are known."""
+    out.heading(f"Instance {instance.id}")
+    labels = ("name", "state", "reason", "host", "cell", "project", "reservation")
+    out.fields({label: getattr(instance, label) for label in labels})
+    mappings = instance.mappings
+    used = sorted({*instance.allocations, *(path for paths in mappings.values() for path in paths)})
+    rows = [
+        {
+            "provider": label,
+            "parts": ", ".join(part for part, paths in mappings.items() if path in paths),
+            "resources": humanize.amounts(instance.allocations.get(path, {})),
+        }
+        for path, label, _ in charts.tree(out, [*host_paths, *used] if used else [])
+    ]
+    out.table(rows, "Allocations", optional=["parts"], wrap=["resources"])
 
 
-def imported(screen: Screen, result: Imported, noun: str) -> None:
+def show_import(out: TextOutput, result: Imported, noun: str) -> None:
     add, change = ("Would add", "change") if result.dry_run else ("Added", "changed")
-    screen.say(
-        f"{add} {humanize.counted(len(result.added), noun)} and {change} "
+    out.paragraph(
+        f"{add} {humanize.plural(len(result.added), noun)} and {change} "
         f"{len(result.changed):,}; {result.unchanged:,} unchanged."
     )
-    screen.fields(
-        [("new", humanize.some(result.added, 10)), ("changed", humanize.some(result.changed, 10))]
-    )
+    out.fields({"new": list_names(result.added, 10), "changed": list_names(result.changed, 10)})
     for warning in result.warnings[:20]:
-        screen.say(f"Warning: {warning}.")
+        out.paragraph(f"Warning: {warning}.")
 
 
-def _by_name(one: Instance) -> tuple[str, str, int, str]:
-    """web-2 comes before web-10."""
-    return one.project, one.name.rstrip("0123456789"), len(one.name), one.name
+def display_name(reservation: Reservation) -> str:
+    return reservation.key or list_names([each.name for each in reservation.instances], 1)
 
 
-def _state(one: Reservation) -> str:
-    return f"{one.state} (stuck)" if one.waiting and one.waiting.stuck else one.state
+def _natural_order(instance: Instance) -> tuple[str, str, int, str]:
+    """Sort web-2 before web-10."""
+    return instance.project, instance.name.rstrip("0123456789"), len(instance.name), instance.name
 
 
-def _waiting(waiting: Waiting) -> list[tuple[str, str | None]]:
-    return [
-        ("waits for", waiting.waits_for),
-        ("since", humanize.moment(waiting.since)),
-        ("owner", waiting.owner or "no worker holds it"),
-        ("last error", waiting.last_error or "none"),
-        ("next", waiting.next),
-        ("what helps", waiting.help),
-    ]
+def _state(reservation: Reservation) -> str:
+    stuck = reservation.waiting and reservation.waiting.stuck
+    return f"{reservation.state} (stuck)" if stuck else reservation.state
 
 
-def _detail(one: Reservation) -> str:
-    if one.waiting:
-        deadline = f"; expires {humanize.relative(one.expires_at)}" if one.expires_at else ""
-        return f"waits for {one.waiting.waits_for}{deadline}"
-    if one.cause:
-        return one.cause
-    if why := turned_back(one):
-        return f"turned back: {why}"
-    states = [each.state for each in one.instances]
-    hosts = humanize.some((each.host for each in one.instances if each.state == "running"), 3)
+def _waiting_fields(waiting: Waiting) -> Row:
+    return {
+        "waits for": waiting.waits_for,
+        "since": humanize.date_and_time(waiting.since),
+        "owner": waiting.owner or "no worker holds it",
+        "last error": waiting.last_error or "none",
+        "next": waiting.next,
+        "what to do": waiting.help,
+    }
+
+
+def _summary(reservation: Reservation) -> str:
+    if reservation.waiting:
+        expires_at = reservation.expires_at
+        deadline = f"; expires {humanize.relative_time(expires_at)}" if expires_at else ""
+        return f"waits for {reservation.waiting.waits_for}{deadline}"
+    if reservation.cause:
+        return reservation.cause
+    if reason := rollback_reason(reservation):
+        return f"rolled back: {reason}"
+    states = [each.state for each in reservation.instances]
+    hosts = (each.host for each in reservation.instances if each.host and each.state == "running")
+    where = f" ({list_names(list(dict.fromkeys(hosts)), 3)})"
     return "; ".join(
-        f"{states.count(state)} {state}" + (f" ({hosts})" if state == "running" else "")
+        f"{states.count(state)} {state}{where if state == 'running' else ''}"
         for state in dict.fromkeys(states)
     )

@@ -1,19 +1,16 @@
-"""Results for programs: JSON, YAML, CSV and bare values, all with the keys of the views."""
+"""Output for programs: JSON, YAML, CSV and bare values, all with the same field names."""
 
 import argparse
 import csv
 import io
 import json
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from reserver.cmd.output.terminal import Column, Screen, safe
-
-_NOT_PLAIN = re.compile("[\x7f-\U0010ffff]+")
+from reserver.cmd.output.terminal import TextOutput, escape
 
 
 def add_options(
@@ -36,7 +33,7 @@ def add_options(
             type=str.lower,
             choices=fields,
             metavar="COLUMN",
-            help=f"print only this; repeat it for more: {', '.join(fields)}",
+            help=f"print only this column (repeatable); one of {', '.join(fields)}",
         )
 
 
@@ -52,24 +49,22 @@ def render(result: Any, format: str, columns: Sequence[str] | None, fields: Sequ
     if format == "csv":
         return _csv([columns, *rows])
     if format == "value":
-        return "".join(safe(" ".join(row)) + "\n" for row in rows)
-    screen = Screen(sys.stdout)
-    screen.table([Column(name) for name in columns], rows)
-    return screen.text()
+        return "".join(escape(" ".join(row)) + "\n" for row in rows)
+    out = TextOutput(sys.stdout)
+    out.table([dict(zip(columns, row, strict=True)) for row in rows], ids=())
+    return out.text()
 
 
 def _json(value: Any, indent: int = 2) -> str:
-    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
-    # ASCII alone means the same under every locale, and holds nothing that a terminal obeys.
-    if not text.isascii() or "\x7f" in text:
-        text = _NOT_PLAIN.sub(lambda match: json.dumps(match[0])[1:-1], text)
-    return text + "\n"
+    # json escapes all but printable ASCII, which makes the text safe in any terminal and locale.
+    # msgspec does the indenting, which json does slowly.
+    return msgspec.json.format(json.dumps(msgspec.to_builtins(value)), indent=indent) + "\n"
 
 
 def _yaml(value: Any) -> str:
     import yaml
 
-    # Going through JSON leaves no shared objects, which would be written as aliases.
+    # YAML writes a shared object as an alias, and a round trip through JSON leaves none.
     plain = msgspec.json.decode(msgspec.json.encode(value))
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     return yaml.dump(plain, Dumper=dumper, sort_keys=False, width=2**30)
@@ -83,11 +78,11 @@ def _cell(value: Any) -> str:
 
 def _csv(rows: Sequence[Sequence[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_escape_formula, row) for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    cell = safe(cell)
+def _escape_formula(cell: str) -> str:
+    """Put a quote before a cell that starts like a formula, so that no spreadsheet runs it."""
+    cell = escape(cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

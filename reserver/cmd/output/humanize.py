@@ -1,13 +1,13 @@
-"""Times, amounts and counts, as a person would say them."""
+"""Times, amounts and counts, written for people to read."""
 
-import datetime
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from datetime import UTC, datetime
 
 
-def relative(stamp: str, to: str | None = None) -> str:
-    """As in "3m ago" or "in 40s": from now, or from the time `to`."""
-    now = datetime.datetime.fromisoformat(to) if to else datetime.datetime.now(datetime.UTC)
-    ahead = (datetime.datetime.fromisoformat(stamp) - now).total_seconds()
+def relative_time(timestamp: str, origin: str | None = None) -> str:
+    """Return text such as "3m ago" or "in 40s", measured from `origin` or from now."""
+    now = datetime.fromisoformat(origin) if origin else datetime.now(UTC)
+    ahead = (datetime.fromisoformat(timestamp) - now).total_seconds()
     seconds = round(abs(ahead))
     span = f"{seconds}s"
     for size, unit in ((60, "m"), (3600, "h"), (86400, "d")):
@@ -16,8 +16,8 @@ def relative(stamp: str, to: str | None = None) -> str:
     return f"in {span}" if ahead > 0 and seconds else f"{span} ago"
 
 
-def span(seconds: float) -> str:
-    """As in "12ms", "3.4s" or "2m05s"."""
+def duration(seconds: float) -> str:
+    """Return text such as "12ms", "3.4s" or "2m05s"."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:
@@ -29,26 +29,19 @@ def span(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
-def moment(stamp: str | None) -> str | None:
-    return stamp and f"{stamp[:10]} {stamp[11:19]} UTC ({relative(stamp)})"
+def date_and_time(timestamp: str | None) -> str | None:
+    return timestamp and f"{timestamp[:10]} {timestamp[11:19]} UTC ({relative_time(timestamp)})"
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def some(names: Iterable[str | None], most: int) -> str:
-    """The first few different names, and how many more there are."""
-    different = list(dict.fromkeys(name for name in names if name))
-    more = len(different) - most
-    return ", ".join(different[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def amounts(resources: Mapping[str, int]) -> str:
     return " ".join(f"{resource}={amount}" for resource, amount in sorted(resources.items()))
 
 
-def use(used: Mapping[str, int], capacity: Mapping[str, int]) -> str:
+def usage(used: Mapping[str, int], capacity: Mapping[str, int]) -> str:
     return " ".join(
         f"{resource}={used.get(resource, 0)}/{capacity.get(resource, 0)}"
         for resource in sorted({*used, *capacity})

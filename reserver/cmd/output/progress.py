@@ -1,4 +1,4 @@
-"""What a person sees of a long run."""
+"""The progress bar of a long command."""
 
 import contextlib
 import sys
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None = None) -> Iterator[Callable[..., None] | None]:
-    """A bar on standard error if that is a terminal, and the function that moves it.
+    """Show a bar on standard error if that is a terminal, and yield a function that updates it.
 
-    That takes how many are done and, if it was not known at first, the total.
+    The function takes the number of finished items and, if it was not known at first, the total.
     """
     if not sys.stderr.isatty():
         yield None

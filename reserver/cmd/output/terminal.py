@@ -1,22 +1,26 @@
-"""Text for people: fields and tables, fitted to a terminal and left whole in a pipe.
+"""Text for people: fields and tables, which are fitted to a terminal and left whole in a pipe.
 
 rich measures and colours the text. The layout is done here, because rich's tables take many
-seconds over ten thousand rows, and importing them would slow down every command in a script.
+seconds for ten thousand rows, and importing them would slow down every command in a script.
 """
 
-import locale
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TextIO
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TextIO
+
+# One row of a table: the text of each cell, by the title of its column.
+Row = Mapping[str, str | None]
 
 _GAP = "  "
-_SHORT_ID = 8
-_LEAST_PROSE = 24
+_SHORT_ID_LENGTH = 8
+_MIN_WRAP_WIDTH = 24
 _BAR = re.compile(r"([·.]*)([■#●|]*)([·.]*)( +(\d+)%| over)?(.*)")
-# Control and format characters (the bidirectional ones among them), and line separators.
-_UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+# Control characters, format characters (including bidirectional marks) and line separators.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+# The values of fields and columns with these titles are coloured.
+_STATE_TITLES = ("state", "status")
 _STATE_STYLES = {
     **dict.fromkeys(("committed", "running", "up", "ok"), "green"),
     **dict.fromkeys(("reverted", "failed", "silent", "fenced", "stuck"), "red"),
@@ -24,39 +28,29 @@ _STATE_STYLES = {
 }
 
 
-def safe(text: str) -> str:
-    """The text on one line, with whatever a terminal would obey written as an escape."""
+def escape(text: str) -> str:
+    """Escape line breaks, and every other character that a terminal would act on."""
     if text.isprintable():
         return text
     return "".join(
-        ascii(each)[1:-1] if unicodedata.category(each) in _UNSAFE else each for each in text
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char
+        for char in text
     )
 
 
-class Column(NamedTuple):
-    """To fit a terminal, an `id` shrinks to a prefix, `prose` wraps, and a `spare` column goes."""
-
-    title: str
-    kind: Literal["name", "id", "state", "bar", "prose"] = "name"
-    spare: bool = False
-
-
-class Screen:
-    """Collects lines. Whatever is given to it is made safe, and none of it is read as markup."""
+class TextOutput:
+    """Collects the lines to print. All text is escaped, and none of it is read as markup."""
 
     def __init__(self, stream: TextIO) -> None:
         self._lines: list[str] = []
         self.width: int | None = None
-        self._colour = self._unicode = False
+        self.ascii_only, self._colour = True, False
         if stream.isatty():
             from rich.console import Console
 
             console = Console(file=stream)
-            self.width = console.width
+            self.width, self.ascii_only = console.width, console.options.ascii_only
             self._colour = console.color_system is not None and not console.no_color
-            # Python writes UTF-8 in the C locale too, so the locale itself is asked as well.
-            encodings = (console.encoding, locale.getencoding())
-            self._unicode = all(each.lower().startswith("utf") for each in encodings)
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -64,109 +58,98 @@ class Screen:
     def text(self) -> str:
         return "".join(f"{line.rstrip(' ')}\n" for line in self._lines)
 
-    def glyphs(self, drawn: Sequence[str], plain: Sequence[str]) -> Sequence[str]:
-        """`drawn` on a terminal that takes UTF-8, and `plain` anywhere else."""
-        return drawn if self._unicode else plain
+    def set_height(self, height: int) -> None:
+        """Remove lines from the end, or add blank ones, until there are exactly this many."""
+        self._lines = (self._lines + [""] * height)[:height]
 
-    def keep(self, lines: int, *, pad: bool = False) -> None:
-        """Drop all but the first lines; with `pad`, fill up to as many."""
-        self._lines = (self._lines + [""] * lines * pad)[:lines]
-
-    def say(self, text: str, indent: int = 0, style: str = "") -> None:
-        lines = _wrap(safe(text), self.width and max(self.width - indent, 1))
-        self._lines += (" " * indent + self._paint(line, style) for line in lines)
+    def paragraph(self, text: str, indent: int = 0, style: str = "") -> None:
+        lines = _wrap(escape(text), self.width and max(self.width - indent, 1))
+        self._lines += (" " * indent + self._styled(line, style) for line in lines)
 
     def command(self, text: str, indent: int) -> None:
-        """On one line, so that it can be pasted."""
-        self._lines.append(" " * indent + self._paint(safe(text), "cyan"))
+        """Add a command without wrapping it, so that it can be pasted."""
+        self._lines.append(" " * indent + self._styled(escape(text), "cyan"))
 
     def heading(self, text: str, style: str = "") -> None:
         if self._lines:
             self._lines.append("")
-        self._lines.append(self._paint(safe(text), f"bold {style}"))
+        self._lines.append(self._styled(escape(text), f"bold {style}"))
 
-    def fields(
-        self, pairs: Iterable[tuple[str, str | None]], styles: Mapping[str, str] | None = None
-    ) -> None:
-        """A label and a value on each line. Those with no value are left out."""
-        given = [(safe(label), safe(value)) for label, value in pairs if value]
-        indent = max((_cells(label) for label, _ in given), default=0)
-        room = self.width and max(self.width - indent - 2 * len(_GAP), _LEAST_PROSE)
-        for label, value in given:
+    def fields(self, values: Row, styles: Mapping[str, str] | None = None) -> None:
+        """Add a line for each label that has a value."""
+        pairs = [(escape(label), escape(value)) for label, value in values.items() if value]
+        indent = max((_width(label) for label, _ in pairs), default=0)
+        room = self.width and max(self.width - indent - 2 * len(_GAP), _MIN_WRAP_WIDTH)
+        for label, value in pairs:
             # A command stays on one line, so that it can be pasted.
             lines = [value] if value.startswith("reserver ") else _wrap(value, room)
-            style = (styles or {}).get(label, "")
-            if label in ("state", "status"):
-                style = _state_style(value)
+            style = _state_style(value) if label in _STATE_TITLES else (styles or {}).get(label, "")
             for line in lines:
-                line = self._paint(line, style)
-                self._lines.append(f"{_GAP}{_pad(label, indent)}{_GAP}{line}")
+                self._lines.append(f"{_GAP}{_pad(label, indent)}{_GAP}{self._styled(line, style)}")
                 label = ""
 
-    def fits(self, columns: Sequence[Column], rows: Sequence[Sequence[str | None]]) -> bool:
-        """Whether this table, indented, would fit with nothing shortened."""
-        titles = [column.title for column in columns]
-        widths = (
-            max(_cells(safe(c or "")) for c in each) for each in zip(titles, *rows, strict=True)
-        )
-        return self.width is None or sum(len(_GAP) + each for each in widths) <= self.width
+    def fits(self, rows: Sequence[Row]) -> bool:
+        """Return whether an indented table of these rows fits without being shortened."""
+        widths = (len(_GAP) + column.width for column in _columns(rows))
+        return self.width is None or sum(widths) <= self.width
 
     def table(
         self,
-        columns: Sequence[Column],
-        rows: Sequence[Sequence[str | None]],
+        rows: Sequence[Row],
         title: str = "",
         *,
         indent: bool = False,
+        ids: Collection[str] = ("id",),
+        optional: Collection[str] = (),
+        wrap: Collection[str] = (),
+        bars: Collection[str] = (),
     ) -> None:
-        """With no rows, nothing. A spare or prose column that is empty throughout is left out."""
+        """Add a table, unless there are no rows. The last four arguments list column titles.
+
+        To fit a terminal, `ids` are cut to a prefix, `optional` columns are left out, and `wrap`
+        columns are wrapped. Columns of the last two kinds are also left out if they are empty.
+        """
         if not rows:
             return
         if title:
             self.heading(title)
         margin = _GAP if title or indent else ""
-        strips = [
-            _Strip(column, [safe(cell) if cell else "" for cell in cells])
-            for column, cells in zip(columns, zip(*rows, strict=True), strict=True)
-            if any(cells) or not (column.spare or column.kind == "prose")
-        ]
+        columns = [c for c in _columns(rows) if any(c.cells) or c.title not in (*optional, *wrap)]
         if self.width:
-            strips = _fit(strips, self.width - len(margin))
-        titles = _GAP.join(_pad(each.column.title.upper(), each.width) for each in strips)
-        self._lines.append(margin + self._paint(titles.rstrip(), "bold"))
-        for row in zip(*(self._laid_out(each) for each in strips), strict=True):
+            _shrink_to_fit(columns, self.width - len(margin), ids, optional, wrap)
+        titles = _GAP.join(_pad(column.title.upper(), column.width) for column in columns)
+        self._lines.append(margin + self._styled(titles.rstrip(), "bold"))
+        rendered = (self._render(c, c.title in wrap, c.title in bars) for c in columns)
+        for row in zip(*rendered, strict=True):
             for depth in range(max(map(len, row))):
                 cells = (
-                    lines[depth] if depth < len(lines) else " " * strip.width
-                    for lines, strip in zip(row, strips, strict=True)
+                    lines[depth] if depth < len(lines) else " " * column.width
+                    for lines, column in zip(row, columns, strict=True)
                 )
                 self._lines.append(margin + _GAP.join(cells))
 
-    def _laid_out(self, strip: "_Strip") -> list[list[str]]:
-        """Each cell as its lines, padded. Rows repeat their cells, so each is done once."""
-        done = {}
-        for cell in set(strip.cells):
-            lines = _wrap(cell, strip.width) if strip.column.kind == "prose" else [cell]
-            done[cell] = [_pad(line or "-", strip.width) for line in lines]
-            if strip.column.kind == "state":
-                done[cell] = [self._paint(done[cell][0], _state_style(cell))]
-            elif strip.column.kind == "bar":
-                done[cell] = [self._paint_bar(done[cell][0])]
-        return [done[cell] for cell in strip.cells]
+    def _render(self, column: "_Column", wrap: bool, bar: bool) -> list[list[str]]:
+        """Return the padded lines of each cell. Values often repeat, so each is rendered once."""
+        rendered = {}
+        for cell in set(column.cells):
+            lines = _wrap(cell, column.width) if wrap else [cell]
+            lines = [_pad(line or "-", column.width) for line in lines]
+            if column.title in _STATE_TITLES:
+                lines = [self._styled(lines[0], _state_style(cell))]
+            rendered[cell] = [self._styled_bar(lines[0])] if bar else lines
+        return [rendered[cell] for cell in column.cells]
 
-    def _paint_bar(self, text: str) -> str:
-        """A use bar goes from green to red as it fills. One with no figure is a stretch of time."""
+    def _styled_bar(self, text: str) -> str:
+        """A usage bar turns from green to red as it fills. A timeline's bar has no percentage."""
         match = _BAR.fullmatch(text)
         assert match
         before, filled, after, figure, percent, rest = match.groups("")
         share = int(percent or 100)
-        style = (
-            "cyan" if not figure else "green" if share < 75 else "yellow" if share < 90 else "red"
-        )
-        parts = ((before, "dim"), (filled, style), (after, "dim"))
-        return "".join(self._paint(*part) for part in parts) + figure + rest
+        usage_style = "green" if share < 75 else "yellow" if share < 90 else "red"
+        parts = ((before, "dim"), (filled, usage_style if figure else "cyan"), (after, "dim"))
+        return "".join(self._styled(*part) for part in parts) + figure + rest
 
-    def _paint(self, text: str, style: str) -> str:
+    def _styled(self, text: str, style: str) -> str:
         if not (self._colour and style):
             return text
         from rich.style import Style
@@ -175,44 +158,53 @@ class Screen:
         return Style.parse(style).render(word) + text[len(word) :]
 
 
-class _Strip:
-    """A column with its cells."""
-
-    def __init__(self, column: Column, cells: list[str]) -> None:
-        self.column = column
+class _Column:
+    def __init__(self, title: str, cells: list[str]) -> None:
+        self.title = title
         self.cells = cells
-        self.width = max(map(_cells, [column.title, *cells]))
-        self.least = min(self.width, _LEAST_PROSE) if column.kind == "prose" else self.width
+        self.width = max(map(_width, [title, *cells]))
 
-    def shortened(self) -> "_Strip":
-        """Ids cut to the shortest prefix that tells these apart."""
+    def with_short_ids(self) -> "_Column":
+        """Cut the ids to the shortest prefix that still tells them apart."""
         ids = set(self.cells)
-        length = _SHORT_ID
-        while len({each[:length] for each in ids}) < len(ids):
+        length = _SHORT_ID_LENGTH
+        while len({id[:length] for id in ids}) < len(ids):
             length += 1
-        return _Strip(self.column, [cell[:length] for cell in self.cells])
+        return _Column(self.title, [cell[:length] for cell in self.cells])
 
 
-def _fit(strips: list[_Strip], width: int) -> list[_Strip]:
+def _columns(rows: Sequence[Row]) -> list[_Column]:
+    titles = rows[0] if rows else ()
+    return [_Column(title, [escape(row[title] or "") for row in rows]) for title in titles]
+
+
+def _shrink_to_fit(
+    columns: list[_Column],
+    width: int,
+    ids: Collection[str],
+    optional: Collection[str],
+    wrap: Collection[str],
+) -> None:
     def excess(widths: Iterable[int]) -> int:
-        return sum(widths) + len(_GAP) * (len(strips) - 1) - width
+        return max(sum(widths) + len(_GAP) * (len(columns) - 1) - width, 0)
 
-    if excess(each.width for each in strips) > 0:
-        strips = [each.shortened() if each.column.kind == "id" else each for each in strips]
-    for spare in [each for each in reversed(strips) if each.column.spare]:
-        if excess(each.least for each in strips) > 0:
-            strips.remove(spare)
-    for strip in sorted(strips, key=lambda each: -each.width):
-        over = max(excess(each.width for each in strips), 0)
-        strip.width = max(strip.least, strip.width - over)
-    return strips
+    def min_width(column: _Column) -> int:
+        return min(column.width, _MIN_WRAP_WIDTH) if column.title in wrap else column.width
+
+    if excess(c.width for c in columns):
+        columns[:] = [c.with_short_ids() if c.title in ids else c for c in columns]
+    for column in columns[::-1]:
+        if column.title in optional and excess(map(min_width, columns)):
+            columns.remove(column)
+    for column in sorted(columns, key=lambda c: -c.width):
+        column.width = max(min_width(column), column.width - excess(c.width for c in columns))
 
 
 def _state_style(text: str) -> str:
     return _STATE_STYLES.get(text, "yellow")
 
 
-def _cells(text: str) -> int:
+def _width(text: str) -> int:
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -221,7 +213,7 @@ def _cells(text: str) -> int:
 
 
 def _pad(text: str, width: int) -> str:
-    return text + " " * (width - _cells(text))
+    return text + " " * (width - _width(text))
 
 
 def _wrap(text: str, width: int | None) -> list[str]:

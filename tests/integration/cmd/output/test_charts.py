@@ -1,14 +1,15 @@
 """Timelines, trees and use bars."""
 
 import io
+import sys
 
 import msgspec
 import pytest
 
 from reserver.cmd.output import charts
-from reserver.cmd.output.terminal import Screen
+from reserver.cmd.output.terminal import TextOutput
 from reserver.model.messages.results import Event, Reservation
-from tests.integration.cli.conftest import ETC
+from tests.integration.cmd.conftest import ETC
 
 
 def test_a_timeline_gives_each_state_its_time(cli):
@@ -23,9 +24,9 @@ def test_a_timeline_gives_each_state_its_time(cli):
         ("59:00.000", "committed"),
     ]
     history = [Event(f"2027-01-04T10:{at}Z", state, "w", "") for at, state in times]
-    screen = Screen(io.StringIO())
-    charts.timeline(screen, msgspec.structs.replace(booted, history=history))
-    assert [line.split() for line in screen.text().splitlines()[2:]] == [
+    out = TextOutput(io.StringIO())
+    charts.timeline(out, msgspec.structs.replace(booted, history=history))
+    assert [line.split() for line in out.text().splitlines()[2:]] == [
         ["pending", "+0ms", "20ms", "#" + "." * 37],
         ["reserved", "+20ms", "2m30s", "#" * 28 + "." * 10],
         ["confirming", "+2m30s", "50.0s", "." * 28 + "#" * 9 + "."],
@@ -35,7 +36,7 @@ def test_a_timeline_gives_each_state_its_time(cli):
     assert "so far" in cli("show held").out
 
 
-def test_a_timeline_goes_on_while_a_host_owes_an_answer(cli, stuck):
+def test_a_timeline_continues_until_the_host_answers(cli, stuck):
     last = cli("show web").out.partition("\n\nHistory")[0].splitlines()[-1]
     assert last.split()[0] == "stuck"
     assert "so far" in last
@@ -51,17 +52,16 @@ def test_a_timeline_goes_on_while_a_host_owes_an_answer(cli, stuck):
         (1, 0, "#### over"),
     ],
 )
-def test_a_bar_is_empty_or_full_only_if_it_is_so(used, capacity, drawn):
-    assert charts.bar(Screen(io.StringIO()), used, capacity, 4) == drawn
+def test_rounding_never_makes_a_bar_look_empty_or_full(used, capacity, drawn):
+    assert charts.usage_bar(TextOutput(io.StringIO()), used, capacity, 4) == drawn
 
 
-def test_a_host_is_drawn_as_a_tree_in_any_locale(cli, monkeypatch):
+def test_a_host_is_drawn_as_a_tree_in_any_encoding(cli):
     cli("boot --file", ETC / "request.json")
     plain = cli("host show gpu-01").out
     assert "  |  |        VCPU       ##........  25%  8/32" in plain
     assert "  |  `- gpu1  VGPU       ########## 100%  1/1" in plain
-    monkeypatch.setattr("locale.getencoding", lambda: "UTF-8")
     assert "  │  └─ gpu1  VGPU       ■■■■■■■■■■ 100%" in cli.on_terminal(80, "host show gpu-01")
-    monkeypatch.setattr("locale.getencoding", lambda: "ANSI_X3.4-1968")
+    sys.stdout.reconfigure(encoding="latin-1")
     for words in ("host show gpu-01", "show trainer", "instance show trainer", "top --once"):
         assert cli.on_terminal(80, words).isascii()

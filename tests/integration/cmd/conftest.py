@@ -11,6 +11,9 @@ from reserver.compute.simulated import SimulatedDriver
 from tests.integration.cloud import until
 
 ETC = Path(__file__).parents[3] / "etc"
+RESERVER = [sys.executable, "-m", "reserver.cmd"]
+HOSTILE = '=[bold]a[/x]\x1b[2J\x9b\u202e\n\\,"z'
+ESCAPED = r'=[bold]a[/x]\x1b[2J\x9b\u202e\n\,"z'
 
 
 class Run(NamedTuple):
@@ -54,6 +57,7 @@ class Cli:
 
 @pytest.fixture
 def empty(tmp_path, capsys, monkeypatch):
+    """The command line, on a ledger that has no hosts."""
     for name in [name for name in os.environ if name.startswith("OS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -63,6 +67,7 @@ def empty(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture
 def cli(empty):
+    """The command line, on a ledger that has the hosts of etc/fleet.yaml."""
     empty("fleet import", ETC / "fleet.yaml")
     return empty
 

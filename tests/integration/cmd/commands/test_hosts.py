@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.integration.cli.conftest import ETC
+from tests.integration.cmd.conftest import ETC
 
 SAMPLES = ETC / "samples"
 HOST, GUEST, GROUP = (f"00000000-0000-4000-8000-00000000000{n}" for n in (1, 2, 3))
@@ -41,7 +41,7 @@ def test_a_dry_run_shows_each_field_and_changes_nothing(empty, tmp_path):
     assert empty.json("fleet export") == before
 
 
-def test_options_go_with_their_formats(empty, tmp_path):
+def test_an_option_for_another_format_is_an_error(empty, tmp_path):
     assert empty.json("fleet import --name kvm-1", SAMPLES / "capabilities.xml")["added"] == [
         "kvm-1"
     ]
@@ -78,10 +78,12 @@ def placement_url():
         server.shutdown()
 
 
-def test_placement_brings_instances_and_keeps_what_it_lacks(empty, placement_url, tmp_path):
+def test_a_placement_import_adds_instances_and_keeps_the_other_host_fields(
+    empty, placement_url, tmp_path
+):
     empty("fleet import", SAMPLES / "hosts.csv")
     run = empty("fleet import --save", tmp_path / "saved.json", placement_url)
-    assert "1 imported instance." in run.out
+    assert "1 external instance." in run.out
     assert "disabled in Nova, and so here too" in run.err
     host = empty.json("host show node-1")
     assert (host["rack"], host["aggregates"]) == ("r1", [GROUP, "general"])
@@ -90,3 +92,35 @@ def test_placement_brings_instances_and_keeps_what_it_lacks(empty, placement_url
     assert (again["unchanged"], again["instances"]) == (1, 0)
     empty("fleet import", SAMPLES / "hosts.csv")
     assert empty.json("host show node-1")["used"]["VCPU"] == 2
+
+
+def test_host_show_tells_status_use_and_instances(cli):
+    cli("boot --resource VCPU=3 --host node-01 --name web")
+    assert cli.json("host disable node-01 --reason", "bad fan")["status"] == "disabled"
+    out = cli("host show node-01").out
+    for text in ("disabled", "bad fan", "3/120", "web"):
+        assert text in out
+    assert "VCPU=3/120" in cli("host list").out
+    assert cli.json("host enable node-01")["status"] == "up"
+    assert "absent" in cli.error("host show absent", status=1)
+
+
+def test_a_dry_run_imports_nothing(empty):
+    assert "Would add 4 hosts" in empty("fleet import --dry-run", ETC / "fleet.yaml").out
+    assert empty.json("host list") == []
+
+
+@pytest.mark.parametrize("format", ["yaml", "json"])
+def test_export_then_import_round_trips(cli, tmp_path, monkeypatch, format):
+    names = ["010", "09", "no", "null", "~", "1e3", "<<", "a: b", "!x", "in:x", "é\n\x85😀", " x "]
+    inventory = {"VCPU": {"total": 8, "allocation_ratio": 0.00001}}
+    hosts = [{"name": n, "rack": n, "aggregates": [n], "inventory": inventory} for n in names]
+    file = tmp_path / "fleet"
+    file.write_text(json.dumps({"hosts": hosts}))
+    cli("fleet import", file)
+    before = cli.json("fleet export")
+    file.write_text(cli(f"fleet export -f {format}").out)
+    assert cli.json("fleet import", file)["unchanged"] == len(names) + 4
+    monkeypatch.setenv("OS_DEFAULT__STATE_PATH", str(tmp_path / "other"))
+    assert len(cli.json("fleet import", file)["added"]) == len(names) + 4
+    assert cli.json("fleet export") == before

@@ -32,7 +32,7 @@ def statuses(cli):
     return {each["name"]: each["status"] for each in cli.json("host list")}
 
 
-def test_a_move_gives_the_three_part_answer(cli, web):
+def test_a_move_lists_what_moved_what_failed_and_its_jobs(cli, web):
     result = cli.json("instance move web-1 --host node-02")
     assert list(result) == ["moved", "failed", "jobs", "reservations"]
     assert result["moved"] == [{"instance": web[0], "from": "node-03", "to": "node-02"}]
@@ -80,8 +80,8 @@ def test_the_line_that_a_hold_prints_commits_it(cli, web, tmp_path):
 def test_a_resize_says_whether_it_happened(cli, web):
     done = cli.json("instance resize web-1 --resource VCPU=8")
     assert (done["kind"], done["state"]) == ("resize", "committed")
-    refused = cli.json("instance resize web-1 --resource VCPU=999", status=3)
-    assert refused["cause"] == "no-capacity"
+    rejected = cli.json("instance resize web-1 --resource VCPU=999", status=3)
+    assert rejected["cause"] == "no-capacity"
     assert cli.json("instance show web-1")["allocations"] == {"node-03": {"VCPU": 8}}
 
 
@@ -126,7 +126,7 @@ def test_a_terminal_shows_progress(cli, web, monkeypatch):
     assert "2/2" in cli("evacuate node-03").err
 
 
-def test_moves_carry_on_after_ctrl_c(empty, world, monkeypatch):
+def test_moves_continue_after_ctrl_c(empty, world, monkeypatch):
     world.client.boot(vcpu(name="web", host="a"))
     evacuate = Client.evacuate
 
@@ -134,7 +134,7 @@ def test_moves_carry_on_after_ctrl_c(empty, world, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Client, "evacuate", lambda *a, **_: evacuate(*a, progress=interrupt))
-    assert "carry on" in empty("evacuate a", status=130).err
+    assert "will continue" in empty("evacuate a", status=130).err
     world.run(5)
     assert where(empty) == {"web": "b"}
 
@@ -147,7 +147,7 @@ def test_commit_starts_every_hold_before_it_waits(empty, world):
     assert ended[1] < ended[0]
 
 
-def test_a_guest_that_goes_back_after_the_commit_is_a_no(empty, world):
+def test_a_rollback_after_the_commit_exits_3(empty, world):
     world.add_hosts([{"name": "b", "inventory": {"VCPU": 16}}])
     world.client.boot(vcpu(name="web", host="a"))
     world.hypervisor.broken.add(("b", "start"))
@@ -156,15 +156,3 @@ def test_a_guest_that_goes_back_after_the_commit_is_a_no(empty, world):
     (hold,) = empty.json("evacuate a --hold")["reservations"]
     assert "start is broken" in empty("commit", hold, status=3).out
     assert where(empty) == {"web": "a"}
-
-
-def test_tries_name_an_instance_that_never_came_to_be(cli):
-    cli("reserve --resource VCPU=1 --key k --name web")
-    cli("cancel k")
-    assert re.search(r"Tries\n.*\n +web +node", cli("show k").out)
-
-
-def test_a_summary_keeps_hosts_apart_from_states(cli):
-    cli("boot --resource VCPU=1 --name web --count 3 --anti-affinity web")
-    cli("instance release web-3")
-    assert re.search(r"boot .* 2 running \(node-0\d, node-0\d\); 1 released", cli("list").out)

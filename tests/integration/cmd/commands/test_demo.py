@@ -10,7 +10,7 @@ from reserver.cmd.commands import demo
 from reserver.errors import ReserverError
 
 
-def test_the_demo_tells_its_story_whatever_the_users_settings(tmp_path):
+def test_the_demo_runs_every_scenario_and_ignores_the_users_settings(tmp_path):
     home, temp = tmp_path / "home", tmp_path / "temp"
     temp.mkdir()
     (home / ".reserver/reserver.conf.d").mkdir(parents=True)
@@ -27,14 +27,14 @@ def test_the_demo_tells_its_story_whatever_the_users_settings(tmp_path):
     done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
 
     assert (done.returncode, done.stderr) == (0, "")
-    story = done.stdout
-    assert len(set(re.findall(r"db-\d is running on (\S+)", story))) == 3
-    assert len(re.findall(r"db-\d is refused", story)) == 1
-    assert "the deadline passed" in story
-    pid = re.search(r"Process (\d+) is booting", story)[1]
-    assert f"taken over from embedded-doomed-{pid}" in story
-    assert "phoenix is running" in story
-    assert "simulated" in story
+    output = done.stdout
+    assert len(set(re.findall(r"db-\d is running on (\S+)", output))) == 3
+    assert len(re.findall(r"db-\d is rejected", output)) == 1
+    assert "the deadline passed" in output
+    pid = re.search(r"Process (\d+) is booting", output)[1]
+    assert f"taken over from embedded-doomed-{pid}" in output
+    assert "phoenix is running" in output
+    assert "simulated" in output
     assert sorted(tmp_path.iterdir()) == [home, temp]
     assert not list(temp.iterdir())
 

@@ -1,5 +1,3 @@
-"""`db restored` and `audit --fix`, as the manual tells an operator to use them."""
-
 import contextlib
 import sqlite3
 
@@ -42,11 +40,27 @@ def test_a_backup_is_restored_and_its_disputes_are_settled(cli, ledger):
     assert running == {"kept", "held"}
 
 
-def test_only_fix_mends_drift(cli, ledger):
+def test_counter_drift_is_repaired_only_with_fix(cli, ledger):
     cli("boot --resource VCPU=2 --host node-01")
     before = cli.json("host show node-01")["used"]
     ledger.execute("UPDATE counters SET used = 1 WHERE scope = 'host:node-01' AND used > 0")
     assert findings(cli) == findings(cli) == [("counter-drift", False)]
-    assert "now mended" in cli("audit --fix").out
+    assert "now repaired" in cli("audit --fix").out
     assert findings(cli, status=0) == []
     assert cli.json("host show node-01")["used"] == before
+
+
+def test_audit_exits_3_with_its_findings(cli, tmp_path):
+    cli("boot --resource VCPU=1 --host node-01")
+    assert cli.json("audit") == {"findings": []}
+    with contextlib.closing(sqlite3.connect(tmp_path / "state/ledger.sqlite")) as ledger, ledger:
+        ledger.execute("UPDATE counters SET used = used + 1 WHERE used > 0")
+    findings = cli.json("audit", status=3)["findings"]
+    assert findings[0]["detail"] in cli("audit", status=3).out
+
+
+def test_db_upgrade_is_repeatable(empty):
+    first = empty.json("db upgrade")
+    assert first["before"] is None
+    assert "up to date" in empty("db upgrade").out
+    assert empty.json("db upgrade") == {"before": first["after"], "after": first["after"]}

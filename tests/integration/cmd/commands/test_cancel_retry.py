@@ -1,4 +1,4 @@
-"""`cancel` and `retry` over many."""
+"""`cancel` and `retry` with selectors."""
 
 import contextlib
 import socket
@@ -41,7 +41,7 @@ def test_selectors_combine_and_a_dry_run_changes_nothing(cli, holds, tmp_path):
     assert cli.json("list") == before
 
 
-def test_cancel_keeps_who_and_why(cli, holds, monkeypatch):
+def test_cancel_records_the_user_and_the_reason(cli, holds, monkeypatch):
     monkeypatch.setenv("SUDO_USER", "ada")
     ended = cli.json("cancel --host node-01 --reason", "bad fan")
     assert keys(ended) == keys(cli.json("list --state reverted")) == ["a", "b"]
@@ -65,7 +65,7 @@ def test_a_hold_that_went_on_to_another_host_is_left_alone(cli, monkeypatch):
     assert keys(cli.json("cancel --host", second)) == ["web"]
 
 
-def test_what_is_stuck_is_retried_once_and_is_past_cancelling(cli, stuck):
+def test_a_stuck_revert_is_retried_once_and_is_not_cancelled_again(cli, stuck):
     cli("reserve --resource VCPU=1 --key fine")
     assert cli.json("cancel --stuck") == []
     retried = cli.json("retry --stuck --reason", "looked at it")
@@ -75,7 +75,7 @@ def test_what_is_stuck_is_retried_once_and_is_past_cancelling(cli, stuck):
 
 
 @pytest.mark.parametrize("verb", ["cancel", "retry"])
-def test_an_unclear_choice_changes_nothing(cli, holds, verb):
+def test_missing_or_conflicting_selectors_change_nothing(cli, holds, verb):
     before = cli.json("list")
     for words in ("", "--project web", "--dry-run", "a --stuck"):
         assert "--older-than" in cli.error(f"{verb} {words}")

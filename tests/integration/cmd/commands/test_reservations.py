@@ -1,6 +1,8 @@
 import contextlib
 import json
-import sqlite3
+import os
+import pty
+import subprocess
 
 import msgspec
 import pytest
@@ -9,7 +11,7 @@ import yaml
 from reserver.client import Client
 from reserver.compute.driver import Refusal
 from reserver.compute.simulated import SimulatedDriver
-from tests.integration.cli.conftest import ETC
+from tests.integration.cmd.conftest import ETC, RESERVER
 
 SMALL = "--resource VCPU=1"
 
@@ -40,14 +42,14 @@ def test_a_hold_goes_step_by_step(cli):
     assert cli.json("extend web --ttl 1h", status=3)["state"] == "committed"
 
 
-def test_a_refusal_is_printed_and_exits_3(cli):
+def test_a_rejection_is_printed_and_exits_3(cli):
     for command in ("boot", "reserve"):
-        refused = cli.json(f"{command} --resource VCPU=9999", status=3)
-        assert (refused["state"], refused["cause"]) == ("reverted", "no-capacity")
-    assert refused["reason"] in cli("show", refused["id"]).out
+        rejected = cli.json(f"{command} --resource VCPU=9999", status=3)
+        assert (rejected["state"], rejected["cause"]) == ("reverted", "no-capacity")
+    assert rejected["reason"] in cli("show", rejected["id"]).out
     for command in ("confirm", "commit", "extend --ttl 1m"):
-        assert cli.json(command, refused["id"], status=3)["state"] == "reverted"
-    assert cli.json("cancel", refused["id"])["state"] == "reverted"
+        assert cli.json(command, rejected["id"], status=3)["state"] == "reverted"
+    assert cli.json("cancel", rejected["id"])["state"] == "reverted"
 
 
 def test_a_guest_that_cannot_start_exits_3(cli, monkeypatch):
@@ -106,46 +108,14 @@ def test_lists_filter(cli):
         ("host list", "reserver fleet import"),
     ],
 )
-def test_an_empty_list_says_so_beside_the_result(empty, words, hint):
+def test_an_empty_list_prints_a_note_on_standard_error(empty, words, hint):
     run = empty(words)
     assert run.out == ""
     assert hint in run.err
     assert empty.json(words) == []
 
 
-def test_host_show_tells_status_use_and_instances(cli):
-    cli("boot --resource VCPU=3 --host node-01 --name web")
-    assert cli.json("host disable node-01 --reason", "bad fan")["status"] == "disabled"
-    out = cli("host show node-01").out
-    for text in ("disabled", "bad fan", "3/120", "web"):
-        assert text in out
-    assert "VCPU=3/120" in cli("host list").out
-    assert cli.json("host enable node-01")["status"] == "up"
-    assert "absent" in cli.error("host show absent", status=1)
-
-
-def test_a_dry_run_imports_nothing(empty):
-    assert "Would add 4 hosts" in empty("fleet import --dry-run", ETC / "fleet.yaml").out
-    assert empty.json("host list") == []
-
-
-@pytest.mark.parametrize("format", ["yaml", "json"])
-def test_export_then_import_round_trips(cli, tmp_path, monkeypatch, format):
-    names = ["010", "09", "no", "null", "~", "1e3", "<<", "a: b", "!x", "in:x", "é\n\x85😀", " x "]
-    inventory = {"VCPU": {"total": 8, "allocation_ratio": 0.00001}}
-    hosts = [{"name": n, "rack": n, "aggregates": [n], "inventory": inventory} for n in names]
-    file = tmp_path / "fleet"
-    file.write_text(json.dumps({"hosts": hosts}))
-    cli("fleet import", file)
-    before = cli.json("fleet export")
-    file.write_text(cli(f"fleet export -f {format}").out)
-    assert cli.json("fleet import", file)["unchanged"] == len(names) + 4
-    monkeypatch.setenv("OS_DEFAULT__STATE_PATH", str(tmp_path / "other"))
-    assert len(cli.json("fleet import", file)["added"]) == len(names) + 4
-    assert cli.json("fleet export") == before
-
-
-def test_replay_checks_every_line_first_and_goes_on_past_refusals(cli, tmp_path):
+def test_replay_checks_every_line_first_and_continues_after_a_rejection(cli, tmp_path):
     file = tmp_path / "requests"
     lines = [json.dumps({"resources": {"VCPU": amount}}) for amount in (1, 9999, 2, 0)]
     file.write_text("\n".join(lines))
@@ -155,34 +125,22 @@ def test_replay_checks_every_line_first_and_goes_on_past_refusals(cli, tmp_path)
     assert cli.json("replay", file) == {"requests": 3, "committed": 2, "reverted": 1}
 
 
-def test_audit_exits_3_with_its_findings(cli, tmp_path):
-    cli(f"boot {SMALL} --host node-01")
-    assert cli.json("audit") == {"findings": []}
-    with contextlib.closing(sqlite3.connect(tmp_path / "state/ledger.sqlite")) as ledger, ledger:
-        ledger.execute("UPDATE counters SET used = used + 1 WHERE used > 0")
-    findings = cli.json("audit", status=3)["findings"]
-    assert findings[0]["detail"] in cli("audit", status=3).out
-
-
-def test_db_upgrade_is_repeatable(empty):
-    first = empty.json("db upgrade")
-    assert first["before"] is None
-    assert "up to date" in empty("db upgrade").out
-    assert empty.json("db upgrade") == {"before": first["after"], "after": first["after"]}
-
-
-def test_an_unexpected_error_is_one_line_with_no_password(empty, monkeypatch):
-    def audit(self, fix):
-        raise RuntimeError("lost rabbit://guest:s3cret@bus/\nand more")
-
-    monkeypatch.setattr(Client, "audit", audit)
-    assert "rabbit://guest:***@bus/" in empty.error("audit", status=1)
-    assert "Traceback" in empty("audit --debug", status=1).err
-
-
-def test_an_interrupt_is_quiet(empty, monkeypatch):
-    def audit(self, fix):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Client, "audit", audit)
-    assert empty("audit", status=130) == (130, "", "")
+def test_replay_reads_standard_input_and_draws_progress_on_a_terminal(cli):
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [*RESERVER, "replay", "-", "-f", "json"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+    ) as run:
+        os.close(terminal)
+        run.stdin.write(b'{"resources": {"VCPU": 1}}\n' * 3)
+        run.stdin.close()
+        drawn = b""
+        with contextlib.suppress(OSError):  # reading a terminal fails once its writer has exited
+            while more := os.read(screen, 65536):
+                drawn += more
+        os.close(screen)
+        assert json.load(run.stdout) == {"requests": 3, "committed": 3, "reverted": 0}
+    assert b"3/3" in drawn

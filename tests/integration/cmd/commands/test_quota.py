@@ -1,0 +1,27 @@
+import pytest
+
+
+def rows(text):
+    return [line.split() for line in text.splitlines()]
+
+
+def test_a_quota_is_set_enforced_and_lifted(cli):
+    assert "no limits" in cli("quota show").out
+    limits = cli.json("quota set web VCPU=3 INSTANCES=5 DISK_GB=0")["limits"]
+    assert limits == {"VCPU": 3, "INSTANCES": 5, "DISK_GB": 0}
+    boot = "boot --project web --resource VCPU=2"
+    cli(boot)
+    assert cli.json(boot, status=3)["cause"] == "quota"
+    assert ["VCPU", "2", "3", "1"] in rows(cli("quota show web").out)
+    assert "0 (1 over)" in cli("quota set web VCPU=1").out
+    assert cli.json("quota set web VCPU=unlimited DISK_GB=-1")["limits"] == {"INSTANCES": 5}
+    cli(boot)
+    assert ["VCPU", "4", "unlimited", "-"] in rows(cli("quota show web").out)
+
+
+@pytest.mark.parametrize(
+    "bad", ["VCPU", "VCPU=-2", "VCPU=1.5", "VCPUS=1", "VCPU=1 VCPU=2", "VCPU=" + "9" * 30]
+)
+def test_a_bad_limit_changes_nothing(cli, bad):
+    assert "VCPU" in cli.error(f"quota set web INSTANCES=1 {bad}")
+    assert cli.json("quota show web")["limits"] == {}
