@@ -51,8 +51,8 @@ __all__ = [
 
 T = TypeVar("T")
 
-# A worker holds a call for this long at most, so that its death is soon noticed.
-_HOLD_SECONDS = 3.0
+# A worker keeps a call waiting for at most this long, so that its death is soon noticed.
+_POLL_SECONDS = 3.0
 _REPLAY_CHUNK = 200
 
 
@@ -69,12 +69,12 @@ class Client:
     def __init__(self, transport: Any, context: Any = None) -> None:
         self._channel = channels.over(transport)
         self._context = context.to_dict() if hasattr(context, "to_dict") else dict(context or {})
-        # For the history, where the context names no user. It grants nothing.
+        # The history shows this if the context names no user. It grants no rights.
         self._context["operator"] = f"{_user()}@{socket.gethostname()}"
 
     @classmethod
     def from_config(cls, *files: str | os.PathLike[str], context: Any = None) -> Self:
-        """Read these files, or with none the usual places, and the OS_GROUP__OPTION variables."""
+        """Read these files (by default the usual ones) and the OS_GROUP__OPTION variables."""
         return cls(channels.from_settings(conf.load(*files)), context)
 
     def close(self) -> None:
@@ -88,25 +88,25 @@ class Client:
 
     def boot(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
         """Reserve, confirm and commit. A refusal is a reverted reservation, not an error."""
-        return self._drive("boot", wait, request=_plain(request), token=_token())
+        return self._call_and_wait("boot", wait, request=_plain(request), token=_token())
 
     def reserve(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
         """Hold room until `commit`, `cancel` or the deadline."""
-        return self._drive("reserve", wait, request=_plain(request), token=_token())
+        return self._call_and_wait("reserve", wait, request=_plain(request), token=_token())
 
     def confirm(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
         """Have the hosts prepare the guests, without running them."""
-        return self._drive("confirm", wait, id=id, project=project)
+        return self._call_and_wait("confirm", wait, id=id, project=project)
 
     def commit(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
-        """Confirm if that is still to do, then start the guests. Too late gives it reverted."""
-        return self._drive("commit", wait, id=id, project=project)
+        """Confirm if needed, then start the guests. After the deadline, the result is reverted."""
+        return self._call_and_wait("commit", wait, id=id, project=project)
 
     def cancel(
         self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
     ) -> Reservation:
         """Give the hold up. If the commit came first, the result is still committed."""
-        return self._drive("cancel", wait, id=id, project=project, reason=reason)
+        return self._call_and_wait("cancel", wait, id=id, project=project, reason=reason)
 
     def retry(
         self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
@@ -115,7 +115,7 @@ class Client:
         return self._call(Reservation, "retry", id=id, wait=wait, project=project, reason=reason)
 
     def extend(self, id: str, ttl: float, *, project: str | None = None) -> Reservation:
-        """Move the deadline to `ttl` seconds from now. One that has ended is given unchanged."""
+        """Set the deadline to `ttl` seconds from now. An ended reservation is left unchanged."""
         return self._call(Reservation, "extend", id=id, ttl=ttl, project=project)
 
     def show(self, id: str, *, project: str | None = None) -> Reservation:
@@ -131,22 +131,13 @@ class Client:
         cell: str | None = None,
         project: str | None = None,
     ) -> builtins.list[Reservation]:
-        """Reservations, oldest first. `unsettled`: only those that still wait for something."""
-        return self._pages(
-            Reservation,
-            "list",
-            stuck=stuck,
-            unsettled=unsettled,
-            state=state,
-            host=host,
-            cell=cell,
-            project=project,
-        )
+        """List reservations, oldest first. `unsettled` keeps only those that are still waiting."""
+        filters = {"state": state, "host": host, "cell": cell, "project": project}
+        return self._pages(Reservation, "list", stuck=stuck, unsettled=unsettled, **filters)
 
     def boot_many(self, requests: Iterable[Mapping[str, Any]]) -> builtins.list[Reservation]:
         """Boot up to 1,000 separate requests in one call, placing them in order."""
-        plain = [_plain(each) for each in requests]
-        ids = self._submit(plain)
+        ids = self._submit([_plain(each) for each in requests])
         self._outcomes(ids)
         return self._call(list[Reservation], "show_many", ids=ids)
 
@@ -174,17 +165,17 @@ class Client:
         return Replayed(len(plain), states.count("committed"), states.count("reverted"))
 
     def explain(self, request: Mapping[str, Any]) -> Explanation:
-        """Whether the request would fit now and, if not, why and what would. Changes nothing."""
+        """Say whether the request fits now and, if not, why and what would. Nothing changes."""
         return self._call(Explanation, "explain", request=_plain(request))
 
     def capacity(self, request: Mapping[str, Any], *, by: str | None = None) -> Capacity:
-        """How many more instances of the request fit: in all, and by cell, zone or rack."""
+        """Count how many more such instances fit, in total and by cell, zone or rack."""
         return self._call(Capacity, "capacity", request=_plain(request), by=by)
 
     def instance_list(
         self, *, host: str | None = None, project: str | None = None
     ) -> builtins.list[Instance]:
-        """The live instances, held ones included."""
+        """List the live instances, held ones included."""
         return self._pages(Instance, "instance_list", host=host, project=project)
 
     def instance_show(self, id: str, *, project: str | None = None) -> Instance:
@@ -214,7 +205,7 @@ class Client:
         `progress` is told how many jobs have ended, and how many there are.
         """
         to = {"host": host, "aggregate": aggregate, "zone": zone, "cell": cell}
-        arguments = {"ids": _several(ids), "plan": plan, "project": project, **to}
+        arguments = {"ids": _as_list(ids), "plan": plan, "project": project, **to}
         return self._move("instance_move", arguments, wait, progress)
 
     def instance_resize(
@@ -227,7 +218,7 @@ class Client:
     ) -> Reservation:
         """Give an instance new amounts of these classes: in place if it fits, or else elsewhere."""
         arguments = {"id": id, "resources": _plain(resources), "project": project}
-        return self._drive("instance_resize", wait, token=_token(), **arguments)
+        return self._call_and_wait("instance_resize", wait, token=_token(), **arguments)
 
     def evacuate(
         self,
@@ -243,7 +234,7 @@ class Client:
 
         `plan` changes nothing. `hold` reserves every destination for `ttl` seconds and stops there.
         """
-        arguments = {"hosts": _several(hosts), "plan": plan, "hold": hold, "ttl": ttl}
+        arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
         return self._move("evacuate", arguments, wait, progress)
 
     def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
@@ -263,18 +254,18 @@ class Client:
         return self._call(Host, "host_enable", name=name)
 
     def host_disable(self, name: str, *, reason: str | None = None) -> Host:
-        """Place nothing new there. What it holds stays."""
+        """Place nothing new on the host. Its instances stay."""
         return self._call(Host, "host_disable", name=name, reason=reason)
 
     def host_fence(self, name: str) -> Host:
-        """Give your word that the host is off. That stands for its answer to stops and drops."""
+        """Declare that the host is off, so that its stops and drops count as carried out."""
         return self._call(Host, "host_fence", name=name)
 
     def host_unfence(self, name: str) -> Host:
         return self._call(Host, "host_unfence", name=name)
 
     def host_delete(self, name: str) -> Host:
-        """Remove an empty host, and give it as it last was."""
+        """Remove an empty host, and return its last state."""
         return self._call(Host, "host_delete", name=name)
 
     def quota_set(self, project: str, limits: Mapping[str, int | None]) -> Quota:
@@ -295,22 +286,22 @@ class Client:
         return self._call(Flavor, "flavor_show", name=name)
 
     def overview(self) -> Overview:
-        """Counts by state, capacity by cell, what is stuck or silent, and the daemons."""
+        """Return counts by state, capacity by cell, what is stuck or silent, and the daemons."""
         return self._call(Overview, "overview")
 
     def audit(self, *, fix: bool = False) -> Audit:
-        """Find drift. `fix` mends what is safe to mend, and marks those findings `fixed`."""
+        """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
 
     def _call(self, kind: type[T], method: str, **arguments: Any) -> T:
         context = {"request_id": f"req-{uuid.uuid4()}"} | self._context
         return msgspec.convert(self._channel.call(context, method, arguments), kind)
 
-    def _drive(self, method: str, wait: bool, **arguments: Any) -> Reservation:
-        hold = _HOLD_SECONDS if wait else 0
-        reply = self._call(dict[str, Any], method, wait=hold, **arguments)
+    def _call_and_wait(self, method: str, wait: bool, **arguments: Any) -> Reservation:
+        seconds = _POLL_SECONDS if wait else 0
+        reply = self._call(dict[str, Any], method, wait=seconds, **arguments)
         while wait and not reply["done"]:
-            reply = self._call(dict[str, Any], "wait", id=reply["id"], wait=hold)
+            reply = self._call(dict[str, Any], "wait", id=reply["id"], wait=seconds)
         return msgspec.convert(reply, Reservation)
 
     def _move(
@@ -338,20 +329,20 @@ class Client:
 
     def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
         found: builtins.list[T] = []
-        places: builtins.list[str | None] = [None]
+        markers: builtins.list[str | None] = [None]
         while True:
             try:
                 page = self._call(
-                    list[Any], method, after=places[-1], limit=limits.BATCH, **arguments
+                    list[Any], method, after=markers[-1], limit=limits.BATCH, **arguments
                 )
             except NotFound:
-                if places.pop() is None:
+                if markers.pop() is None:
                     raise
                 continue  # that row was archived meanwhile, so go on from the one before
             found += (msgspec.convert(each, kind) for each in page)
             if len(page) < limits.BATCH:
                 return found
-            places += (each.get("id") or each["name"] for each in page)
+            markers += (each.get("id") or each["name"] for each in page)
 
     def _submit(self, requests: builtins.list[Any]) -> builtins.list[str]:
         if not requests:
@@ -361,7 +352,7 @@ class Client:
     def _outcomes(self, ids: builtins.list[str]) -> builtins.list[str]:
         states: dict[str, str] = {}
         while waiting := [each for each in ids if each not in states]:
-            states |= self._call(dict[str, str], "wait_many", ids=waiting, wait=_HOLD_SECONDS)
+            states |= self._call(dict[str, str], "wait_many", ids=waiting, wait=_POLL_SECONDS)
         return [states[each] for each in ids]
 
     def _check_all(self, requests: builtins.list[Any]) -> None:
@@ -376,7 +367,7 @@ class Client:
 
 
 def _token() -> str:
-    """Names one call, so that sending it again after a timeout doubles nothing."""
+    """Make the id of one call, so that sending the call again after a timeout repeats nothing."""
     return uuid.uuid4().hex
 
 
@@ -387,7 +378,7 @@ def _user() -> str:
         return str(os.getuid())
 
 
-def _several(names: str | Iterable[str]) -> list[str]:
+def _as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 

@@ -33,13 +33,13 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.StrOpt(
             "state_path",
             sample_default="$XDG_DATA_HOME/reserver",
-            help="The data folder: the default ledger, and the agent's state.",
+            help="The data folder, which holds the default ledger and the agent's state.",
         ),
         cfg.StrOpt(
             "host",
             sample_default="<this machine's name>",
-            help="This machine's name: the host that an agent serves, and the first part of a "
-            "worker's name.",
+            help="This machine's name. An agent serves the host of this name, and a worker's "
+            "name begins with it.",
         ),
         _seconds("report_interval", 10, "Seconds between an agent's reports."),
         _seconds("service_down_time", 60, "Seconds without a report until a host is silent."),
@@ -54,7 +54,9 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
     ],
     "reservation": [
         _seconds("ttl", 300, "Seconds that a hold lasts, unless its request says otherwise."),
-        _seconds("confirm_timeout", 60, "Seconds that a host has to answer, before the next try."),
+        _seconds(
+            "confirm_timeout", 60, "Seconds that a host has to answer before another is tried."
+        ),
         _seconds("lease", 15, "Seconds from a worker's last write until another may take over."),
     ],
     "moves": [
@@ -70,7 +72,7 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
         _seconds(
             "archive_after",
             7 * 24 * 3600,
-            "Seconds that a reservation, and so its key, is kept after its last claim is dropped.",
+            "Seconds that a reservation and its key are kept after its last claim is dropped.",
         ),
     ],
     "notifications": [
@@ -78,7 +80,7 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "enabled",
             default=False,
             help="Store a notification with each change of a reservation's or instance's state, "
-            "and send it on the default bus. Set it alike on every worker and cleanup daemon.",
+            "and send it on the default bus. Use the same value for all workers and cleanup.",
         ),
         cfg.StrOpt("topic", default="versioned_notifications", help="The notifications' topic."),
     ],
@@ -91,8 +93,8 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "driver",
             default="consistent",
             choices=["consistent", "optimistic"],
-            help="optimistic does not guard the hosts' capacity in the ledger. A host that is "
-            "overbooked refuses, and the boot tries another.",
+            help="With optimistic, the ledger does not guard the hosts' capacity. An overbooked "
+            "host then refuses, and the boot tries another.",
         ),
         cfg.StrOpt(
             "strategy",
@@ -100,11 +102,7 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             choices=["spread", "pack"],
             help="spread prefers the emptiest host, and pack the fullest that fits.",
         ),
-        cfg.ListOpt(
-            "filters",
-            default=[],
-            help="Filter plug-ins to apply after the built-in ones.",
-        ),
+        cfg.ListOpt("filters", default=[], help="Filter plug-ins to run after the built-in ones."),
         cfg.Opt(
             "weighers",
             type=types.Dict(types.Float()),
@@ -205,7 +203,7 @@ def read(
     files: Sequence[str | os.PathLike[str]],
     register: Callable[[cfg.ConfigOpts], object] | None = None,
 ) -> cfg.ConfigOpts:
-    """A fresh oslo.config object over these files, or with none over the usual places."""
+    """Read these files into a new oslo.config object. With no files, use the usual places."""
     conf = cfg.ConfigOpts()
     if register:
         register(conf)
@@ -232,7 +230,7 @@ def load(*files: str | os.PathLike[str]) -> Settings:
 
 
 def defaults(**overrides: Any) -> Settings:
-    """Settings that owe nothing to the user's files and variables."""
+    """Return the default settings, ignoring the user's files and variables."""
     values = {field: option.default for field, _, option in _fields()}
     return _complete(values | {"files": (), "cell_urls": {}} | overrides)
 
@@ -245,7 +243,7 @@ def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
 
 
 def _refuse_misspellings(conf: cfg.ConfigOpts) -> None:
-    """Only near misses: the file may also hold other programs' and libraries' options."""
+    """Refuse only near misses, since the file may also hold other programs' options."""
     for file in conf.config_file:
         sections: dict[str, dict[str, Any]] = {}
         cfg.ConfigParser(os.path.expanduser(file), sections).parse()
@@ -287,11 +285,9 @@ def _value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
 def _cell_urls(conf: cfg.ConfigOpts) -> dict[str, str]:
     variables = (re.fullmatch(r"OS_(CELL_.+)__TRANSPORT_URL", each) for each in os.environ)
     sections = {*conf.list_all_sections(), *(match[1] for match in variables if match)}
-    urls = {
-        section.removeprefix("cell_"): _value(
-            conf, section, cfg.StrOpt("transport_url", secret=True)
-        )
+    option = cfg.StrOpt("transport_url", secret=True)
+    return {
+        section.removeprefix("cell_"): url
         for section in map(str.lower, sections)
-        if section.startswith("cell_")
+        if section.startswith("cell_") and (url := _value(conf, section, option))
     }
-    return {cell: url for cell, url in urls.items() if url}

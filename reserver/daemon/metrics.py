@@ -2,11 +2,13 @@
 
 import collections
 import datetime
+import functools
 import logging
 import threading
 import time
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import prometheus_client as prometheus
@@ -22,6 +24,7 @@ from reserver.model.messages.orders import Answer, Order, Wanted
 from reserver.model.states import ENDED
 from reserver.model.storage.events import StateChange
 from reserver.model.storage.records import ReservationRecord
+from reserver.rpc.background import in_background
 
 LOG = logging.getLogger(__name__)
 
@@ -29,11 +32,11 @@ Registry = prometheus.CollectorRegistry
 
 _BOOT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _CACHE_SECONDS = 3
-_PATIENCE_SECONDS = 8  # Prometheus gives a scrape 10 by default
+_TIMEOUT_SECONDS = 8  # Prometheus gives a scrape 10 by default
 
 
 def serve(settings: Settings) -> Registry:
-    """This process's metrics, which are served only if a port is set."""
+    """Make this process's registry of metrics, and serve it if a port is set."""
     registry, address, port = Registry(), settings.metrics_address, settings.metrics_port
     if port is not None:
         prometheus.disable_created_metrics()
@@ -49,81 +52,70 @@ def serve(settings: Settings) -> Registry:
 
 
 class Outcomes:
-    """A watcher of the ledger: it counts what this process wrote."""
+    """Watches the ledger, and counts the changes of state that this process wrote."""
 
     def __init__(self, registry: Registry) -> None:
-        self._ended = prometheus.Counter(
-            "reserver_reservations_ended",
-            "Reservations that this process ended.",
-            ("kind", "state", "cause"),
-            registry=registry,
-        )
-        self._instances = prometheus.Counter(
-            "reserver_instance_changes",
-            "Instances that this process put in each state.",
-            ("state",),
-            registry=registry,
-        )
+        about = "Reservations that this process ended."
+        self._ended = _counter(registry, "reservations_ended", about, "kind", "state", "cause")
+        about = "Instances that this process put in each state."
+        self._instances = _counter(registry, "instance_changes", about, "state")
         self._boots = prometheus.Histogram(
             "reserver_boot_duration_seconds",
             "From a boot's acceptance to its commit, queueing and a caller's hold included.",
             buckets=_BOOT_BUCKETS,
             registry=registry,
         )
-        # Looking a series up by its labels costs more than counting does.
-        self._counts: dict[object, Callable[[], None]] = {}
-        self._ended.labels("boot", "committed", "")
+        self._ended("boot", "committed", "")  # so that this series exists from the start
 
-    def __call__(self, news: StateChange) -> None:
-        record = news.record
+    def __call__(self, change: StateChange) -> None:
+        record = change.record
         if not isinstance(record, ReservationRecord):
-            self._count(self._instances, (record.state,))
+            self._instances(record.state).inc()
         elif record.state in ENDED:
-            self._count(self._ended, (record.kind, record.state, record.cause or ""))
+            self._ended(record.kind, record.state, record.cause or "").inc()
             if record.kind == "boot" and record.state == "committed":
                 self._boots.observe(max(0, record.since - record.created_at) / 1000)
 
-    def _count(self, counter: prometheus.Counter, labels: tuple[str, ...]) -> None:
-        if (count := self._counts.get(labels)) is None:
-            count = self._counts[labels] = counter.labels(*labels).inc
-        count()
+
+def _counter(registry: Registry, name: str, about: str, *labels: str) -> Callable[..., Any]:
+    """Return a function from label values to their series. It caches, since look-ups are slow."""
+    counter = prometheus.Counter(f"reserver_{name}", about, labels, registry=registry)
+    return functools.cache(counter.labels)
 
 
 class LedgerGauges(Collector):
-    """The whole installation. A ledger that is down or hangs is a figure, not a failed scrape."""
+    """The whole installation's gauges. If the ledger is down or hangs, `ledger_up` is 0."""
 
     def __init__(
         self,
         overview: Callable[[], results.Overview],
         cache_seconds: float = _CACHE_SECONDS,
-        patience_seconds: float = _PATIENCE_SECONDS,
+        timeout_seconds: float = _TIMEOUT_SECONDS,
     ) -> None:
-        self._overview, self._cache, self._patience = overview, cache_seconds, patience_seconds
+        self._overview, self._cache, self._timeout = overview, cache_seconds, timeout_seconds
         self._lock = threading.Lock()
-        self._reading: threading.Thread | None = None
-        self._latest: results.Overview | None = None
+        self._reading: futures.Future[results.Overview | None] | None = None
         self._fresh_until = 0.0
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             reading = self._reading
-            if not reading or not (reading.is_alive() or time.monotonic() < self._fresh_until):
-                reading = self._reading = threading.Thread(target=self._read, daemon=True)
-                reading.start()
-        reading.join(self._patience)
-        latest = None if reading.is_alive() else self._latest
+            if not reading or (reading.done() and time.monotonic() >= self._fresh_until):
+                reading = self._reading = in_background(self._read)
+        latest = reading.result() if futures.wait([reading], self._timeout).done else None
         yield _gauge("ledger_up", "Whether this process can read the ledger.", latest is not None)
         if latest is not None:
             yield from _gauges(latest)
 
-    def _read(self) -> None:
+    def _read(self) -> results.Overview | None:
         try:
-            self._latest = self._overview()
+            return self._overview()
         except Exception as error:
-            self._latest = None
             fault = not isinstance(error, ReserverError)
-            LOG.warning("no figures from the ledger: %s", error, exc_info=fault)
-        self._fresh_until = time.monotonic() + self._cache
+            LOG.warning("cannot read the ledger for metrics: %s", error, exc_info=fault)
+            return None
+        finally:
+            self._fresh_until = time.monotonic() + self._cache
 
 
 def _gauges(overview: results.Overview) -> Iterator[Metric]:
@@ -135,25 +127,13 @@ def _gauges(overview: results.Overview) -> Iterator[Metric]:
     yield _gauge("reservations_stuck", "Stuck reservations, counted up to 1000.", overview.stuck)
     yield _gauge("oldest_stuck_seconds", "The longest wait among the oldest stuck ones.", age)
     yield _gauge("unsent_notifications", "Stored and not yet sent.", overview.unsent_notifications)
-    yield _table(
-        "reservations",
-        "Reservations that are not yet archived.",
-        ("state",),
-        overview.reservations.items(),
-    )
-    yield _table(
-        "daemons",
-        "Daemons with a recent heartbeat.",
-        ("role",),
-        ((role, alive[role]) for role in ("worker", "cleanup")),
-    )
+    states = overview.reservations.items()
+    yield _table("reservations", "Reservations that are not yet archived.", ("state",), states)
+    roles = [(role, alive[role]) for role in ("worker", "cleanup")]
+    yield _table("daemons", "Daemons with a recent heartbeat.", ("role",), roles)
     statuses = ("up", "silent", "disabled", "fenced")
-    yield _table(
-        "hosts",
-        "Hosts in the ledger.",
-        ("cell", "status"),
-        ((name, s, cell.hosts.get(s, 0)) for name, cell in cells.items() for s in statuses),
-    )
+    hosts = [(name, s, cell.hosts.get(s, 0)) for name, cell in cells.items() for s in statuses]
+    yield _table("hosts", "Hosts in the ledger.", ("cell", "status"), hosts)
     for field, about in ("used", "What claims hold."), ("capacity", "What hosts offer."):
         rows = ((n, *each) for n, cell in cells.items() for each in getattr(cell, field).items())
         yield _table(f"resource_{field}", about, ("cell", "class"), rows)
@@ -171,20 +151,14 @@ def _table(name: str, about: str, labels: Sequence[str], rows: Iterable[Sequence
 
 
 class AgentMeters:
-    """Shared by the agents of one process: a simulator has one for each bus."""
+    """The metrics of all the agents in one process. A simulator runs an agent for each bus."""
 
     def __init__(self, registry: Registry) -> None:
-        orders = prometheus.Counter(
-            "reserver_agent_orders",
-            "Orders from workers, by the state asked for and the answer.",
-            ("state", "outcome"),
-            registry=registry,
-        )
-        self.orders = {
-            (state, outcome): orders.labels(state, outcome)
-            for state in typing.get_args(Wanted)
-            for outcome in ("done", "refused", "stale")
-        }
+        about = "Orders from workers, by the state asked for and the answer."
+        self.orders = _counter(registry, "agent_orders", about, "state", "outcome")
+        for state in typing.get_args(Wanted):
+            for outcome in ("done", "refused", "stale"):
+                self.orders(state, outcome)  # so that each series exists from the start
         self.hosts = prometheus.Gauge(
             "reserver_agent_hosts", "Hosts that this process serves.", registry=registry
         )
@@ -206,7 +180,7 @@ class MeteredAgent(Agent):
     def execute(self, orders: Sequence[Order]) -> list[Answer]:
         answers = super().execute(orders)
         for order, answer in zip(orders, answers, strict=True):
-            self._meters.orders[order.state, answer.outcome].inc()
+            self._meters.orders(order.state, answer.outcome).inc()
         return answers
 
     def register(self, hosts: Iterable[str] | None = None) -> None:

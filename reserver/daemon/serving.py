@@ -1,4 +1,4 @@
-"""The life of each daemon: wait for what it needs, serve until told to stop, and stop cleanly."""
+"""Each daemon's main loop: wait for what it needs, serve until told to stop, and stop cleanly."""
 
 import contextlib
 import datetime
@@ -7,8 +7,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
+import tenacity
+
+from reserver.compute.driver import Driver
+from reserver.compute.journal import Journal
 from reserver.conf import Settings
 from reserver.daemon import metrics
 from reserver.errors import Unavailable
@@ -17,11 +22,11 @@ from reserver.model.states import ENDED
 from reserver.model.storage.events import StateChange
 from reserver.model.storage.records import NotificationRecord, ReservationRecord
 from reserver.rpc import callers, endpoints
+from reserver.rpc.background import in_background
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
 if TYPE_CHECKING:
-    from reserver.compute.driver import Driver
     from reserver.worker.service import Service
 
 LOG = logging.getLogger(__name__)
@@ -39,16 +44,16 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
     service.api.access.load()
-    _measure(service, settings)
+    _serve_metrics(service, settings)
     public = endpoints.WorkerEndpoint(functools.partial(methods.call, service.api), methods.METHODS)
     for_agents = endpoints.ReportEndpoint(AgentReports(service.ledger))
     servers = _Servers(settings.host, stop)
-    if _patiently(service.ledger.now, stop):
+    if _retry(service.ledger.now, stop):
         service.start()
         for bus in buses.all.values():
             servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
         servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
-        _do_chores("worker", service, main, settings, stop)
+        _run_periodic_tasks("worker", service, main, settings, stop)
     service.stop_waiting()
     servers.stop()
     service.close(_GRACE_SECONDS)
@@ -59,11 +64,11 @@ def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("cleanup", settings, buses, settings.interval)
-    _measure(service, settings)
-    if _patiently(service.ledger.now, stop):
+    _serve_metrics(service, settings)
+    if _retry(service.ledger.now, stop):
         service.start()
         LOG.info("%s is ready", service.name)
-        _do_chores("cleanup", service, main, settings, stop)
+        _run_periodic_tasks("cleanup", service, main, settings, stop)
     service.close(_GRACE_SECONDS)
     buses.close()
 
@@ -90,15 +95,13 @@ def clean_once(settings: Settings) -> None:
 def run_agent(
     name: str,
     specs: Mapping[str, Host],
-    driver: "Driver",
+    driver: Driver,
     bus: Bus,
     settings: Settings,
     meters: metrics.AgentMeters,
     stop: threading.Event,
 ) -> None:
-    from reserver.compute.journal import Journal
-
-    # Short enough that a report lost with its worker does not make the host silent.
+    # The timeout is short enough that a report lost with its worker does not make the host silent.
     reporter = callers.BusReporter(bus, min(20, max(3, settings.service_down_time / 3)))
     journal = Journal(settings.agent_path(name))
     agent = metrics.MeteredAgent(meters, name, specs, journal, driver, reporter)
@@ -106,7 +109,7 @@ def run_agent(
     servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
     while not servers.serving.wait(0.1) and not stop.is_set():
         pass
-    if _patiently(agent.register, stop):
+    if _retry(agent.register, stop):
         registered.set()
         LOG.info("agent %s is ready, with %d hosts", name, len(specs))
         reported_at = time.monotonic()
@@ -114,32 +117,28 @@ def run_agent(
             due = time.monotonic() - reported_at >= settings.report_interval
             if due or agent.wants_report.is_set():
                 reported_at = time.monotonic()
-                _patiently(agent.report, stop)
+                _retry(agent.report, stop)
     servers.stop()
     agent.close()
 
 
-def _do_chores(
+def _run_periodic_tasks(
     role: str, service: "Service", bus: Bus, settings: Settings, stop: threading.Event
 ) -> None:
-    """Until told to stop. Each has a thread, so that a dead bus holds up no other."""
+    """Run them until told to stop. Each has a thread, so that a dead bus delays no other."""
     from reserver.worker.queries import overview
 
-    def repeat(chore: Callable[[], object], seconds: float) -> None:
-        def once() -> None:
-            more = chore()
-            stop.wait(0.01 if more else seconds)
-
-        while _patiently(once, stop):
+    def repeat(task: Callable[[], object], seconds: float) -> None:
+        """A task returns a true value if it has more to do at once."""
+        while _retry(lambda: stop.wait(0.01 if task() else seconds), stop):
             pass
 
-    chores: list[tuple[Callable[[], object], float]] = []
     if role == "cleanup":
-        chores.append((service.archive, settings.interval))
+        archive = (service.archive, settings.interval)
+        threading.Thread(target=repeat, args=archive, daemon=True).start()
     if service.ledger.notifies:
-        chores.append((functools.partial(_notify, service, bus, settings), _NOTIFY_SECONDS))
-    for chore in chores:
-        threading.Thread(target=repeat, args=chore, daemon=True).start()
+        notify = (lambda: _notify(service, bus, settings), _NOTIFY_SECONDS)
+        threading.Thread(target=repeat, args=notify, daemon=True).start()
     beat = functools.partial(overview.beat, service.ledger, service.name, role)
     repeat(beat, overview.BEAT_SECONDS)
     with contextlib.suppress(Unavailable):
@@ -149,14 +148,14 @@ def _do_chores(
 def _notify(service: "Service", bus: Bus, settings: Settings) -> bool:
     from reserver.worker.housekeeping import notifications
 
-    def send(notice: NotificationRecord) -> None:
-        at = datetime.datetime.fromtimestamp(notice.serial / 10**6, datetime.UTC)
+    def send(record: NotificationRecord) -> None:
+        at = datetime.datetime.fromtimestamp(record.serial / 10**6, datetime.UTC)
         message = {
-            "message_id": notice.id,
+            "message_id": record.id,
             "publisher_id": f"reserver:{settings.host}",
-            "event_type": notice.event,
+            "event_type": record.event,
             "priority": "INFO",
-            "payload": notice.payload,
+            "payload": record.payload,
             "timestamp": at.strftime("%Y-%m-%d %H:%M:%S.%f"),
         }
         bus.notify(settings.notifications_topic, message)
@@ -175,16 +174,16 @@ def _service(role: str, settings: Settings, buses: Buses, sweep: float | None) -
     return Service(role, settings, timeouts, ledger, lambda: link, sweep)
 
 
-def _measure(service: "Service", settings: Settings) -> None:
+def _serve_metrics(service: "Service", settings: Settings) -> None:
     if settings.metrics_port is not None:
         registry = metrics.serve(settings)
         registry.register(metrics.LedgerGauges(service.api.overview))
         service.ledger.watchers.append(metrics.Outcomes(registry))
 
 
-def log_state_change(news: StateChange) -> None:
+def log_state_change(change: StateChange) -> None:
     """Callers' text goes through %r, so that it cannot forge a line or drive a terminal."""
-    record = news.record
+    record = change.record
     if not isinstance(record, ReservationRecord):
         line = "instance %s is %s: reservation=%s"
         LOG.debug(line, record.id, record.state, record.reservation_id)
@@ -197,46 +196,41 @@ def log_state_change(news: StateChange) -> None:
         LOG.log(level, line, record.id, record.state, *whose, why)
 
 
-def _patiently(attempt: Callable[[], object], stop: threading.Event) -> bool:
-    """Try until it works, or until told to stop."""
-    pause, last = 0.1, ""
-    while not stop.is_set():
-        try:
-            attempt()
-        except Unavailable as error:
-            if str(error) != last:
-                LOG.warning("%s; waiting for it", last := str(error))
-            stop.wait(pause := min(pause * 1.5, 2))
-        else:
-            return True
-    return False
+def _retry(work: Callable[[], object], stop: threading.Event) -> bool:
+    """Retry while something is unavailable. Return False if told to stop before it works."""
+    # The cache logs a problem only when it differs from the last one.
+    warn = functools.lru_cache(1)(functools.partial(LOG.warning, "%s; waiting for it"))
+    for attempt in tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Unavailable),
+        wait=tenacity.wait_exponential(0.15, max=2, exp_base=1.5),
+        sleep=tenacity.sleep_using_event(stop),
+        before_sleep=lambda state: warn(str(state.outcome and state.outcome.exception())),
+    ):
+        if stop.is_set():
+            return False
+        with attempt:
+            work()
+    return True
 
 
 class _Servers:
-    """RPC servers, each started on a thread of its own so that a dead bus holds up no other."""
+    """RPC servers, each started on its own thread so that a dead bus delays no other."""
 
     def __init__(self, name: str, stop: threading.Event) -> None:
         self.serving = threading.Event()
         self._name, self._stop = name, stop
         self._servers: list[Any] = []
 
-    def start(self, bus: Bus, topic: str, endpoint: object, threads: int, news: str = "") -> None:
+    def start(self, bus: Bus, topic: str, endpoint: object, threads: int, ready: str = "") -> None:
         def serve() -> None:
             self._servers.append(bus.serve(topic, self._name, endpoint, threads))
             self.serving.set()
-            if news:
-                LOG.info("%s", news)
+            if ready:
+                LOG.info("%s", ready)
 
-        threading.Thread(target=_patiently, args=(serve, self._stop), daemon=True).start()
+        threading.Thread(target=_retry, args=(serve, self._stop), daemon=True).start()
 
     def stop(self) -> None:
-        """Take no more calls and finish those in hand, but do not wait for a dead bus."""
-        threads = [
-            threading.Thread(target=lambda s=each: (s.stop(), s.wait()), daemon=True)
-            for each in self._servers
-        ]
-        for thread in threads:
-            thread.start()
-        until = time.monotonic() + _GRACE_SECONDS * 2
-        for thread in threads:
-            thread.join(max(0, until - time.monotonic()))
+        """Take no more calls and finish those in progress, but do not wait for a dead bus."""
+        stopping = [in_background(lambda s: (s.stop(), s.wait()), each) for each in self._servers]
+        futures.wait(stopping, _GRACE_SECONDS * 2)

@@ -1,26 +1,27 @@
-"""Whether each part of an installation works. Each is asked alone, so no fault hides another."""
+"""Checks each part of an installation separately, so that no fault hides another."""
 
 import contextlib
 import re
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from reserver.compute.driver import hypervisor_name
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.model.messages.results import Overview, View
+from reserver.rpc.background import in_background
 
 if TYPE_CHECKING:
     from reserver.rpc.bus import Bus
 
 OK, FAILED, NOT_NEEDED, UNKNOWN = "ok", "failed", "not needed", "unknown"
 
-_PING_SECONDS, _LOOK_SECONDS, _ALL_SECONDS = 3, 5, 9
-# The ledger's errors cross the bus as text. Those about its schema end with their cure.
+_PING_SECONDS, _READ_SECONDS, _ALL_SECONDS = 3, 5, 9
+# The ledger's errors cross the bus as text. Those about its schema end with the remedy.
 _WRONG_SCHEMA = re.compile(r"(.*): (run `reserver db upgrade`|upgrade Reserver)")
 
 
@@ -32,47 +33,41 @@ class Check(View, frozen=True):
 
 
 class _Probe:
-    """One question, asked on a daemon thread: a server that hangs must not hold the command."""
+    """One call, made in the background so that a server that hangs cannot block the command."""
 
-    def __init__(self, what: str, ask: Callable[[], Any], deadline: float) -> None:
-        self._what, self._deadline = what, deadline
-        self._future: Future[Any] = Future()
-        threading.Thread(target=self._run, args=[ask], name="status", daemon=True).start()
-
-    def _run(self, ask: Callable[[], Any]) -> None:
-        try:
-            self._future.set_result(ask())
-        except ReserverError as error:
-            self._future.set_result(error)
-        except Exception as error:  # a library's own message may quote a password
-            self._future.set_result(Unavailable(f"{self._what}: {type(error).__name__}"))
+    def __init__(self, what: str, ask: Callable[[], Any]) -> None:
+        self._what, self._deadline = what, time.monotonic() + _ALL_SECONDS
+        self._future = in_background(ask)
 
     def answer(self) -> Any:
-        """What the question gave, or else a ReserverError."""
-        try:
-            return self._future.result(max(self._deadline - time.monotonic(), 0))
-        except TimeoutError:
+        """Return the call's result, or else a ReserverError."""
+        if not futures.wait([self._future], max(self._deadline - time.monotonic(), 0)).done:
             return Unavailable(f"{self._what} did not answer within {_ALL_SECONDS} s")
+        error = self._future.exception()
+        if error and not isinstance(error, ReserverError):  # its message may quote a password
+            return Unavailable(f"{self._what}: {type(error).__name__}")
+        return error or self._future.result()
 
 
 def checks(settings: Settings) -> list[Check]:
-    """The database, the schema, the bus, each cell's own bus, the workers and cleanup."""
+    """Check the database, the schema, the bus, each cell's own bus, the workers and cleanup."""
     if settings.transport_url is None:
         return _embedded(settings)
     # Imported before any thread starts, and outside the time allowed.
     from reserver.rpc.bus import Bus
 
-    with contextlib.ExitStack() as stack:
-        urls = {"bus": settings.transport_url}
-        urls |= {f"bus of {cell}": url for cell, url in settings.cell_urls.items()}
-        buses = {
-            name: stack.enter_context(contextlib.closing(Bus(url, settings.files)))
-            for name, url in urls.items()
-        }
+    urls = {"bus": settings.transport_url}
+    urls |= {f"bus of {cell}": url for cell, url in settings.cell_urls.items()}
+    buses = {name: Bus(url, settings.files) for name, url in urls.items()}
+    try:
         return _over_buses(settings, buses)
+    finally:
+        for bus in buses.values():
+            bus.close()
 
 
 def _embedded(settings: Settings) -> list[Check]:
+    hypervisor_name(settings)  # an unknown driver would stop every other command
     name, probe = _ask_ledger(settings)
     seen = probe.answer()
     bus = Check("bus", NOT_NEEDED, "no transport_url is set, so each command runs embedded")
@@ -89,14 +84,13 @@ def _embedded(settings: Settings) -> list[Check]:
 
 def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
     where, direct = _ask_ledger(settings) if settings.connection else ("", None)
-    main, deadline = buses["bus"], time.monotonic() + _ALL_SECONDS
-    connections = {name: _Probe(bus.name, bus.transport, deadline) for name, bus in buses.items()}
-    ping = _Probe("a worker", lambda: _ping(main), deadline)
-    look = _Probe("the workers' ledger", lambda: _look(main), deadline)
+    connections = {name: _Probe(bus.name, bus.transport) for name, bus in buses.items()}
+    ping = _Probe("a worker", lambda: _ping(buses["bus"]))
+    overview = _Probe("the workers' ledger", lambda: _overview(buses["bus"]))
 
     rows = [_bus(name, buses[name], probe.answer()) for name, probe in connections.items()]
     unanswered = ping.answer() if rows[0].status == OK else None
-    theirs = look.answer() if rows[0].status == OK and not unanswered else None
+    theirs = overview.answer() if rows[0].status == OK and not unanswered else None
     own = direct.answer() if direct else None
     seen = next((each for each in (own, theirs) if isinstance(each, Overview)), None)
 
@@ -129,7 +123,7 @@ def _ask_ledger(settings: Settings) -> tuple[str, _Probe]:
             return ledger.read(lambda reader: overview.overview(reader, Timeouts.of(settings)))
 
     name = ledger.database.name
-    return name, _Probe(f"the ledger at {name}", read, time.monotonic() + _ALL_SECONDS)
+    return name, _Probe(f"the ledger at {name}", read)
 
 
 def _ping(bus: "Bus") -> None:
@@ -140,14 +134,14 @@ def _ping(bus: "Bus") -> None:
         bus.call(WORKERS, None, {}, "show", {}, _PING_SECONDS)
 
 
-def _look(bus: "Bus") -> Overview:
+def _overview(bus: "Bus") -> Overview:
     from reserver.rpc.bus import Unanswered
     from reserver.rpc.callers import WORKERS
 
     try:
-        return msgspec.convert(bus.call(WORKERS, None, {}, "overview", {}, _LOOK_SECONDS), Overview)
+        return msgspec.convert(bus.call(WORKERS, None, {}, "overview", {}, _READ_SECONDS), Overview)
     except Unanswered:
-        raise Unavailable(f"a worker could not read the ledger in {_LOOK_SECONDS} s") from None
+        raise Unavailable(f"a worker could not read the ledger in {_READ_SECONDS} s") from None
 
 
 def _ledger(seen: Overview | ReserverError | None, where: str) -> list[Check]:
@@ -157,8 +151,8 @@ def _ledger(seen: Overview | ReserverError | None, where: str) -> list[Check]:
     elif isinstance(seen, Overview):
         return [Check("database", OK, where), Check("schema", OK, "up to date")]
     elif wrong := _WRONG_SCHEMA.fullmatch(str(seen)):
-        cure = wrong[2].removeprefix("run ").strip("`")
-        return [Check("database", OK, where), Check("schema", FAILED, wrong[1], cure)]
+        remedy = wrong[2].removeprefix("run ").strip("`")
+        return [Check("database", OK, where), Check("schema", FAILED, wrong[1], remedy)]
     else:
         advice = "start the database, or correct [database] connection"
         database = Check("database", FAILED, str(seen), advice)
@@ -174,9 +168,8 @@ def _bus(name: str, bus: "Bus", answer: object) -> Check:
 
 def _cleanup(seen: Overview | None) -> Check:
     if seen is None:
-        return Check(
-            "cleanup", UNKNOWN, "its heartbeats are in the ledger, which could not be read"
-        )
+        detail = "its heartbeats are in the ledger, which could not be read"
+        return Check("cleanup", UNKNOWN, detail)
     if count := _alive(seen, "cleanup"):
         return Check("cleanup", OK, f"{count} alive by heartbeat")
     last = max((each.seen_at for each in seen.daemons if each.role == "cleanup"), default=None)

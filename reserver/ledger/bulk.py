@@ -1,4 +1,4 @@
-"""One statement over many rows, which says which of them it did not write.
+"""One statement that writes many rows, and reports which of them failed their guard.
 
 A database server is given the rows as one JSON text. A round trip for each would hold the
 transaction's locks for far longer.
@@ -18,7 +18,7 @@ Given = dict[str, sa.ColumnElement[Any]]
 
 
 class UnidentifiedFailure(Exception):
-    """Some row of a batch was not written, and only a `identify` run can tell which."""
+    """A row failed its guard. Running the statement again with `identify` finds which one."""
 
 
 class BulkStatement:
@@ -47,7 +47,7 @@ class BulkStatement:
             self._run = self._run_joined
 
     def run(self, connection: sa.Connection, rows: Sequence[Row], identify: bool) -> set[Any]:
-        """The keys, as tuples, of the rows whose guard failed."""
+        """Return the keys, as tuples, of the rows whose guard failed."""
         return self._run(connection, rows, identify) if rows else set()
 
     def _run_returning(
@@ -87,8 +87,7 @@ class BulkStatement:
         return set()
 
     def _key_of(self, row: Row) -> tuple[Any, ...]:
-        values = _values(row)
-        return tuple(values[name] for name in self._key)
+        return tuple(_values(row)[name] for name in self._key)
 
     def _parameters(self, row: Row) -> dict[str, Any]:
         values = _values(row)

@@ -1,4 +1,4 @@
-"""Between records and rows."""
+"""Converts database rows to records, and values to JSON text."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from reserver.model.storage.records import Record
 R = TypeVar("R", bound=Record)
 
 # Values that many rows repeat. Equal ones are decoded once and shared, which is safe since they
-# are frozen, and lets the scheduler recognise like hosts by their tree's identity.
+# are frozen, and lets the scheduler recognise equal hosts by their tree's identity.
 _SHARED = {"tree", "aggregates", "spec", "rule", "unknown_guests"}
 
 
@@ -34,7 +34,7 @@ def select(kind: type[Record]) -> sa.Select[Any]:
 
 
 def decode(kind: type[R], rows: Iterable[Sequence[Any]]) -> list[R]:
-    """Records from the rows of `select(kind)`."""
+    """Make records from the rows of `select(kind)`."""
     names, decoders, found = schema.TABLES[kind].c.keys(), _decoders(kind), []
     for row in rows:
         values = dict(zip(names, row, strict=True))

@@ -1,4 +1,4 @@
-"""Group commit: many changes in one transaction, each of them still all or nothing."""
+"""Group commit: many write sets share one transaction, and each is still all or nothing."""
 
 import collections
 import operator
@@ -19,36 +19,35 @@ from reserver.model.storage.write_set import CounterKey, RecordKey, WriteSet
 _by_id = operator.attrgetter("id")
 
 
-class _Failed(Exception):
-    """These changes, by index, failed a guard. Raising it rolls the transaction back."""
+class _GuardFailed(Exception):
+    """The write sets at these indexes failed a guard. Raising this rolls the transaction back."""
 
-    def __init__(self, culprits: set[int]) -> None:
-        self.culprits = culprits
+    def __init__(self, indexes: set[int]) -> None:
+        self.indexes = indexes
 
 
 def commit(
     database: Database, statements: Statements, write_sets: Sequence[WriteSet]
 ) -> list[bool]:
-    """Whether each change was written. One that was not lost a race, and may be decided again."""
+    """Return whether each write set was written. If not, it lost a race and may be redone."""
     written = [False] * len(write_sets)
     batches = _without_overlap(write_sets)
     identify = False
     while batches:
         batch = batches.pop(0)
         try:
-            database.write(
-                _Transaction(statements, {i: write_sets[i] for i in batch}, identify).run
-            )
+            transaction = _Transaction(statements, {i: write_sets[i] for i in batch}, identify)
+            database.write(transaction.run)
         except UnidentifiedFailure:
             identify = True
             batches.insert(0, batch)
-        except _Failed as failed:
-            if rest := [i for i in batch if i not in failed.culprits]:
+        except _GuardFailed as failed:
+            if rest := [i for i in batch if i not in failed.indexes]:
                 batches.insert(0, rest)
         except sa.exc.IntegrityError as error:
             if "reservations_due" in str(error.orig):
                 raise
-            # A duplicate key: halve the batch to find whose.
+            # A duplicate key: halve the batch to find the write set that has it.
             if len(batch) > 1:
                 batches[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
         else:
@@ -58,7 +57,7 @@ def commit(
 
 
 def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:
-    """One statement writes a row once, under one guard. A change that needs more goes alone."""
+    """A statement writes each row once under one guard, so overlapping write sets go alone."""
     together: list[int] = []
     alone: list[list[int]] = []
     taken: set[str] = set()
@@ -78,42 +77,42 @@ def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:
 
 
 class _Transaction:
-    """Writes the tables in one fixed order, and each table's rows by key, against deadlocks."""
+    """Writes the tables in a fixed order, and each table's rows by key, to avoid deadlocks."""
 
     def __init__(
         self, statements: Statements, write_sets: dict[int, WriteSet], identify: bool
     ) -> None:
-        self._statements, self._changes, self._identify = statements, write_sets, identify
+        self._statements, self._write_sets, self._identify = statements, write_sets, identify
 
     def run(self, connection: sa.Connection) -> None:
-        write_sets = self._changes.values()
+        statements, write_sets = self._statements, self._write_sets.values()
         inserts = _by_kind(record for writes in write_sets for record in writes.inserts)
         updates = _by_kind(record for writes in write_sets for record in writes.updates)
         deletes = _by_kind(record for writes in write_sets for record in writes.deletes)
         for kind in schema.TABLES:
-            self._statements.insert[kind].run(connection, inserts[kind], self._identify)
+            statements.insert[kind].run(connection, inserts[kind], self._identify)
             if issubclass(kind, VersionedRecord):
                 self._edit(connection, kind)
-                self._pass(connection, kind)
-            elif failed := self._statements.update[kind].run(
-                connection, sorted(updates[kind], key=_by_id), self._identify
-            ):
-                self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
-            doomed = sorted(deletes[kind], key=_by_id)
-            if failed := self._statements.delete[kind].run(connection, doomed, self._identify):
+                self._check_versions(connection, kind)
+            else:
+                rows = sorted(updates[kind], key=_by_id)
+                if failed := statements.update[kind].run(connection, rows, self._identify):
+                    self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
+            rows = sorted(deletes[kind], key=_by_id)
+            if failed := statements.delete[kind].run(connection, rows, self._identify):
                 self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.deletes))
-        self._count(connection)
+        self._update_counters(connection)
 
-    def _fail(self, is_culprit: Callable[..., object]) -> None:
-        culprits = {index for index, writes in self._changes.items() if is_culprit(writes)}
-        assert culprits
-        raise _Failed(culprits)
+    def _fail(self, has_failed: Callable[..., object]) -> None:
+        indexes = {index for index, writes in self._write_sets.items() if has_failed(writes)}
+        assert indexes
+        raise _GuardFailed(indexes)
 
     def _edit(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
         rows = [
             msgspec.structs.asdict(edit.record)
             | {"was_version": edit.was_version, "was_rev": edit.was_rev}
-            for writes in self._changes.values()
+            for writes in self._write_sets.values()
             for edit in writes.edits
             if type(edit.record) is kind
         ]
@@ -121,43 +120,36 @@ class _Transaction:
         if self._statements.edit[kind].run(connection, rows, self._identify):
             self._fail(lambda writes: writes.edits)
 
-    def _pass(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
+    def _check_versions(self, connection: sa.Connection, kind: type[VersionedRecord]) -> None:
         rows: dict[str, dict[str, Any]] = {}
-        for writes in self._changes.values():
-            for (of, id), check_version in writes.version_checks.items():
+        for writes in self._write_sets.values():
+            for (of, id), check in writes.version_checks.items():
                 if of is not kind:
                     continue
-                row = rows.get(id)
-                if row is None:
-                    row = rows[id] = {
-                        "id": id,
-                        "version": None,
-                        "times": 0,
-                        "blames": 0,
-                        "blame": None,
-                    }
+                empty = {"id": id, "version": None, "times": 0, "failures": 0, "reason": None}
+                row = rows.setdefault(id, empty)
                 row["times"] += 1
-                if check_version.version is not None:
-                    row["version"] = check_version.version
-                if check_version.blame is not None:
-                    row["blames"] += 1
-                    row["blame"] = check_version.blame
+                if check.version is not None:
+                    row["version"] = check.version
+                if check.blame is not None:
+                    row["failures"] += 1
+                    row["reason"] = check.blame
         ordered = [rows[id] for id in sorted(rows)]
         failed = self._statements.check_version[kind].run(connection, ordered, self._identify)
-        # With no shape to check, only a deleted gate fails, and nobody needs to hear of that.
-        if closed := {(kind, id) for (id,) in failed if rows[id]["version"] is not None}:
+        # With no version to check, the update fails only if the row is gone, which is harmless.
+        if changed := {(kind, id) for (id,) in failed if rows[id]["version"] is not None}:
             self._fail(
                 lambda writes: any(
-                    key in closed and each.version is not None
+                    key in changed and each.version is not None
                     for key, each in writes.version_checks.items()
                 )
             )
 
-    def _count(self, connection: sa.Connection) -> None:
+    def _update_counters(self, connection: sa.Connection) -> None:
         deltas: dict[CounterKey, int] = collections.defaultdict(int)
         ceilings: dict[CounterKey, int] = {}
         guarded: set[CounterKey] = set()
-        for writes in self._changes.values():
+        for writes in self._write_sets.values():
             ceilings |= writes.ceilings
             guarded.update(_guarded(writes))
             for key, delta in writes.deltas.items():
@@ -182,33 +174,32 @@ class _Transaction:
         ]
         failed = self._statements.count.run(connection, rows, self._identify)
         if full := failed & guarded:
-            if culprits := self._without_room(connection, full, ceilings):
-                raise _Failed(culprits)
+            if indexes := self._without_room(connection, full, ceilings):
+                raise _GuardFailed(indexes)
             # Another writer has made room since, so let them all decide again.
             self._fail(lambda writes: not full.isdisjoint(_guarded(writes)))
         c = schema.counters.c
-        for scope, name in (
-            key for writes in self._changes.values() for key in writes.unused_counters
-        ):
-            unused = (c.scope == scope, c.name == name, c.used == 0)
-            connection.execute(schema.counters.delete().where(*unused))
+        for writes in self._write_sets.values():
+            for scope, name in writes.unused_counters:
+                unused = (c.scope == scope, c.name == name, c.used == 0)
+                connection.execute(schema.counters.delete().where(*unused))
 
     def _without_room(
         self, connection: sa.Connection, full: set[CounterKey], ceilings: dict[CounterKey, int]
     ) -> set[int]:
-        """First come, first served. It only picks whom to leave out: the rest are guarded again."""
+        """Pick the write sets to leave out, first come, first served. The rest are retried."""
         room = dict.fromkeys(full, 0)
-        there = schema.counters.c.scope.in_({scope for scope, _ in full})
-        for scope, name, used, ceiling in connection.execute(schema.counters.select().where(there)):
+        select = schema.counters.select().where(schema.counters.c.scope.in_({s for s, _ in full}))
+        for scope, name, used, ceiling in connection.execute(select):
             room[scope, name] = ceilings.get((scope, name), ceiling) - used
-        culprits = set()
-        for index, writes in self._changes.items():
+        indexes = set()
+        for index, writes in self._write_sets.items():
             if any(writes.deltas[key] > room[key] for key in full.intersection(_guarded(writes))):
-                culprits.add(index)
+                indexes.add(index)
             else:
                 for key in full.intersection(writes.deltas):
                     room[key] -= writes.deltas[key]
-        return culprits
+        return indexes
 
 
 def _guarded(writes: WriteSet) -> list[CounterKey]:

@@ -29,12 +29,12 @@ _TRIES = 20
 
 
 class Database:
-    """Reads see one moment. Writes rely on their guards alone, so they take the weakest level."""
+    """A read sees one snapshot. A write relies on its guards, so it needs only READ COMMITTED."""
 
     def __init__(
         self, url: str, idle_seconds: int = 5, clock: Callable[[], float] = time.time
     ) -> None:
-        """`idle_seconds` bounds a stalled writer's hold on its locks. `clock` is SQLite's."""
+        """A stalled writer loses its locks after `idle_seconds`. Only SQLite uses `clock`."""
         self.url = _parse(url)
         self.dialect = self.url.get_backend_name()
         self.now_ms = sa.literal_column(_NOW_MS[self.dialect], sa.BigInteger)
@@ -44,13 +44,12 @@ class Database:
 
     @property
     def name(self) -> str:
-        """For messages. A password may also stand in the query, so that is left out."""
+        """The name for messages. It leaves out the URL's query, which may hold a password."""
         url = self.url
         if self.dialect == "sqlite":
             return str(url.database)
-        return (
-            f"{self.dialect}://{url.host or ''}{f':{url.port}' if url.port else ''}/{url.database}"
-        )
+        port = f":{url.port}" if url.port else ""
+        return f"{self.dialect}://{url.host or ''}{port}/{url.database}"
 
     @property
     def file(self) -> Path | None:
@@ -64,10 +63,11 @@ class Database:
         return self._run(self.reader, work)
 
     def write(self, work: Callable[[sa.Connection], T]) -> T:
-        """`work` may run twice though it committed, if the connection broke: it must be guarded."""
+        """`work` must be guarded: if the connection breaks at the commit, it may run twice."""
         return self._run(self.writer, work)
 
     def _run(self, engine: sa.Engine, work: Callable[[sa.Connection], T]) -> T:
+        # This does not use tenacity, whose import would slow the start of every command.
         reconnected = False
         for _ in range(_TRIES):
             connection = None
@@ -82,12 +82,9 @@ class Database:
                 if connection is not None and error.connection_invalidated and not reconnected:
                     reconnected = True
                 elif _code(error) not in _DEADLOCKS:
-                    raise Unavailable(self._describe(error)) from error
+                    problem = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
+                    raise Unavailable(f"cannot use the ledger at {self.name}: {problem}") from error
         raise Unavailable(f"the ledger at {self.name} keeps deadlocking")
-
-    def _describe(self, error: sa.exc.DBAPIError) -> str:
-        problem = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
-        return f"cannot use the ledger at {self.name}: {problem}"
 
     def _engine(self, isolation: str) -> sa.Engine:
         options: dict[str, Any] = {"pool_size": 4, "max_overflow": 4, "hide_parameters": True}
@@ -133,9 +130,8 @@ class Database:
             settings += [f"SET {each} = off" for each in off]
             settings.append(f"SET lock_timeout = '{_LOCK_SECONDS}s'")
             if writes:
-                settings.append(
-                    f"SET idle_in_transaction_session_timeout = '{self._idle_seconds}s'"
-                )
+                timeout = "idle_in_transaction_session_timeout"
+                settings.append(f"SET {timeout} = '{self._idle_seconds}s'")
         elif writes:
             # MySQL can only time out the whole connection, which is then made again.
             mariadb = "mariadb" in raw.get_server_info().lower()

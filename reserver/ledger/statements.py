@@ -1,4 +1,4 @@
-"""The guarded statements."""
+"""The SQL that writes the ledger. Each update or delete has its guard in its WHERE clause."""
 
 from typing import Any
 
@@ -39,12 +39,12 @@ class Statements:
         self.update = {kind: self._update(kind) for kind in kinds if kind not in versioned}
         self.delete = {kind: self._delete(kinds[kind]) for kind in kinds}
         self.edit = {kind: self._edit(kinds[kind]) for kind in versioned}
-        self.check_version = {kind: self._passage(kind) for kind in versioned}
-        self.ensure_counter = self._insert(schema.counters, unless_there=True)
-        self.ensure_agent = self._insert(schema.agents, unless_there=True)
+        self.check_version = {kind: self._check_version(kind) for kind in versioned}
+        self.ensure_counter = self._insert(schema.counters, if_absent=True)
+        self.ensure_agent = self._insert(schema.agents, if_absent=True)
         self.count = self._count()
 
-    def _insert(self, table: sa.Table, unless_there: bool = False) -> BulkStatement:
+    def _insert(self, table: sa.Table, if_absent: bool = False) -> BulkStatement:
         dialect = self._database.dialect
 
         def build(given: Given) -> Any:
@@ -55,7 +55,7 @@ class Statements:
                 insert = insert.from_select(list(given), sa.select(*given.values()))
             else:
                 insert = insert.values(given)
-            if not unless_there:
+            if not if_absent:
                 return insert
             if dialect != "mysql":
                 return insert.on_conflict_do_nothing()
@@ -102,47 +102,41 @@ class Statements:
 
         return BulkStatement(self._database, table, build, was_version=_BIG, was_rev=_BIG)
 
-    def _passage(self, kind: type[Record]) -> BulkStatement:
+    def _check_version(self, kind: type[Record]) -> BulkStatement:
+        """Check a host's or group's version. For a host, also record its refusals and timeouts."""
         table, now = schema.TABLES[kind], self._database.now_ms
         c = table.c
 
         def build(given: Given) -> sa.Update:
             values = [(c.rev, c.rev + given["times"]), (c.touched_at, now)]
             if kind is HostRecord:
-                blameless = given["blames"] == 0
+                no_failure = given["failures"] == 0
                 lately = c.refused_at > now - host_status.AVOID_WINDOW_MS
-                earlier = sa.case((blameless | lately, c.refusals), else_=0)
+                earlier = sa.case((no_failure | lately, c.refusals), else_=0)
                 # In this order: MySQL lets a later assignment see an earlier one's result.
                 values += [
-                    (c.refusals, earlier + given["blames"]),
-                    (c.refused_at, sa.case((blameless, c.refused_at), else_=now)),
-                    (c.refusal, sa.func.coalesce(given["blame"], c.refusal)),
+                    (c.refusals, earlier + given["failures"]),
+                    (c.refused_at, sa.case((no_failure, c.refused_at), else_=now)),
+                    (c.refusal, sa.func.coalesce(given["reason"], c.refusal)),
                 ]
-            return (
-                table.update()
-                .where(
-                    c.id == given["id"], c.version == sa.func.coalesce(given["version"], c.version)
-                )
-                .ordered_values(*values)
-            )
+            unchanged = c.version == sa.func.coalesce(given["version"], c.version)
+            return table.update().where(c.id == given["id"], unchanged).ordered_values(*values)
 
-        extra = {"times": _BIG, "blames": sa.Integer(), "blame": sa.Text()}
+        extra = {"times": _BIG, "failures": sa.Integer(), "reason": sa.Text()}
         return BulkStatement(self._database, table, build, ["id", "version"], **extra)
 
     def _count(self) -> BulkStatement:
-        c = schema.counters.c
+        table, c = schema.counters, schema.counters.c
 
         def build(given: Given) -> sa.Update:
             ceiling = sa.func.coalesce(given["ceiling"], c.ceiling)
             used = c.used + given["delta"]
             return (
-                schema.counters.update()
+                table.update()
                 .where(c.scope == given["scope"], c.name == given["name"])
                 .where((given["guards"] == 0) | (used <= ceiling))
                 .values(used=used, ceiling=ceiling)
             )
 
         columns = ["scope", "name", "ceiling"]
-        return BulkStatement(
-            self._database, schema.counters, build, columns, delta=_BIG, guards=_BIG
-        )
+        return BulkStatement(self._database, table, build, columns, delta=_BIG, guards=_BIG)

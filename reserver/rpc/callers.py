@@ -1,13 +1,14 @@
 """The calling side of each RPC: clients to workers, workers to agents, and agents to workers."""
 
 import collections
-import itertools
+import functools
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import tenacity
 
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError
@@ -20,7 +21,7 @@ AGENTS = "reserver-compute"
 REPORTS = "reserver-reports"
 
 _ANSWER_SECONDS = 7
-# These take as long as the fleet or the ledger is large.
+# These calls take longer as the fleet or the ledger grows, so each has its own limit in seconds.
 _SLOW = {
     "fleet_import": 300,
     "fleet_export": 120,
@@ -34,7 +35,7 @@ _CALLS_TO_A_BUS = 256
 
 
 class BusChannel:
-    """A client's channel. Every call is safe twice, so one that is lost is repeated."""
+    """Sends a client's calls to the workers. Every call is idempotent, so a lost one is retried."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -47,26 +48,28 @@ class BusChannel:
             raise BadInput(f"{method}: an argument cannot be sent: {error}") from None
         seconds = _SLOW.get(method, _ANSWER_SECONDS)
         # A slow call that died with its worker is noticed as soon as any other.
-        silence = _ANSWER_SECONDS if method in _SLOW else None
-        for tries in itertools.count(1):
-            try:
-                result = self._bus.call(WORKERS, None, context, method, arguments, seconds, silence)
-            except Unanswered as error:
-                # More patience once a worker has been seen alive, by this caller's other calls too.
-                if tries >= (4 if self._answered else 2):
-                    cause = "`reserver status` tells a dead worker from a hung database"
-                    raise Unanswered(f"{error}, but the call may still run; {cause}") from None
-            else:
-                self._answered = True
-                return result
-        raise AssertionError
+        heartbeat = _ANSWER_SECONDS if method in _SLOW else None
+        send = functools.partial(self._bus.call, WORKERS, None, context, method)
+        retry = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Unanswered),
+            # Try for longer once any call on this channel has shown that a worker is alive.
+            stop=lambda state: state.attempt_number >= (4 if self._answered else 2),
+            reraise=True,
+        )
+        try:
+            result = retry(send, arguments, seconds, heartbeat)
+        except Unanswered as error:
+            advice = "`reserver status` shows whether a worker is dead or the database hangs"
+            raise Unanswered(f"{error}, but the call may still run; {advice}") from None
+        self._answered = True
+        return result
 
     def close(self) -> None:
         self._bus.close()
 
 
 class BusReporter:
-    """An agent's `Reporter`."""
+    """Sends an agent's reports to the workers."""
 
     def __init__(self, bus: Bus, seconds: float) -> None:
         self._bus, self._seconds = bus, seconds
@@ -109,7 +112,7 @@ Reply = Callable[[list[Answer] | str], None]
 
 
 class BusLink:
-    """A worker's `Link`. Each bus has threads of its own, so a dead cell holds up no other."""
+    """Sends orders to agents. Each bus has its own threads, so a dead cell delays no other."""
 
     def __init__(self, buses: Buses, seconds: float) -> None:
         self._buses, self._seconds = buses, seconds

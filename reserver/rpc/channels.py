@@ -14,29 +14,29 @@ class Channel(Protocol):
 
 
 def from_settings(settings: Settings) -> Channel:
-    # Each imports only what it needs: the bus alone, or the ledger alone.
+    # The imports in this file are deferred, so that a command loads only the bus or the ledger.
     if settings.transport_url is None:
         from reserver.rpc.embedded import Embedded
 
         return Embedded(settings)
-    return _Remote(settings)
+    return _BusOrLedgerChannel(settings)
 
 
 def over(transport: Any) -> Channel:
-    """A channel over a service's own oslo.messaging transport; or the channel that was given."""
+    """Make a channel of a service's oslo.messaging transport. A channel is returned as it is."""
     messaging = sys.modules.get("oslo_messaging")
     if messaging is None or not isinstance(transport, messaging.Transport):
         return transport
     from reserver.rpc.bus import Bus
     from reserver.rpc.callers import BusChannel
 
-    return BusChannel(Bus.over(transport))
+    return BusChannel(Bus(transport=transport))
 
 
-class _Remote:
-    """An operator with the database's address can still look while the bus or workers are down."""
+class _BusOrLedgerChannel:
+    """Calls the workers, but reads the ledger directly if it can, so reads work without them."""
 
-    _LOOKS = frozenset({"list", "overview", "show", "audit", "instance_list", "instance_show"})
+    _READS = frozenset({"list", "overview", "show", "audit", "instance_list", "instance_show"})
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -44,7 +44,7 @@ class _Remote:
         self._channels: dict[bool, Channel] = {}
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
-        direct = self._settings.connection is not None and method in self._LOOKS
+        direct = self._settings.connection is not None and method in self._READS
         with self._lock:
             if direct not in self._channels:
                 self._channels[direct] = self._open(direct)

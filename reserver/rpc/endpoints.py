@@ -4,22 +4,20 @@ import functools
 import re
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import oslo_messaging as messaging
 
+from reserver.compute.agent import Agent, Reporter
 from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.model import limits, validation
 from reserver.model.messages.orders import Message, Order, Report
 from reserver.model.specs.host import checked_host
 from reserver.rpc.bus import VERSION
 
-if TYPE_CHECKING:
-    from reserver.compute.agent import Agent, Reporter
-
 _expected = messaging.expected_exceptions(ReserverError)
-# Drivers make file and domain names of these.
+# Drivers use these ids in the names of files and domains.
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 
 
@@ -32,10 +30,12 @@ class _Orders(Message, frozen=True):
     orders: list[Order]
 
 
-class WorkerEndpoint:
-    """The public API, topic `reserver`: one method for each of `worker.api.Api`'s."""
-
+class _Endpoint:
     target = messaging.Target(version=VERSION)
+
+
+class WorkerEndpoint(_Endpoint):
+    """The public API, on the topic `reserver`. It has a method for each name in `methods`."""
 
     def __init__(self, call: Callable[..., Any], methods: tuple[str, ...]) -> None:
         def serve(method: str, context: dict[str, Any], /, **arguments: Any) -> Any:
@@ -45,39 +45,37 @@ class WorkerEndpoint:
             setattr(self, method, _expected(functools.partial(serve, method)))
 
 
-class ReportEndpoint:
+class ReportEndpoint(_Endpoint):
     """What agents call, on their cell's bus."""
 
-    target = messaging.Target(version=VERSION)
-
-    def __init__(self, reporter: "Reporter") -> None:
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 
     @_expected
     def register(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        return msgspec.to_builtins(self._reporter.register(*_reports(arguments)))
+        return msgspec.to_builtins(self._reporter.register(*_checked_reports(arguments)))
 
     @_expected
     def report(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        return msgspec.to_builtins(self._reporter.report(*_reports(arguments)))
+        return msgspec.to_builtins(self._reporter.report(*_checked_reports(arguments)))
 
 
-class AgentEndpoint:
-    target = messaging.Target(version=VERSION)
+class AgentEndpoint(_Endpoint):
+    """What workers call. `obey` is the name on the wire for carrying out orders."""
 
-    def __init__(self, agent: "Agent", registered: threading.Event) -> None:
+    def __init__(self, agent: Agent, registered: threading.Event) -> None:
         self._agent, self._registered = agent, registered
 
     @_expected
     def obey(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        orders = _orders(arguments)
+        orders = _checked_orders(arguments)
         # A returning agent reconciles before it serves.
         if not self._registered.wait(5):
-            raise Unavailable("its agent is still registering")
+            raise Unavailable("the host's agent is still registering")
         return msgspec.to_builtins(self._agent.execute(orders))
 
 
-def _reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
+def _checked_reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
     call = validation.convert(arguments, _Reports, "arguments")
     reports: dict[str, Report] = {}
     for index, report in enumerate(call.reports):
@@ -97,7 +95,7 @@ def _reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
     return validation.name(call.agent, "agent", 255), list(reports.values())
 
 
-def _orders(arguments: dict[str, Any]) -> list[Order]:
+def _checked_orders(arguments: dict[str, Any]) -> list[Order]:
     orders = validation.convert(arguments, _Orders, "arguments").orders
     for index, order in enumerate(orders):
         where = f"orders[{index}]"

@@ -83,8 +83,8 @@ def test_racing_threads_fill_a_counter_exactly(ledger):
     assert sum(written) == used(ledger) == len(stored(ledger)) == 10
 
 
-@pytest.mark.parametrize("fault", ["ceiling", "rev", "shape", "key", "deadline"])
-def test_a_failed_guard_writes_nothing_and_spoils_no_other_change(ledger, fault):
+@pytest.mark.parametrize("fault", ["ceiling", "rev", "version", "key", "deadline"])
+def test_a_failed_guard_writes_nothing_and_spoils_no_other_write_set(ledger, fault):
     old = reservation(key="taken", state="confirmed", expires_at=ledger.now() - 1)
     timely = reservation(state="confirmed", expires_at=ledger.now() + 600_000)
     assert ledger.write([WriteSet(inserts=[old, timely])]) == [True]
@@ -96,7 +96,7 @@ def test_a_failed_guard_writes_nothing_and_spoils_no_other_change(ledger, fault)
         bad.deltas[SLOTS] = 11
     elif fault == "rev":
         bad.updates.append(replace(old, reason="stale"))
-    elif fault == "shape":
+    elif fault == "version":
         bad.check_version(HostRecord, "h").version = version + 1
     elif fault == "key":
         bad.inserts[0].key = "taken"
@@ -113,7 +113,7 @@ def test_a_group_that_overfills_a_counter_is_served_in_order(ledger):
     assert used(ledger) == 10
 
 
-def test_a_stale_shape_does_not_spoil_a_fresh_one_that_follows(ledger):
+def test_a_stale_version_does_not_spoil_a_fresh_one_that_follows(ledger):
     version, changes = stored(ledger, HostRecord)["h"].version, [taking(1), taking(2)]
     changes[0].check_version(HostRecord, "h").version = version + 1
     changes[1].check_version(HostRecord, "h").version = version

@@ -24,22 +24,22 @@ class Order(Message, frozen=True):
     version: int
     state: Wanted
     instance: str
-    name: str  # the instance's: a user's text
+    name: str  # the instance's name, which is a user's text
     allocations: Allocations
     disk: str  # a name that is safe in a path
     image: str | None = None
-    # The disk already holds the instance's data: never make it anew.
+    # The disk already holds the instance's data, so it must never be created afresh.
     inherit: bool = False
     # With `dropped`: remove the disk too.
     erase: bool = False
-    # A resize in place: the stopped claim on this host whose room this one may use too.
+    # In a resize in place, this is the stopped claim whose resources this one may reuse.
     replaces: str | None = None
 
 
 class Answer(Message, frozen=True):
     claim: str
     version: int  # of the order that it answers
-    # stale: of another epoch, or older than one already seen. That is no refusal.
+    # `stale` is not a refusal. The order is out of date, or the agent cannot finish it yet.
     outcome: Literal["done", "refused", "stale"]
     reason: str | None = None
     # The request was at fault (its image, say), so the refusal says nothing about the host.
@@ -47,7 +47,7 @@ class Answer(Message, frozen=True):
 
 
 class Guest(Message, frozen=True):
-    """A claim on the agent's books, and what the hypervisor shows for it."""
+    """A claim that the agent knows of, and the state of its guest in the hypervisor."""
 
     claim: str
     instance: str
@@ -60,7 +60,7 @@ class Report(Message, frozen=True):
     epoch: str | None
     guests: tuple[Guest, ...] = ()
     load: float | None = None  # 0 is idle, 1 is every CPU busy
-    # When registering: what the host is, in case the ledger lacks it.
+    # A registration describes the host, in case the ledger does not have it yet.
     spec: Host | None = None
 
 
@@ -68,10 +68,10 @@ class ReportReply(Message, frozen=True):
     """The ledger's reply to a host's report."""
 
     host: str
-    epoch: str | None  # None: the ledger has no such host
+    epoch: str | None  # None if the ledger has no such host
     fenced: bool = False
-    # Drops and stops, to obey before serving anything else.
+    # These drops and stops must be carried out before any other order.
     orders: tuple[Order, ...] = ()
     # Claims that the ledger does not know, and whose guests someone has removed.
     forget: tuple[str, ...] = ()
-    report_again: bool = False  # at once: the ledger waits for it
+    report_again: bool = False  # the ledger is waiting for another report, so send one at once

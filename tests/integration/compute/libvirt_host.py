@@ -19,7 +19,7 @@ import pytest
 
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/bin"])
 # An x86 boot sector, for the ACPI registers of QEMU's PC.
-_OBEY_POWER_BUTTON = bytes.fromhex(
+_OFF_AT_POWER_BUTTON = bytes.fromhex(
     "fb ba0206 b80001 ef"  # enable interrupts, and the power button's event
     "ba0006 f4 ed f6c401 74f9"  # sleep until its status bit is set
     "ba0406 b80020 ef f4"  # power off
@@ -59,11 +59,11 @@ class LibvirtHost:
         path.chmod(0o644)
         return name
 
-    def obedient_image(self, name):
+    def acpi_image(self, name):
         """Make an image whose guest shuts down when it is asked to, and return its name."""
-        return self._boot_sector(name, _OBEY_POWER_BUTTON)
+        return self._boot_sector(name, _OFF_AT_POWER_BUTTON)
 
-    def sleepy_image(self, name):
+    def suspending_image(self, name):
         """Make an image whose guest suspends itself as it boots, and return its name."""
         return self._boot_sector(name, _SUSPEND_TO_RAM)
 

@@ -167,7 +167,7 @@ def test_a_stopped_guest_hands_over_its_disk_intact(machine, settings, libvirt_h
 
 def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libvirt_host):
     machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
-    machine.do("a", "running", 1, image=libvirt_host.obedient_image("obedient"))
+    machine.do("a", "running", 1, image=libvirt_host.acpi_image("acpi"))
     assert machine.execute("a", "stopped", 2).outcome == "stale"
     until(lambda: machine.execute("a", "stopped", 2).outcome == "done")
     assert libvirt_host.states() == {"a": "shutoff"}
@@ -184,7 +184,9 @@ def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libv
     machine.do("deaf", "running", 3)
 
 
-def test_a_deaf_guest_is_powered_off_in_time_however_often_agents_restart(settings, libvirt_host):
+def test_a_guest_that_ignores_shutdown_is_powered_off_in_time_however_often_agents_restart(
+    settings, libvirt_host
+):
     settings = dataclasses.replace(settings, shutdown_timeout=1)
     Machine(settings).do("a", "running", 1)
     assert Machine(settings).execute("a", "stopped", 2).outcome == "stale"
@@ -194,7 +196,7 @@ def test_a_deaf_guest_is_powered_off_in_time_however_often_agents_restart(settin
 
 def test_a_guest_that_cannot_be_asked_has_its_time_and_is_then_powered_off(settings, libvirt_host):
     machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
-    machine.do("a", "running", 1, image=libvirt_host.sleepy_image("sleepy"))
+    machine.do("a", "running", 1, image=libvirt_host.suspending_image("suspending"))
     until(lambda: libvirt_host.states() == {"a": "pmsuspended"})
     answer = machine.execute("a", "stopped", 2)
     assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
@@ -204,7 +206,7 @@ def test_a_guest_that_cannot_be_asked_has_its_time_and_is_then_powered_off(setti
 
 def test_a_stop_is_not_refused_at_any_moment_of_a_shutdown(settings, libvirt_host):
     machine = Machine(dataclasses.replace(settings, shutdown_timeout=600))
-    image = libvirt_host.obedient_image("obedient")
+    image = libvirt_host.acpi_image("acpi")
     for version in (1, 3, 5):
         machine.do("a", "running", version, image=image)
         deadline = time.monotonic() + 60
@@ -252,16 +254,16 @@ def test_a_start_waits_for_a_guest_that_has_shut_down_but_not_yet_gone(machine, 
 
 
 def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host):
-    heir = {"disk": "d-a", "inherit": True}
+    inherits = {"disk": "d-a", "inherit": True}
 
     def refusal(**fields):
-        answer = machine.execute("b", "checked", 0, **heir, **fields)
+        answer = machine.execute("b", "checked", 0, **inherits, **fields)
         assert (answer.outcome, answer.blameless) == ("refused", True)
         return answer.reason
 
     assert "share no storage" in refusal()
     machine.do("a", "running", image=libvirt_host.image("base"))
-    machine.do("b", "checked", 0, **heir)
+    machine.do("b", "checked", 0, **inherits)
     assert "at least 2" in refusal(resources=SMALL | {"DISK_GB": 1})
     (libvirt_host.image_path / "base").unlink()
     assert "lacks the disk's image" in refusal()
@@ -269,28 +271,30 @@ def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host
 
 
 @pytest.mark.parametrize("prepared", [True, False])
-def test_a_disk_grows_only_when_its_heir_runs(machine, libvirt_host, prepared):
+def test_a_disk_grows_only_when_the_new_guest_runs(machine, libvirt_host, prepared):
     disk = libvirt_host.disk_path / "d-a.qcow2"
-    heir = {"resources": SMALL | {"DISK_GB": 3}, "disk": "d-a", "inherit": True}
+    inherits = {"resources": SMALL | {"DISK_GB": 3}, "disk": "d-a", "inherit": True}
     machine.do("a", "prepared", 1)
     machine.do("a", "stopped", 2)
-    machine.do("b", "checked", 0, **heir)
+    machine.do("b", "checked", 0, **inherits)
     if prepared:
-        machine.do("b", "prepared", 1, **heir)
+        machine.do("b", "prepared", 1, **inherits)
     assert disk_info(disk)["virtual-size"] == 2 * 2**30
-    machine.do("b", "running", 2, **heir)
-    machine.do("b", "dropped", 3, **heir)
+    machine.do("b", "running", 2, **inherits)
+    machine.do("b", "dropped", 3, **inherits)
     assert disk_info(disk)["virtual-size"] == 3 * 2**30
     machine.do("a", "running", 3, inherit=True)
     assert disk_info(disk)["virtual-size"] == 3 * 2**30
 
 
-def test_a_missing_disk_is_never_made_anew_for_an_heir(machine, libvirt_host):
+def test_a_missing_disk_is_not_created_for_a_guest_that_inherits_it(machine, libvirt_host):
     assert "is missing" in machine.execute("a", "running", inherit=True).reason
     assert (libvirt_host.states(), libvirt_host.disks()) == ({}, [])
 
 
-def test_bad_requests_are_refused_without_blame(machine, libvirt_host, tmp_path):
+def test_bad_requests_are_refused_without_counting_against_the_host(
+    machine, libvirt_host, tmp_path
+):
     outside = tmp_path / "outside.img"
     outside.write_bytes(bytes(512))
     (libvirt_host.image_path / "link").symlink_to(outside)
@@ -347,7 +351,7 @@ def test_with_libvirt_out_of_reach_it_makes_no_report(settings, tmp_path):
         agent.report()
 
 
-def test_a_missing_binding_names_the_extra(monkeypatch):
+def test_a_missing_libvirt_module_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "libvirt", None)
     monkeypatch.delitem(sys.modules, "reserver.compute.libvirt.driver", raising=False)
     with pytest.raises(BadInput, match=r"reserver\[libvirt\]"):

@@ -41,7 +41,7 @@ def test_a_guest_moves_and_grows_with_its_disk_intact(client, libvirt_host):
             domain = connection.lookupByName(f"reserver-{claim}")
             return claim, domain.ID(), domain.maxMemory() // 1024
 
-    image = libvirt_host.obedient_image("obedient")
+    image = libvirt_host.acpi_image("acpi")
     resources = {"VCPU": 1, "MEMORY_MB": 64, "DISK_GB": 1}
     boot = client.boot({"resources": resources, "image": image, "host": "a"})
     assert boot.state == "committed", boot.reason

@@ -87,7 +87,7 @@ def test_scrapes_share_one_read_and_do_not_hang_with_the_ledger(make_world):
         reads.append(freed.wait(60))
         return overview
 
-    gauges = metrics.LedgerGauges(read, cache_seconds=600, patience_seconds=0.01)
+    gauges = metrics.LedgerGauges(read, cache_seconds=600, timeout_seconds=0.01)
 
     def up():
         return next(gauges.collect()).samples[0].value

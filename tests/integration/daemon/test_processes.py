@@ -156,7 +156,7 @@ def test_one_pass_of_cleanup_alone_expires_a_hold(cloud):
     assert guests_of(cloud, hold) == []
 
 
-def test_each_daemon_exits_0_on_sigterm_and_a_flow_in_hand_is_handed_back(cloud):
+def test_each_daemon_exits_0_on_sigterm_and_releases_the_leases_of_its_flows(cloud):
     # A lease longer than any wait here, so that only handing it back lets another go on.
     long = {"reservation": {"lease": 600}}
     worker, agent = cloud.ready(cloud.worker("first", long), cloud.compute("late", hosts("late")))

@@ -62,7 +62,7 @@ def test_servers_that_hang_do_not_hold_it(status, tmp_path, port, monkeypatch):
 
 def test_each_fault_is_told_apart(status, tmp_path, port, monkeypatch):
     # Every fault here shows at once, so a timeout could only mean a slow machine.
-    for name in ("_PING_SECONDS", "_LOOK_SECONDS", "_ALL_SECONDS"):
+    for name in ("_PING_SECONDS", "_READ_SECONDS", "_ALL_SECONDS"):
         monkeypatch.setattr(probes, name, 60)
     with running(tmp_path) as cloud:
         assert status(cloud) == (1, "ok, ok, ok, failed, failed")

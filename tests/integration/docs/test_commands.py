@@ -93,7 +93,7 @@ def test_the_commands_work(page, capsys, request):
 @pytest.fixture
 def cloud(tmp_path, monkeypatch):
     """Use the deployment page's settings, with the test's own database and virtual host."""
-    for name in ("_PING_SECONDS", "_LOOK_SECONDS", "_ALL_SECONDS"):
+    for name in ("_PING_SECONDS", "_READ_SECONDS", "_ALL_SECONDS"):
         monkeypatch.setattr(probes, name, 60)  # so that a slow machine does not fail the page
     text = re.search(r":: ini\n((?:\n| .*\n)+)", manual.PAGES["deployment"].read_text())[1]
     (page := configparser.ConfigParser(default_section="")).read_string(textwrap.dedent(text))

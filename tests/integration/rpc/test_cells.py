@@ -183,8 +183,8 @@ def test_a_cell_that_left_an_order_unanswered_gets_no_try_until_it_is_back(
     two_cells, from_the_start
 ):
     proxy, start = two_cells
-    # No report falls due, so only the unanswered order tells on the cell. The well one is on the
-    # main bus: with its own, one answer that took a second would have it ranked last too.
+    # No report falls due, so only the unanswered order shows that the cell is down. The well cell
+    # uses the main bus. With its own, one answer that took a second would rank it last too.
     cloud, worker, client = start(report_interval=600, confirm_timeout=3, cells=())
     proxy.stalled.set()
     if from_the_start:

@@ -87,7 +87,7 @@ def test_errors_arrive_as_reservers_own_on_one_line(cloud, borrowed):
             assert "\n" not in str(raised.value)
 
 
-def test_with_the_bus_down_calls_fail_and_an_operator_can_still_look(cloud, caplog):
+def test_with_the_bus_down_calls_fail_and_an_operator_can_still_read(cloud, caplog):
     boot = cloud.client().boot(ONE)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and never listening
@@ -102,7 +102,7 @@ def test_with_the_bus_down_calls_fail_and_an_operator_can_still_look(cloud, capl
         assert client.audit().findings == ()
 
 
-def test_embedded_mode_only_looks_at_hosts_that_bus_agents_serve(cloud):
+def test_embedded_mode_only_reads_hosts_that_bus_agents_serve(cloud):
     boot = cloud.client().boot(ONE)
     no_bus = {"DEFAULT": {"transport_url": None}}
     embedded, guests = cloud.client(no_bus), cloud.guests()

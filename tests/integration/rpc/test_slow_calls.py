@@ -14,13 +14,13 @@ from tests import services
 
 
 def test_a_slow_call_is_repeated_only_after_silence():
-    """Both calls run at once, as only the real patience leaves room for a late heartbeat."""
+    """Both calls run at once, as only the real timeout leaves room for a late heartbeat."""
     calls, over = {"slow": [], "lost": []}, threading.Event()
 
     def audit(context, name):
         calls[name].append("answered")
         if name == "slow":
-            time.sleep(callers._ANSWER_SECONDS + 1)  # longer than a caller bears silence
+            time.sleep(callers._ANSWER_SECONDS + 1)  # longer than a caller waits for a heartbeat
         return "done"
 
     with services.virtual_hosts() as (url,), contextlib.closing(Bus(url, ())) as bus:
@@ -49,7 +49,7 @@ def test_a_slow_call_is_repeated_only_after_silence():
 
 
 @pytest.mark.parametrize(("others_answered", "tries"), [(False, 2), (True, 4)])
-def test_a_call_gains_patience_if_others_are_answered_meanwhile(others_answered, tries):
+def test_a_call_is_tried_more_often_if_others_are_answered_meanwhile(others_answered, tries):
     """As when a new client's first burst finds the workers busy."""
     sent = []
 

@@ -7,12 +7,12 @@ from reserver.model.specs.host import Host, Inventory, Provider
 
 
 class Ledger:
-    """An Reporter that keeps epochs and fences, and remembers what it was told."""
+    """A Reporter that keeps epochs and fences, and remembers what it was told."""
 
     def __init__(self):
         self.epochs = {}
         self.fenced = set()
-        self.owed = {}  # host: [(claim, state, version)]
+        self.pending_orders = {}  # host: [(claim, state, version)]
         self.registered = []
         self.reported = []
 
@@ -40,7 +40,7 @@ class Ledger:
         return Order(claim=claim, host=host, version=version, state=state, **usual | fields)
 
     def _reply(self, host):
-        orders = tuple(self.order(*each, host=host) for each in self.owed.get(host, ()))
+        orders = tuple(self.order(*each, host=host) for each in self.pending_orders.get(host, ()))
         return ReportReply(host, self.epochs.get(host), host in self.fenced, orders)
 
 

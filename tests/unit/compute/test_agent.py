@@ -96,7 +96,7 @@ def test_a_guest_is_counted_from_prepare_to_drop(m):
         ({"g": {"VCPU": 1}}, "no provider g"),
     ],
 )
-def test_its_own_books_refuse(m, state, allocations, reason):
+def test_the_agent_refuses_what_its_own_inventory_lacks(m, state, allocations, reason):
     m.execute("a", "prepared", vcpu=2)
     answer = m.answer("b", state, allocations=allocations)
     assert (answer.outcome, answer.reason) == ("refused", f"the agent on h found {reason}")
@@ -109,7 +109,7 @@ def test_a_shrunk_host_keeps_its_guests_and_takes_no_more(m):
     assert (m.execute("a", "running", 2, vcpu=4), m.execute("b", "prepared")) == ("done", "refused")
 
 
-def test_a_stop_is_no_way_round_the_books(m):
+def test_a_stopped_claim_cannot_start_without_room(m):
     m.execute("a", "running", vcpu=3)
     assert (m.execute("b", "stopped", 1, vcpu=3), m.free()) == ("done", 0)
     assert m.execute("b", "running", 2, vcpu=3) == "refused"
@@ -123,7 +123,7 @@ def test_a_drop_that_overtakes_its_prepare_wins_even_after_a_restart(m):
     assert not m.agent.wants_report.is_set()
 
 
-def test_a_drop_of_an_unknown_claim_erases_and_an_heir_is_refused(m):
+def test_a_drop_of_an_unknown_claim_erases_its_disk_which_then_cannot_be_inherited(m):
     m.execute("a", "running", 1)
     m.execute("a", "dropped", 2)
     assert m.execute("b", "prepared", disk="d-a", inherit=True) == "done"
@@ -218,7 +218,7 @@ def test_a_fenced_host_reconciles_and_starts_nothing(m):
         m.execute(claim, "prepared", 1)
     m.ledger.renew("h")
     m.ledger.fenced.add("h")
-    m.ledger.owed["h"] = [("a", "dropped", 2)]
+    m.ledger.pending_orders["h"] = [("a", "dropped", 2)]
     m.agent.report()
     assert (m.execute("b", "running", 2), m.execute("d", "prepared")) == ("stale", "stale")
     assert m.execute("c", "stopped", 2) == "done"
@@ -230,7 +230,7 @@ def test_a_fenced_host_reconciles_and_starts_nothing(m):
 
 def test_a_crash_while_reconciling_leaves_the_host_out_of_service(m):
     m.execute("a", "running", 1)
-    m.ledger.owed["h"] = [("a", "dropped", 2)]
+    m.ledger.pending_orders["h"] = [("a", "dropped", 2)]
     m.driver.drop = raising(Crash)
     with pytest.raises(Crash):
         m.agent.register()
@@ -240,9 +240,9 @@ def test_a_crash_while_reconciling_leaves_the_host_out_of_service(m):
     assert (m.guests(), m.free()) == ({}, 4)
 
 
-def test_a_reports_orders_are_obeyed(m):
+def test_a_reports_orders_are_carried_out(m):
     m.execute("a", "running", 1)
-    m.ledger.owed["h"] = [("a", "dropped", 2)]
+    m.ledger.pending_orders["h"] = [("a", "dropped", 2)]
     m.agent.report()
     assert (m.guests(), len(m.ledger.registered)) == ({}, 1)
 
@@ -270,7 +270,7 @@ def test_a_lost_journal_is_rebuilt_from_the_guests(m):
     assert (m.guests(), m.free()) == ({"a": "running"}, 1)
 
 
-def test_too_many_tombstones_are_traded_for_a_new_epoch(m, monkeypatch):
+def test_too_many_tombstones_are_cleared_by_a_new_epoch(m, monkeypatch):
     monkeypatch.setattr(agent_module, "TOMBSTONES", 5)
     late = m.order("c0", "prepared", 1)
     for number in range(14):
@@ -301,7 +301,7 @@ def test_periodic_reports_are_bounded_urgent_first_and_cover_every_host():
     assert {report.host for each in m.ledger.reported for report in each} == set(m.specs)
 
 
-def test_an_agent_with_no_hosts_still_beats():
+def test_an_agent_with_no_hosts_still_sends_its_heartbeat():
     ledger = rig.Ledger()
     Agent("a", {}, Journal(None), SimulatedDriver(None), ledger).report()
     assert ledger.reported == [[]]
@@ -333,7 +333,7 @@ def _grab(folder, epoch, name):
         return list(outcomes).count("done")
 
 
-def test_processes_and_threads_share_one_set_of_books(m):
+def test_processes_and_threads_share_one_journal(m):
     with multiprocessing.get_context("spawn").Pool(3) as pool:
         done = pool.starmap(_grab, [(m.folder, m.ledger.epochs["h"], name) for name in "abc"])
     assert sum(done) == len(m.guests()) == 150

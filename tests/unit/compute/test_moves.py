@@ -7,8 +7,8 @@ from reserver.compute.driver import InProgress, Refusal
 from tests.unit.compute import rig
 from tests.unit.compute.test_agent import Machine, raising
 
-HEIR = {"instance": "i-a", "disk": "d-a", "inherit": True}
-RESIZED = HEIR | {"replaces": "a"}
+INHERITS = {"instance": "i-a", "disk": "d-a", "inherit": True}
+RESIZED = INHERITS | {"replaces": "a"}
 
 
 @pytest.fixture
@@ -28,28 +28,30 @@ def lose_journal(m):
 
 
 def test_a_check_changes_nothing(m):
-    assert m.execute("b", "checked", 5, vcpu=8, **HEIR) == "done"
+    assert m.execute("b", "checked", 5, vcpu=8, **INHERITS) == "done"
     assert (m.guests(), m.disks(), m.reported(), m.free()) == ({}, [], {}, 8)
-    assert m.execute("b", "prepared", 1, **HEIR) == "done"
+    assert m.execute("b", "prepared", 1, **INHERITS) == "done"
 
 
 def test_a_check_needs_room_and_the_disk(m):
     m.execute("c", "running", vcpu=6)
-    assert m.answer("b", "checked", 0, 3, **HEIR).reason == "the agent on h found 2 of 8 VCPU free"
+    assert (
+        m.answer("b", "checked", 0, 3, **INHERITS).reason == "the agent on h found 2 of 8 VCPU free"
+    )
     m.execute("a", "dropped", erase=True)
-    answer = m.answer("b", "checked", 0, 2, **HEIR)
+    answer = m.answer("b", "checked", 0, 2, **INHERITS)
     assert (answer.outcome, answer.blameless) == ("refused", True)
     m.driver.check = raising(Refusal("down"))
     assert m.answer("b", "checked", 0).reason == "down"
 
 
-def test_a_check_obeys_epochs_versions_and_fences(m):
-    assert m.execute("b", "checked", 0, epoch="other", **HEIR) == "stale"
+def test_a_check_respects_epochs_versions_and_fences(m):
+    assert m.execute("b", "checked", 0, epoch="other", **INHERITS) == "stale"
     m.execute("b", "dropped", 2)
-    assert m.execute("b", "checked", 0, **HEIR) == "stale"
+    assert m.execute("b", "checked", 0, **INHERITS) == "stale"
     m.ledger.fenced.add("h")
     m.agent.report()
-    assert m.answer("c", "checked", 0, **HEIR).reason == "the host is fenced"
+    assert m.answer("c", "checked", 0, **INHERITS).reason == "the host is fenced"
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])
@@ -57,7 +59,7 @@ def test_a_check_obeys_epochs_versions_and_fences(m):
 @pytest.mark.parametrize(("old", "new"), [(5, 7), (7, 5)])
 def test_a_resize_in_place_takes_the_larger_share(m, old, new, survivor, rebuilt):
     m.execute("a", "running", 1, old)
-    assert m.execute("b", "checked", 0, new, **HEIR) == "refused"
+    assert m.execute("b", "checked", 0, new, **INHERITS) == "refused"
     assert m.execute("b", "checked", 0, 9, **RESIZED) == "refused"
     assert m.execute("b", "checked", 0, new, **RESIZED) == "done"
     m.execute("a", "stopped", 2, old)
@@ -68,8 +70,8 @@ def test_a_resize_in_place_takes_the_larger_share(m, old, new, survivor, rebuilt
     assert (m.execute("c", "running"), m.execute("d", "running")) == ("done", "refused")
     size = {"a": old, "b": new}
     (loser,) = size.keys() - {survivor}
-    assert m.execute(loser, "dropped", 3, size[loser], **HEIR) == "done"
-    assert m.execute(survivor, "running", 3, size[survivor], **HEIR) == "done"
+    assert m.execute(loser, "dropped", 3, size[loser], **INHERITS) == "done"
+    assert m.execute(survivor, "running", 3, size[survivor], **INHERITS) == "done"
     assert (m.free(), m.guests()) == (7 - size[survivor], {survivor: "running", "c": "running"})
 
 
