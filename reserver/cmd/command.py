@@ -75,7 +75,7 @@ class Command(command.Command):
     formats: Sequence[str] = ("table", "json", "yaml", "csv", "value")  # the first is the default
 
     def __init__(self, app: Any, app_args: Args) -> None:
-        # Given a name, cliff would scan the installed packages for hooks.
+        # The command's name is not passed on, or cliff would scan every package for hooks.
         super().__init__(app, app_args)
         self._options = app_args
         self._exit_stack = contextlib.ExitStack()

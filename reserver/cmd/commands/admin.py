@@ -22,6 +22,7 @@ class Demo(Command):
     formats = ()
 
     def take_action(self, args: Args) -> None:
+        # The demo is slow to import, and --help imports every command's module.
         from reserver.cmd.commands.demo import run
 
         run()

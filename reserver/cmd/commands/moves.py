@@ -149,7 +149,7 @@ class Evacuate(_MoveCommand):
 
 
 class Resize(ReservationCommand):
-    """Give an instance new amounts; its guest restarts.
+    """Change an instance's resources; its guest restarts.
 
     It stays on its host if it fits there, and otherwise moves. Exits 3, with
     the reason, if it keeps its old size.
@@ -170,6 +170,7 @@ class Resize(ReservationCommand):
         )
         self.emit(result)
         self.note_if_simulated()
+        # An instance that was released meanwhile has not been resized.
         if any(each.state == "released" for each in result.instances):
             return EXIT_NO
         return exit_status([result], waited=args.wait)

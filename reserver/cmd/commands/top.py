@@ -85,7 +85,7 @@ class _Poller(threading.Thread):
         if error:
             raise error
         late = time.monotonic() - self._answered_at > self.interval + _LATE_SECONDS
-        return "the answer is late" if late else None
+        return "the update is taking longer than usual" if late else None
 
     def close(self) -> None:
         self._closed.set()
@@ -129,6 +129,7 @@ def _keyboard() -> Iterator[Callable[[], bool]]:
 
     def quit_pressed() -> bool:
         ready = select.select(keys, [], [], _TICK_SECONDS)[0]
+        # The end of input counts as q.
         return any(b"q" in (os.read(each, 1024).lower() or b"q") for each in ready)
 
     with contextlib.ExitStack() as undo:

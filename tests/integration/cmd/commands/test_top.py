@@ -9,6 +9,7 @@ import termios
 
 import pytest
 
+from reserver.client import Client
 from tests.integration.cloud import until
 from tests.integration.cmd.conftest import RESERVER
 
@@ -23,6 +24,16 @@ def test_a_pipe_gets_one_frame(cli, stuck):
         assert one["waiting"]["help"] in out
     assert "Stuck: 2" in cli.on_terminal(80, "top --once")
     assert "--interval" in cli.error("top --interval 0")
+
+
+def test_an_unexpected_error_ends_top(cli, monkeypatch):
+    def overview(self):
+        raise RuntimeError("the overview is broken")
+
+    monkeypatch.setattr(Client, "overview", overview)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert "the overview is broken" in cli("top", status=1).err
 
 
 @pytest.mark.parametrize("stop_with", ["q", signal.SIGINT, signal.SIGTERM])
