@@ -1,10 +1,9 @@
-"""What a filter or weigher plug-in is given. This is public: see doc/use/scheduling.rst."""
+"""The public argument of filter and weigher plug-ins, as the manual describes it."""
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from reserver.model.specs.host import Host
 from reserver.scheduler.state.request_shape import RequestShape
 from reserver.scheduler.state.snapshot import Column, Snapshot
 
@@ -27,36 +26,33 @@ class Candidates:
 
     @property
     def name(self) -> Column:
-        return self._text(lambda host: host.name)
+        return self._text("name")
 
     @property
     def cell(self) -> Column:
-        return self._text(lambda host: host.cell)
+        return self._text("cell")
 
     @property
     def zone(self) -> Column:
-        return self._text(lambda host: host.zone)
+        return self._text("zone")
 
     @property
     def rack(self) -> Column:
-        return self._text(lambda host: host.rack)
+        return self._text("rack")
 
     @property
     def load(self) -> Column:
-        load: Column = self._snapshot.load[self._rows]
-        return load
+        return self._snapshot.load[self._rows]
 
     def in_aggregate(self, name: str) -> Column:
-        inside: Column = self._snapshot.in_aggregate(name)[self._rows]
-        return inside
+        return self._snapshot.in_aggregate(name)[self._rows]
 
     def has_trait(self, trait: str) -> Column:
         """Whether any provider of the host has it."""
-        numbers, which = np.unique(self._snapshot.layout[self._rows], return_inverse=True)
-        layouts = [self._snapshot.layouts[number] for number in numbers]
-        found = [any(trait in node.traits for node in each.nodes) for each in layouts]
-        has: Column = np.array(found, np.bool_)[which]
-        return has
+        numbers, which = np.unique(self._snapshot.topology[self._rows], return_inverse=True)
+        topologies = [self._snapshot.topologies[number] for number in numbers]
+        found = [any(trait in node.traits for node in each.nodes) for each in topologies]
+        return np.array(found, np.bool_)[which]
 
     def capacity(self, resource: str) -> Column:
         """The sum over the host's providers."""
@@ -67,16 +63,16 @@ class Candidates:
         capacity, used = self._snapshot.capacity, self._snapshot.used
         return self._sum(resource, lambda slots: np.maximum(capacity[slots] - used[slots], 0))
 
-    def _text(self, read: Callable[[Host], str | None]) -> Column:
+    def _text(self, field: str) -> Column:
         hosts = self._snapshot.hosts
-        return np.array([read(hosts[row]) or "" for row in self._rows.tolist()], np.str_)
+        return np.array([getattr(hosts[row], field) or "" for row in self._rows.tolist()], np.str_)
 
     def _sum(self, resource: str, read: Callable[[Column], Column]) -> Column:
         snapshot = self._snapshot
-        numbers, starts = snapshot.layout[self._rows], snapshot.start[self._rows]
+        numbers, starts = snapshot.topology[self._rows], snapshot.start[self._rows]
         sums = np.zeros(len(self), np.int64)
         for number in np.unique(numbers):
-            units = snapshot.layouts[number].units
+            units = snapshot.topologies[number].units
             if slots := [slot for slot, each in enumerate(units) if each.resource == resource]:
                 alike = numbers == number
                 sums[alike] = read(starts[alike, None] + slots).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Says whether an ask would fit now and, if not, why and what would."""
+"""Says whether a query would fit now and, if not, why not and what would fit instead."""
 
 from typing import Any
 
@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from reserver.model.messages.results import Explanation
 from reserver.model.query import PlacementQuery
-from reserver.model.specs.request import Request
-from reserver.scheduler.diagnosis.nearest_host import advise
-from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, all_removed, in_words, removed
+from reserver.scheduler.diagnosis.nearest_host import diagnose
+from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, all_removed, describe, removed
 from reserver.scheduler.scheduler import Scheduler
 
-_HOSTS_STUDIED = 32
+_HOSTS_EXAMINED = 32
 _HOSTS_NAMED = 3
 
 
@@ -26,29 +25,29 @@ def explain(scheduler: Scheduler, query: PlacementQuery) -> Explanation:
     hosts = tuple(each.host for each in attempt.placed)
     if len(hosts) >= query.least:
         attempt.take_back()
-        return Explanation(True, _fitting(query, hosts), None, hosts, tuple(removed(attempt)))
+        return Explanation(True, _describe_fit(query, hosts), None, hosts, removed(attempt))
     try:
-        counts, advice = all_removed(attempt), advise(attempt, _HOSTS_STUDIED)
-        refusal = in_words(attempt, counts, advice)
+        counts, diagnosis = all_removed(attempt), diagnose(attempt, _HOSTS_EXAMINED)
+        rejection = describe(attempt, counts, diagnosis)
     finally:
         attempt.take_back()
     would_fit = None
     if hosts:
-        would_fit = _proven(scheduler, replace(query, count=len(hosts)))
-    elif advice.smaller:
-        less = advice.smaller.request
+        would_fit = _verified(scheduler, replace(query, count=len(hosts)))
+    elif diagnosis.smaller:
+        less = diagnosis.smaller.request
         request = replace(
             query.request,
             resources=less.resources,
             parts=less.parts,
             same_subtree=less.same_subtree,
         )
-        would_fit = _proven(scheduler, replace(query, request=request))
-    nearest = advice.nearest or (advice.barred[0] if advice.barred else None)
-    return Explanation(False, refusal.reason, refusal.cause, (), tuple(counts), nearest, would_fit)
+        would_fit = _verified(scheduler, replace(query, request=request))
+    nearest = diagnosis.nearest or (diagnosis.ruled_out[0] if diagnosis.ruled_out else None)
+    return Explanation(False, rejection.reason, rejection.cause, (), counts, nearest, would_fit)
 
 
-def _fitting(query: PlacementQuery, hosts: tuple[str, ...]) -> str:
+def _describe_fit(query: PlacementQuery, hosts: tuple[str, ...]) -> str:
     distinct = list(dict.fromkeys(hosts))
     where = ", ".join(distinct[:_HOSTS_NAMED])
     if more := distinct[_HOSTS_NAMED:]:
@@ -59,13 +58,9 @@ def _fitting(query: PlacementQuery, hosts: tuple[str, ...]) -> str:
     return f"{some} {query.count:,} instances would fit, on {where}."
 
 
-def _proven(scheduler: Scheduler, query: PlacementQuery) -> dict[str, Any] | None:
-    """The request, for as many instances as the scheduler really places."""
+def _verified(scheduler: Scheduler, query: PlacementQuery) -> dict[str, Any] | None:
+    """Return the request as JSON data, with the count that the scheduler can really place."""
     count = len(scheduler.attempt(replace(query, least=1)).take_back())
-    return _plain(replace(query.request, count=count, min_count=None)) if count else None
-
-
-def _plain(request: Request) -> dict[str, Any]:
     # The flavor's fields are already in the request, and it would bring back a dropped part.
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(replace(request, flavor=None)))
-    return plain
+    request = replace(query.request, count=count, min_count=None, flavor=None)
+    return msgspec.json.decode(msgspec.json.encode(request)) if count else None

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from reserver.model.query import Placement, PlacementQuery, Rejection
 from reserver.model.specs.request import Request
-from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, refuse
-from reserver.scheduler.packing.device_value import Outlook
-from reserver.scheduler.packing.request_mix import Demand
+from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, build_rejection
+from reserver.scheduler.packing.device_value import DeviceValuation
+from reserver.scheduler.packing.request_mix import RequestMix
 from reserver.scheduler.ranking.scores import OUT, Ranking
 from reserver.scheduler.ranking.strategy import Strategy
 from reserver.scheduler.search.affinity import try_other_domains
@@ -15,7 +15,7 @@ from reserver.scheduler.search.attempt import Attempt
 from reserver.scheduler.state.request_shape import RequestShape, shape_key
 from reserver.scheduler.state.snapshot import Snapshot
 
-# The rankings kept for the shapes most recently asked for.
+# Limits on the cache of rankings, which keeps those of the most recently used shapes.
 _MOST_RANKINGS = 1024
 _MOST_RANKING_BYTES = 64 * 2**20
 
@@ -31,28 +31,28 @@ class Scheduler:
         self.snapshot = snapshot
         self._strategy = Strategy(strategy, filters, weighers)
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
-        self._demand = Demand() if self._strategy.multipliers["fragments"] else None
-        self._outlook: Outlook | None = None
+        self._mix = RequestMix() if self._strategy.multipliers["fragments"] else None
+        self._valuation: DeviceValuation | None = None
 
     def place(self, query: PlacementQuery) -> list[Placement] | Rejection:
-        """Placements are already charged to the snapshot. A refusal leaves it unchanged.
+        """Charge the placements to the snapshot. A rejection leaves the snapshot unchanged.
 
-        Only this method teaches the scheduler what to expect.
+        Only this method adds to the request mix, from which future requests are predicted.
         """
         if not self.snapshot:
             return EMPTY_FLEET
         attempt = self.attempt(query)
         if len(attempt.placed) >= query.least:
-            self._learn(attempt, refused=False)
+            self._learn(attempt, rejected=False)
             return attempt.placed
         try:
-            return refuse(attempt)
+            return build_rejection(attempt)
         finally:
             attempt.take_back()
-            self._learn(attempt, refused=True)
+            self._learn(attempt, rejected=True)
 
     def fit(self, query: PlacementQuery) -> list[Placement] | None:
-        """As `place`, without the cost of putting a refusal into words."""
+        """Like `place`, but return None instead of spending time on explaining a rejection."""
         if not self.snapshot:
             return None
         attempt = self.attempt(query)
@@ -76,28 +76,28 @@ class Scheduler:
             if group and group.policy == "affinity" and 0 < len(attempt.placed) < query.count:
                 try_other_domains(attempt, group.domain)
         except Exception:
-            # A plug-in may fail halfway through a gang.
+            # A plug-in may fail after some of the instances have been charged.
             attempt.take_back()
             raise
         return attempt
 
-    def _learn(self, attempt: Attempt, refused: bool) -> None:
-        query, shape, demand = attempt.query, attempt.ranking.shape, self._demand
-        # A move, or a try after some host has failed, is no new demand.
-        if demand is None or not shape.device_needs or query.exclude or query.within:
+    def _learn(self, attempt: Attempt, rejected: bool) -> None:
+        query, shape, mix = attempt.query, attempt.ranking.shape, self._mix
+        # A move, or a retry after a host has failed, is not a new request.
+        if mix is None or not shape.device_needs or query.exclude or query.within:
             return
-        demand.count(query.request, shape, refused)
-        if demand.review(len(self.snapshot)):
-            self._outlook = Outlook(self.snapshot, demand.mix)
+        mix.count(query.request, shape, rejected)
+        if mix.review(len(self.snapshot)):
+            self._valuation = DeviceValuation(self.snapshot, mix.shapes)
 
     def _ranking(self, request: Request) -> Ranking:
         key, rankings = shape_key(request), self._rankings
         if (ranking := rankings.get(key)) is not None:
             rankings.move_to_end(key)
-            if ranking.outlook is not self._outlook:
-                ranking.follow(self._outlook)
+            if ranking.valuation is not self._valuation:
+                ranking.reset(self._valuation)
             return ranking
-        ranking = Ranking(self.snapshot, RequestShape(request), self._strategy, self._outlook)
+        ranking = Ranking(self.snapshot, RequestShape(request), self._strategy, self._valuation)
         ranking.refresh()
         size = ranking.nbytes + sum(each.nbytes for each in rankings.values())
         while rankings and (size > _MOST_RANKING_BYTES or len(rankings) >= _MOST_RANKINGS):

@@ -1,38 +1,30 @@
-"""Names what keeps a request off one host, in an operator's words."""
+"""Says, in an operator's words, why a request does not fit on one host."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from reserver.model.specs.request import Request, trait_rule
-from reserver.scheduler.diagnosis.distance import LooseShape, slot_of
-from reserver.scheduler.state.request_shape import Need
-from reserver.scheduler.state.topology import Layout, Units
+from reserver.scheduler.state.request_shape import Need, RequestShape
+from reserver.scheduler.state.topology import Topology, Units
+
+# Solves a request on the host in question. Once its work limit is reached, it always says no.
+Fits = Callable[[Request], bool]
 
 
-def obstacle(
-    request: Request,
-    shape: LooseShape,
-    layout: Layout,
-    free: list[int],
-    fits: Callable[[Request], bool],
-) -> str:
-    """A clause such as "no NUMA node has 16 VCPU free". "It" is the host."""
-    alone = [
-        *_host_traits(shape, layout),
-        *(
-            found
-            for need in [*shape.sized, *(each for each in shape.needs if not each.resources)]
-            if (found := _missing(need, shape, layout) or _short(need, shape, layout, free))
-        ),
-    ]
-    return " and ".join(alone[:3]) or _together(request, shape, layout, free, fits)
+def host_reason(shape: RequestShape, topology: Topology, free: list[int], fits: Fits) -> str:
+    """Return a clause such as "no NUMA node has 16 VCPU free", in which "it" means the host."""
+    reasons = list(_host_traits(shape, topology))
+    for need in [*shape.sized, *(each for each in shape.needs if not each.resources)]:
+        if found := _missing(need, shape, topology) or _short(need, shape, topology, free):
+            reasons.append(found)
+    return " and ".join(reasons[:3]) or _together(shape, topology, free, fits)
 
 
-def unknown_names(request: Request, layouts: list[Layout]) -> str | None:
+def unknown_names(request: Request, topologies: list[Topology]) -> str | None:
     """The classes and traits that the request needs and no host has at all."""
-    classes = {units.resource for layout in layouts for units in layout.units}
-    traits = {trait for layout in layouts for node in layout.nodes for trait in node.traits}
+    classes = {units.resource for topology in topologies for units in topology.units}
+    traits = {trait for topology in topologies for node in topology.nodes for trait in node.traits}
     missing = [f"any {each}" for each in request.size() if each not in classes]
     for wanted in (request.traits, *(part.traits for part in request.parts.values())):
         rule = trait_rule(wanted)
@@ -41,11 +33,11 @@ def unknown_names(request: Request, layouts: list[Layout]) -> str | None:
     return " or ".join(list(dict.fromkeys(missing))[:3]) or None
 
 
-def _noun(layout: Layout, providers: Iterable[int], need: Need) -> str:
+def _noun(topology: Topology, providers: Iterable[int], need: Need) -> str:
     """What an operator calls these providers."""
     nouns = set()
     for provider in providers:
-        classes = {units.resource for units in layout.nodes[provider].units}
+        classes = {units.resource for units in topology.nodes[provider].units}
         if not provider:
             nouns.add("host")
         elif classes & {"VCPU", "PCPU", "MEMORY_MB"}:
@@ -61,61 +53,59 @@ def _trait(choice: Iterable[str]) -> str:
     return f"the trait {' or '.join(sorted(choice))}"
 
 
-def _host_traits(shape: LooseShape, layout: Layout) -> Iterator[str]:
-    if forbidden := trait_rule(shape.traits).forbidden & layout.nodes[0].traits:
+def _host_traits(shape: RequestShape, topology: Topology) -> Iterator[str]:
+    if forbidden := trait_rule(shape.traits).forbidden & topology.nodes[0].traits:
         yield f"it has the forbidden trait {min(forbidden)}"
-    top = [need for need in shape.needs if need.part is None]
-    serving = {
-        t for need in top for p in shape.servers(need, layout) for t in layout.nodes[p].traits
-    }
-    for choice in shape.beyond_root(layout):
+    top = [p for need in shape.needs if need.part is None for p in shape.options(need, topology)]
+    serving = {trait for provider in top for trait in topology.nodes[provider].traits}
+    for choice in shape.non_root_traits(topology):
         if choice & serving:
             continue
-        if any(choice & node.traits for node in layout.nodes):
+        if any(choice & node.traits for node in topology.nodes):
             yield f"{_trait(choice)} is only on a provider that serves none of `resources`"
         else:
             yield f"it lacks {_trait(choice)}"
 
 
-def _missing(need: Need, shape: LooseShape, layout: Layout) -> str | None:
+def _missing(need: Need, shape: RequestShape, topology: Topology) -> str | None:
     """Why too few providers could serve the need, even on an empty host."""
-    servers = shape.servers(need, layout)
-    if len(servers) >= need.providers:
+    options = shape.options(need, topology)
+    if len(options) >= need.providers:
         return None
     classes = " and ".join(dict(need.resources))
     holders = [
         provider
-        for provider, node in enumerate(layout.nodes)
-        if all((node.path, resource) in layout.slots for resource, _ in need.resources)
+        for provider, node in enumerate(topology.nodes)
+        if all((node.path, resource) in topology.slots for resource, _ in need.resources)
     ]
     if not holders:
         return f"no one provider has {classes}" if need.resources[1:] else f"it has no {classes}"
-    noun = _noun(layout, holders, need).replace("host", "provider") if classes else "provider"
+    noun = _noun(topology, holders, need).replace("host", "provider") if classes else "provider"
     traits = need.traits if need.part else [each for each in shape.traits if each[0] == "!"]
-    wanted = classes if len(holders) == len(servers) else f"the traits {' '.join(traits)}"
-    if len(holders) > len(servers) and len(traits) == 1 and traits[0].isidentifier():
+    wanted = classes if len(holders) == len(options) else f"the traits {' '.join(traits)}"
+    if len(holders) > len(options) and len(traits) == 1 and traits[0].isidentifier():
         wanted = _trait(traits)
-    return _too_few(len(servers), need.providers, noun, wanted)
+    return _too_few(len(options), need.providers, noun, wanted)
 
 
-def _short(need: Need, shape: LooseShape, layout: Layout, free: list[int]) -> str | None:
+def _short(need: Need, shape: RequestShape, topology: Topology, free: list[int]) -> str | None:
     """Why too few providers can serve the need now: a unit rule, or what is free."""
-    servers = shape.servers(need, layout)
-    slots = [[(slot_of(layout, p, r), amount) for r, amount in need.resources] for p in servers]
+    options = shape.options(need, topology)
+    slots = list(options.values())
     roomy = [each for each in slots if all(free[slot] >= amount for slot, amount in each)]
-    allowed = [each for each in slots if all(layout.units[s].allows(n) for s, n in each)]
+    allowed = [each for each in slots if all(topology.units[s].allows(n) for s, n in each)]
     able = sum(each in allowed for each in roomy)
     if able >= need.providers:
         return None
-    noun = _noun(layout, servers, need)
+    noun = _noun(topology, options, need)
     if len(allowed) < need.providers or len(roomy) >= need.providers:
         return next(
-            _broken_rule(layout.units[slot], amount, noun)
+            _broken_rule(topology.units[slot], amount, noun)
             for each in roomy + slots
             for slot, amount in each
-            if not layout.units[slot].allows(amount)
+            if not topology.units[slot].allows(amount)
         )
-    # Name only the classes that are short, unless it is their coming together that fails.
+    # Name only the classes that are short, unless they are short only in combination.
     scarce = [
         each
         for at, each in enumerate(need.resources)
@@ -123,7 +113,7 @@ def _short(need: Need, shape: LooseShape, layout: Layout, free: list[int]) -> st
     ]
     wanted = " and ".join(f"{amount} {resource}" for resource, amount in scarce or need.resources)
     if noun == "host":
-        left = (f"{max(free[slot_of(layout, 0, r)], 0)} {r}" for r, _ in scarce)
+        left = (f"{max(free[topology.slots['', r]], 0)} {r}" for r, _ in scarce)
         return f"it has {' and '.join(left)} free, not {' and '.join(str(n) for _, n in scarce)}"
     if need.traits:
         wanted = f"the traits {' '.join(need.traits)} and {wanted}"
@@ -145,14 +135,9 @@ def _broken_rule(units: Units, amount: int, noun: str) -> str:
     return f"{lead} {units.resource} only in steps of {units.step_size} (step_size)"
 
 
-def _together(
-    request: Request,
-    shape: LooseShape,
-    layout: Layout,
-    free: list[int],
-    fits: Callable[[Request], bool],
-) -> str:
-    """Each need could be met alone. Find the rule without which they all could."""
+def _together(shape: RequestShape, topology: Topology, free: list[int], fits: Fits) -> str:
+    """Each need could be met alone, so find the rule that keeps them from all being met."""
+    request = shape.request
     if request.isolate and fits(replace(request, isolate=False)):
         return "too few providers have room to give each part its own (isolate)"
     if request.same_subtree and fits(replace(request, same_subtree=(), isolate=False)):
@@ -161,17 +146,17 @@ def _together(
         if names is None:
             return "its parts fit only if they are not kept together (same_subtree)"
         needs = [need for need in shape.needs if need.part in names]
-        nouns = {_noun(layout, shape.servers(need, layout), need) for need in needs}
+        nouns = {_noun(topology, shape.options(need, topology), need) for need in needs}
         where = "NUMA node" if "NUMA node" in nouns else "subtree"
         listed = " and ".join(map(repr, names)) if len(names) < 5 else f"{len(names)} parts"
         return f"no {where} has room for {listed} together (same_subtree)"
     if request.traits and fits(replace(request, traits=())):
         return f"the providers with the traits {' '.join(request.traits)} have no room"
     for resource, amount in request.size().items():
-        slots = [slot for (_, each), slot in layout.slots.items() if each == resource]
+        slots = [slot for (_, each), slot in topology.slots.items() if each == resource]
         if (left := sum(max(free[slot], 0) for slot in slots)) < amount:
             return f"it has {left} {resource} free in all, not {amount}"
-        most = sum(min(max(free[slot], 0), layout.units[slot].max_unit) for slot in slots)
+        most = sum(min(max(free[slot], 0), topology.units[slot].max_unit) for slot in slots)
         if most < amount:
             return f"it gives one instance at most {most} {resource} in all (max_unit)"
     return "what is free is split so that the parts do not all fit at once"

@@ -1,11 +1,11 @@
-"""Says on one line why an ask was refused, and what would fit."""
+"""Says in one line why a query was rejected, and what would fit."""
 
 import numpy as np
 
 from reserver.model.messages.results import Removed
 from reserver.model.query import Rejection
-from reserver.scheduler.diagnosis.nearest_host import Advice, advise
-from reserver.scheduler.diagnosis.smaller_request import Smaller
+from reserver.scheduler.diagnosis.nearest_host import Diagnosis, diagnose
+from reserver.scheduler.diagnosis.smaller_request import SmallerRequest
 from reserver.scheduler.ranking.scores import OUT
 from reserver.scheduler.search.attempt import Attempt
 from reserver.scheduler.search.constraints import Constraint, present
@@ -13,22 +13,22 @@ from reserver.scheduler.state.snapshot import Column
 
 EMPTY_FLEET = Rejection("no-capacity", "The fleet has no hosts: run `reserver fleet import`.")
 
-# How many hosts a refusal may look at closely. `explain` can afford more.
-_HOSTS_STUDIED = 3
+# How many hosts are examined closely for a rejection. `explain` can afford more.
+_HOSTS_EXAMINED = 3
 
 
-def refuse(attempt: Attempt) -> Rejection:
-    """Call it while the members that did fit are still charged."""
-    return in_words(attempt, all_removed(attempt), advise(attempt, _HOSTS_STUDIED))
+def build_rejection(attempt: Attempt) -> Rejection:
+    """Call this while the instances that did fit are still charged."""
+    return describe(attempt, all_removed(attempt), diagnose(attempt, _HOSTS_EXAMINED))
 
 
-def in_words(attempt: Attempt, counts: list[Removed], advice: Advice) -> Rejection:
+def describe(attempt: Attempt, counts: tuple[Removed, ...], diagnosis: Diagnosis) -> Rejection:
     query, group, placed = attempt.query, attempt.query.request.group, len(attempt.placed)
     if attempt.undecided:
         return Rejection(
             "search-limit",
-            f"The search met its bound on work on {_hosts(len(attempt.undecided))}, and no other "
-            "host had enough room: ask for fewer parts or instances at once.",
+            f"The search reached its work limit on {_hosts(len(attempt.undecided))}, and no other "
+            "host had enough room. Ask for fewer parts or instances at once.",
         )
     if query.request.host is not None and query.request.host not in attempt.snapshot:
         return Rejection("no-capacity", f"No host is named {query.request.host!r}.")
@@ -47,11 +47,11 @@ def in_words(attempt: Attempt, counts: list[Removed], advice: Advice) -> Rejecti
             f"There is room for only {placed} of the {query.least} instances needed, which leaves"
         )
     causes = ", ".join(f"{_hosts(each.hosts)} {each.constraint}" for each in counts)
-    return Rejection("no-capacity", " ".join([f"{lead} {causes}.", *_hints(attempt, advice)]))
+    return Rejection("no-capacity", " ".join([f"{lead} {causes}.", *_hints(attempt, diagnosis)]))
 
 
-def removed(attempt: Attempt) -> list[Removed]:
-    """Count each host once. The group comes last: it is blamed only for hosts with room."""
+def removed(attempt: Attempt) -> tuple[Removed, ...]:
+    """Count each host once. The group comes last, so it is blamed only for hosts with room."""
     ranking, constraints = attempt.ranking, attempt.constraints()
     ranking.refresh()
     if attempt.scope or constraints:
@@ -60,15 +60,15 @@ def removed(attempt: Attempt) -> list[Removed]:
         counts += _narrow(left & (ranking.scores.values > OUT), constraints)
     else:
         counts = ranking.removed(None)
-    return [Removed(reason, count) for count, reason in counts if count]
+    return tuple(Removed(reason, count) for count, reason in counts if count)
 
 
-def all_removed(attempt: Attempt) -> list[Removed]:
-    """For an attempt that fell short. A ranking forgets a failed search when its host changes."""
+def all_removed(attempt: Attempt) -> tuple[Removed, ...]:
+    """Also count the hosts whose failed search the ranking forgot when they changed."""
     counts = removed(attempt)
     if rest := len(attempt.snapshot) - sum(each.hosts for each in counts):
         why = "left undecided by the search" if attempt.undecided else "with no room for one more"
-        counts.append(Removed(why, rest))
+        counts += (Removed(why, rest),)
     return counts
 
 
@@ -81,36 +81,33 @@ def _narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]
     return counts
 
 
-def _hints(attempt: Attempt, advice: Advice) -> list[str]:
-    if advice.unknown:
-        return [f"No host has {advice.unknown}."]
-    hints, placed = [], len(attempt.placed)
-    if placed:
-        if advice.nearest:
-            hints.append(f"Nearest to taking one more is {advice.nearest}: {advice.obstacle}.")
-        hints.append(f"A count of {placed} would fit.")
-    elif advice.smaller:
-        less = _less(advice.smaller, advice.obstacle or "")
+def _hints(attempt: Attempt, diagnosis: Diagnosis) -> list[str]:
+    if diagnosis.unknown:
+        return [f"No host has {diagnosis.unknown}."]
+    hints, placed, host, why = [], len(attempt.placed), diagnosis.nearest, diagnosis.reason
+    if diagnosis.smaller and not placed:
+        less = _describe_changes(diagnosis.smaller, why or "")
         one = "one instance with " if attempt.query.count > 1 else ""
-        hints.append(
-            f"On the nearest host, {advice.obstacle}; {one}{less} would fit on {advice.nearest}."
-        )
-    elif advice.nearest:
-        hints.append(f"On the nearest host, {advice.nearest}, {advice.obstacle}.")
-    if advice.barred:
-        hints.append("Host {} has room, but is {}.".format(*advice.barred))
+        hints.append(f"On the nearest host, {why}; {one}{less} would fit on {host}.")
+    elif host:
+        lead = "On the host nearest to taking one more" if placed else "On the nearest host"
+        hints.append(f"{lead}, {host}, {why}.")
+    if placed:
+        hints.append(f"A count of {placed} would fit.")
+    if diagnosis.ruled_out:
+        hints.append("Host {} has room, but is {}.".format(*diagnosis.ruled_out))
     return hints
 
 
-def _less(smaller: Smaller, obstacle: str) -> str:
-    """The numbers that were lowered."""
+def _describe_changes(smaller: SmallerRequest, reason: str) -> str:
+    """Describe the numbers that were lowered."""
     words = []
     for need, what, number in smaller.changes:
         if what == "parts":
             words.append(f"{number} of the parts like {need.part!r}")
         elif what == "count":
             words.append(f"a count of {number} for part {need.part!r}")
-        elif len(smaller.changes) == 1 and obstacle.endswith(
+        elif len(smaller.changes) == 1 and reason.endswith(
             f" has {dict(need.resources)[what]} {what} free"
         ):
             words.append(str(number))

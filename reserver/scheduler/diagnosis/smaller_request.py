@@ -1,53 +1,46 @@
-"""Makes a request small enough for one host, and proves it by solving."""
+"""Shrinks a request until it fits on one host, and checks the result with the solver."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from reserver.model.specs.request import Request
-from reserver.scheduler.diagnosis.distance import LooseShape, largest, slot_of
-from reserver.scheduler.state.request_shape import Need
-from reserver.scheduler.state.topology import Layout
+from reserver.scheduler.diagnosis.host_reason import Fits
+from reserver.scheduler.state.request_shape import Need, RequestShape
+from reserver.scheduler.state.topology import Topology
 
-# What is kept of a need: how many like parts, how many providers, and then each class's amount.
+# For each need: the number of equal parts, the number of providers, then each class's amount.
 Sizes = list[list[int]]
 _REPEATS, _PROVIDERS, _AMOUNTS = range(3)
 
 
-class Smaller(NamedTuple):
+class SmallerRequest(NamedTuple):
     request: Request
     share: float  # the product of the shares kept of each number
     changes: tuple[tuple[Need, str, int], ...]  # "parts", "count" or a class, and its new number
 
 
 class Shrinker:
-    """`fits` solves a request on the host. It may say no to all once its work is spent."""
-
     def __init__(
-        self,
-        request: Request,
-        shape: LooseShape,
-        layout: Layout,
-        free: list[int],
-        fits: Callable[[Request], bool],
+        self, shape: RequestShape, topology: Topology, free: list[int], fits: Fits
     ) -> None:
-        self._request, self._layout, self._free, self._solve = request, layout, free, fits
+        self._units, self._free, self._solve = topology.units, free, fits
         self._shape, self._needs = shape, shape.sized
-        self._servers = [shape.servers(need, layout) for need in shape.sized]
+        self._options = [shape.options(need, topology).values() for need in shape.sized]
         self._asked = [
             [repeats, need.providers, *(amount for _, amount in need.resources)]
             for need, repeats in zip(shape.sized, shape.repeats, strict=True)
         ]
         self._verdicts: dict[str, bool] = {}
 
-    def run(self) -> Smaller | None:
+    def run(self) -> SmallerRequest | None:
         offers = [self._offers(number) for number in range(len(self._needs))]
         if not all(offers):
             return None
         sizes = [self._clamp(*each) for each in zip(self._asked, offers, strict=True)]
-        found = sizes if self._fits(sizes) else self._untangle(sizes)
+        found = sizes if self._fits(sizes) else self._resolve_conflict(sizes)
         if found is None or found == self._asked:
             return None
         changes = tuple(
@@ -58,20 +51,15 @@ class Shrinker:
             )
             if new != old
         )
-        return Smaller(self._build(found), self._share(found), changes)
+        return SmallerRequest(self._build(found), self._share(found), changes)
 
     def _offers(self, number: int) -> list[list[int]]:
         """The most of each class that each provider could give the need, best first."""
-        layout, offers = self._layout, []
-        for provider in self._servers[number]:
-            offer = [
-                largest(layout.units[slot], min(amount, self._free[slot]))
-                for resource, amount in self._needs[number].resources
-                for slot in [slot_of(layout, provider, resource)]
-            ]
-            if all(offer):
-                offers.append(offer)
-        return sorted(offers, key=math.prod, reverse=True)
+        offers = (
+            [self._units[slot].largest(min(amount, self._free[slot])) for slot, amount in takes]
+            for takes in self._options[number]
+        )
+        return sorted(filter(all, offers), key=math.prod, reverse=True)
 
     @staticmethod
     def _clamp(asked: list[int], offers: list[list[int]]) -> list[int]:
@@ -82,12 +70,12 @@ class Shrinker:
         ]
         return [asked[_REPEATS], *max(choices, key=math.prod)]
 
-    def _untangle(self, sizes: Sizes) -> Sizes | None:
-        """The needs get in each other's way. Lower one number if that will do, or else several."""
+    def _resolve_conflict(self, sizes: Sizes) -> Sizes | None:
+        """The needs fit alone but not together. Lower one number if that is enough, or several."""
         floor = [[1, 1, *self._least_amounts(number)] for number in range(len(sizes))]
         if not self._fits(floor):
             return None
-        knobs = [
+        adjustable = [
             (number, at)
             for number, each in enumerate(sizes)
             for at in range(len(each))
@@ -95,41 +83,38 @@ class Shrinker:
         ]
         singly = [
             self._raise(lowered, number, at, sizes[number][at])
-            for number, at in knobs
+            for number, at in adjustable
             if self._fits(lowered := _with(sizes, number, at, floor[number][at]))
         ]
         if singly:
             return max(singly, key=self._share)
-        # Amounts first: one part of the full size is more use than many tiny ones.
-        for number, at in sorted(knobs, key=lambda knob: knob[1] < _AMOUNTS):
+        # Raise amounts first, since one full-size part is more useful than many tiny ones.
+        for number, at in sorted(adjustable, key=lambda each: each[1] < _AMOUNTS):
             floor = self._raise(floor, number, at, sizes[number][at])
         return floor
 
     def _least_amounts(self, number: int) -> list[int]:
         """The smallest amounts that some provider with room allows."""
         choices = []
-        for provider in self._servers[number]:
+        for takes in self._options[number]:
             least = []
-            for resource, asked in self._needs[number].resources:
-                slot = slot_of(self._layout, provider, resource)
-                units = self._layout.units[slot]
+            for slot, asked in takes:
+                units = self._units[slot]
                 amount = -(-units.min_unit // units.step_size) * units.step_size
                 least.append(amount * (amount <= min(asked, units.max_unit, self._free[slot])))
             choices.append(least)
         return min(filter(all, choices))
 
     def _raise(self, sizes: Sizes, number: int, at: int, limit: int) -> Sizes:
-        """Sizes that fit, with one number as near to the limit as still fits."""
+        """Given sizes that fit, raise one number as near to the limit as still fits."""
         values: Sequence[int] = range(sizes[number][at], limit + 1)
+        guesses = []
         if at >= _AMOUNTS:
-            resource, _ = self._needs[number].resources[at - _AMOUNTS]
-            slots = [slot_of(self._layout, each, resource) for each in self._servers[number]]
-            values = values[:: math.gcd(*(self._layout.units[slot].step_size for slot in slots))]
+            slots = [takes[at - _AMOUNTS][0] for takes in self._options[number]]
+            values = values[:: math.gcd(*(self._units[slot].step_size for slot in slots))]
             # What some provider has left is the likely answer, and saves a long bisection.
-            likely = {largest(self._layout.units[slot], self._free[slot]) for slot in slots}
+            likely = {self._units[slot].largest(self._free[slot]) for slot in slots}
             guesses = [values.index(each) for each in sorted(likely)[::-1] if each in values][:3]
-        else:
-            guesses = []
         good, bad = 0, len(values)
         probes = [bad - 1, *(guess + more for guess in guesses for more in (0, 1))]
         while bad - good > 1:
@@ -150,7 +135,7 @@ class Shrinker:
         return math.prod(math.prod(kept) / math.prod(asked) for kept, asked in pairs)
 
     def _build(self, sizes: Sizes) -> Request:
-        request = self._request
+        request = self._shape.request
         resources, parts = dict(request.resources), dict(request.parts)
         for need, (repeats, count, *amounts) in zip(self._needs, sizes, strict=True):
             kept = dict(zip(dict(need.resources), amounts, strict=True))

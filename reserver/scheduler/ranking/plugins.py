@@ -7,7 +7,8 @@ import numpy as np
 
 from reserver.errors import BadInput
 from reserver.scheduler.candidates import Candidates
-from reserver.scheduler.state.snapshot import Column
+from reserver.scheduler.state.request_shape import RequestShape
+from reserver.scheduler.state.snapshot import Column, Snapshot
 
 
 class Plugin:
@@ -16,8 +17,8 @@ class Plugin:
         self._setting = setting
         self._function = self._load(f"reserver.scheduler.{setting}")
 
-    def passes(self, hosts: Candidates) -> Column:
-        answer = self._call(hosts)
+    def passes(self, snapshot: Snapshot, shape: RequestShape, rows: Column) -> Column:
+        answer = self._call(Candidates(snapshot, shape, rows))
         if answer.dtype.kind != "b":
             self._fail(f"must return booleans, not {answer.dtype.name}")
         return answer
@@ -60,7 +61,7 @@ class Plugin:
                 )
             )
         except AssertionError as error:
-            # stevedore keeps this one from the callback.
+            # stevedore does not pass this error to the callback.
             self._fail("did not load", error)
         if len(found) > 1:
             targets = " and ".join(sorted(each.entry_point_target for each in found))

@@ -3,21 +3,20 @@
 import numpy as np
 
 from reserver.scheduler.candidates import Candidates
-from reserver.scheduler.packing.device_value import Outlook
-from reserver.scheduler.packing.fragmentation import Fragments
+from reserver.scheduler.packing.device_value import DeviceValuation
+from reserver.scheduler.packing.fragmentation import Fragmentation
 from reserver.scheduler.ranking.filters import FILTERS
 from reserver.scheduler.ranking.strategy import Strategy
-from reserver.scheduler.ranking.weighers import BUILT_IN, idle, spare
-from reserver.scheduler.state.host_arrays import Hosts, SlotTable
+from reserver.scheduler.ranking.weighers import BUILT_IN
+from reserver.scheduler.state.host_arrays import HostArrays, SlotTable
 from reserver.scheduler.state.request_shape import RequestShape
 from reserver.scheduler.state.snapshot import Column, Snapshot
 
-# One float says all about a host. From 1 to 3 it may fit, and from -3 to -1 it may fit but is
-# avoided. `OUT - n` means that it was ruled out for reason number n.
+# A host that may fit scores from 1 to 3, or from -3 to -1 if it is avoided. A score of `OUT - n`
+# means that the host was ruled out for reason number n.
 OUT = -4.0
 _BLOCK = 256
-# On a host that `fragments` weighs, these only break its ties.
-_YIELDING = (spare, idle)
+# Scales down the weighers that only break ties on a host that `fragments` weighs.
 _TIE_BREAK = 2e-4
 
 
@@ -51,7 +50,11 @@ class Scores:
 
 class Ranking:
     def __init__(
-        self, snapshot: Snapshot, shape: RequestShape, strategy: Strategy, outlook: Outlook | None
+        self,
+        snapshot: Snapshot,
+        shape: RequestShape,
+        strategy: Strategy,
+        valuation: DeviceValuation | None,
     ) -> None:
         self.snapshot = snapshot
         self.shape = shape
@@ -61,30 +64,30 @@ class Ranking:
         self._outs = OUT - np.arange(len(self._reasons), dtype=np.float32)[:, None]
         self._reasons += [f"ruled out by the filter {each.name!r}" for each in strategy.filters]
         self._reasons.append("with no way to arrange the whole request on its providers")
-        self.follow(outlook)
+        self.reset(valuation)
 
-    def follow(self, outlook: Outlook | None) -> None:
-        """Start again under this outlook."""
+    def reset(self, valuation: DeviceValuation | None) -> None:
+        """Discard all scores, and use this valuation of devices from now on."""
         shape, strategy = self.shape, self.strategy
-        self.outlook = outlook
-        self.fragments = Fragments(outlook, shape) if outlook else None
+        self.valuation = valuation
+        self.fragments = Fragmentation(valuation, shape) if valuation else None
         # Tie-breaks need the finer floats.
-        self.scores = Scores(np.zeros(0, np.float64 if outlook else np.float32))
+        self.scores = Scores(np.zeros(0, np.float64 if valuation else np.float32))
         # Scaled so that the weights add up to no more than 1 either way.
         times = strategy.multipliers
-        built_in = [each for each in BUILT_IN.values() if times[each.name] and each.reach(shape)]
+        built_in = [x for x in BUILT_IN.values() if times[x.name] and x.max_weight(shape)]
         plugins = [each for each in strategy.weighers if times[each.name]]
-        scale = sum(abs(times[each.name]) * each.reach(shape) for each in built_in)
+        scale = sum(abs(times[each.name]) * each.max_weight(shape) for each in built_in)
         scale += sum(abs(times[each.name]) for each in plugins)
-        scale += times["fragments"] if outlook else 0
-        self._for_fragments = times["fragments"] / scale if outlook else 0
-        self._weighers = [(x.weigh, times[x.name] / scale, x in _YIELDING) for x in built_in]
+        scale += times["fragments"] if valuation else 0
+        self._fragments_multiplier = times["fragments"] / scale if valuation else 0
+        self._weighers = [(x.weigh, times[x.name] / scale, x.tie_break) for x in built_in]
         self._plugins = [(each.weigh, times[each.name] / scale) for each in plugins]
         self._version = 0
 
     @property
     def nbytes(self) -> int:
-        return self.scores.values.nbytes + self.table.slots.nbytes + self.table.at_home.nbytes
+        return self.scores.values.nbytes + self.table.slots.nbytes + self.table.in_numa.nbytes
 
     def refresh(self) -> None:
         snapshot = self.snapshot
@@ -97,7 +100,7 @@ class Ranking:
         self._version = snapshot.version
 
     def reject(self, row: int) -> None:
-        """Rule out, until it changes, a host on which the solver found no way."""
+        """Rule out a host on which the solver failed, until that host changes."""
         self.scores.values[row] = OUT - (len(self._reasons) - 1)
 
     def removed(self, among: Column | None) -> list[tuple[int, str]]:
@@ -109,7 +112,7 @@ class Ranking:
             if reason != "vacant"
         ]
 
-    def _score(self, hosts: Hosts) -> Column:
+    def _score(self, hosts: HostArrays) -> Column:
         passes = np.concatenate([each.passes(hosts) for each in FILTERS])
         # The first check that a host fails is the one with the highest code.
         out: Column = np.maximum.reduce(np.where(passes, -np.inf, self._outs))
@@ -117,23 +120,23 @@ class Ranking:
         fits = out == -np.inf
         if not np.count_nonzero(fits):
             return out
-        say = self._add_fragments(hosts, fits, score)
-        for weigh, multiplier, yields in self._weighers:
+        damping = self._add_fragments(hosts, fits, score)
+        for weigh, multiplier, tie_break in self._weighers:
             if (weights := weigh(hosts)) is not None:
-                score += (multiplier * say if yields else multiplier) * weights
+                score += (multiplier * damping if tie_break else multiplier) * weights
         score = np.where(fits, score, out)
         if self._plugins or self.strategy.filters:
             self._apply_plugins(hosts.rows, score)
         return score
 
-    def _add_fragments(self, hosts: Hosts, fits: Column, score: Column) -> Column | float:
-        """Returns the say that is left to the weighers that yield to it."""
+    def _add_fragments(self, hosts: HostArrays, fits: Column, score: Column) -> Column | float:
+        """Add to `score`, and return the factor for the weighers that only break ties."""
         if self.fragments is None:
             return 1.0
-        weighed = fits & self.fragments.applies(hosts.layouts)
+        weighed = fits & self.fragments.applies(hosts.topologies)
         if not len(rows := hosts.rows[weighed]):
             return 1.0
-        score[weighed] += self._for_fragments * self.fragments.weigh(rows)
+        score[weighed] += self._fragments_multiplier * self.fragments.weigh(rows)
         return np.where(weighed, _TIE_BREAK, 1.0)
 
     def _apply_plugins(self, rows: Column, score: Column) -> None:
@@ -141,7 +144,7 @@ class Ranking:
         left = np.flatnonzero(score > OUT)
         for number, plugin in enumerate(self.strategy.filters, len(self._outs)):
             if len(left):
-                passes = plugin.passes(Candidates(self.snapshot, self.shape, rows[left]))
+                passes = plugin.passes(self.snapshot, self.shape, rows[left])
                 score[left[~passes]] = OUT - number
                 left = left[passes]
         if len(left):

@@ -7,13 +7,7 @@ from reserver.errors import BadInput
 from reserver.scheduler.ranking.plugins import Plugin
 from reserver.scheduler.ranking.weighers import BUILT_IN
 
-_BOTH = {"idle": 0.1, "numa_memory": 0.5, "near_device": 2, "one_node": 2, "save_devices": 2}
-STRATEGIES: dict[str, dict[str, float]] = {
-    "spread": {"spare": 1, "even_devices": 1, "fragments": 0, **_BOTH},
-    "pack": {"spare": -1, "even_devices": -1, "fragments": 1, **_BOTH},
-}
-# These draw things together, and have no opposite.
-_NEVER_NEGATIVE = ("near_device", "one_node", "fragments")
+STRATEGIES = ("spread", "pack")
 
 
 class Strategy:
@@ -22,7 +16,7 @@ class Strategy:
             raise BadInput(f"strategy: expected {' or '.join(STRATEGIES)}, got {name!r}")
         for weigher, multiplier in weighers.items():
             _check(weigher, multiplier)
-        multipliers = {**STRATEGIES[name], **weighers}
+        multipliers = {each.name: getattr(each, name) for each in BUILT_IN.values()} | {**weighers}
         # Only their ratios matter, and sums of huge ones must not overflow.
         largest = max(map(abs, multipliers.values())) or 1
         self.multipliers = {each: value / largest for each, value in multipliers.items()}
@@ -35,5 +29,5 @@ def _check(weigher: str, multiplier: float) -> None:
     lead = f"[scheduler] weighers: {weigher!r} needs a multiplier"
     if not isinstance(multiplier, int | float) or not math.isfinite(multiplier):
         raise BadInput(f"{lead} that is a finite number, got {multiplier!r}")
-    if multiplier < 0 and weigher in _NEVER_NEGATIVE:
+    if multiplier < 0 and weigher in BUILT_IN and not BUILT_IN[weigher].reversible:
         raise BadInput(f"{lead} of 0 or more, got {multiplier!r}")

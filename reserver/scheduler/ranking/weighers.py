@@ -1,6 +1,6 @@
-"""The built-in weighers, as they rank hosts. preference.py applies them within a host.
+"""The built-in weighers, with their multipliers and how they weigh hosts.
 
-A weight is kept until its host changes, so it may depend only on that host and the shape.
+A weight is cached until its host changes, so it may depend only on that host and the shape.
 """
 
 from collections.abc import Callable
@@ -10,71 +10,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reserver.scheduler.state.host_arrays import MOST_DEVICE_CLASSES, Hosts, total
+from reserver.scheduler.state.host_arrays import MOST_DEVICE_CLASSES, HostArrays, total
 from reserver.scheduler.state.request_shape import RequestShape
 from reserver.scheduler.state.snapshot import Column
 
 
 class Weigher(NamedTuple):
     name: str
-    # A weight for each host that fits. None stands for all zeros, and costs nothing.
-    weigh: Callable[[Hosts], Column | None] = lambda hosts: None
-    # For a shape, how far from 0 a weight can be: 0 where the weigher has no say among hosts.
-    reach: Callable[[RequestShape], int] = lambda shape: 1
+    spread: float  # its multiplier under the strategy "spread"
+    pack: float  # its multiplier under the strategy "pack"
+    # Returns a weight for each host. None stands for all zeros, and costs nothing.
+    weigh: Callable[[HostArrays], Column | None] = lambda hosts: None
+    # How far from 0 a weight can be for a shape. At 0, `weigh` is not called for that shape.
+    max_weight: Callable[[RequestShape], int] = lambda shape: 1
+    reversible: bool = True  # whether its multiplier may be negative
+    tie_break: bool = False  # whether it only breaks ties on a host that `fragments` weighs
 
 
-def _spare(hosts: Hosts) -> Column:
+def _spare(hosts: HostArrays) -> Column:
     """The share of each class asked for that would still be free, averaged."""
     shares = (hosts.total_free - hosts.shape.totals) / np.maximum(total(hosts.capacity), 1)
-    spare: Column = np.add.reduce(shares) / len(shares)
-    return spare
+    return np.add.reduce(shares) / len(shares)
 
 
-def _idle(hosts: Hosts) -> Column:
+def _idle(hosts: HostArrays) -> Column:
     return np.reciprocal(1.0 + hosts.snapshot.load[hosts.rows])
 
 
-def _save_devices(hosts: Hosts) -> Column | None:
-    """Less one for each class of device not asked for, so a class on every host cancels out."""
+def _save_devices(hosts: HostArrays) -> Column | None:
+    """Minus one for each device class not asked for. A class on every host cancels out."""
     table = hosts.table
-    return -table.other_devices[hosts.layouts] if table.any_other_devices else None
+    return -table.other_devices[hosts.topologies] if table.any_other_devices else None
 
 
-def _near_device(hosts: Hosts) -> Column | None:
-    """Less the share of the devices that cannot be on one NUMA node with the CPUs."""
-    if hosts.table.most_homes == 1:
+def _near_device(hosts: HostArrays) -> Column | None:
+    """Minus the share of the devices that cannot be on one NUMA node with the CPUs."""
+    if hosts.table.most_numa == 1:
         return None
-    shape, pieces = hosts.shape, hosts.pieces_by_home()
+    shape, pieces = hosts.shape, hosts.pieces_by_numa()
     wanted = [shape.pieces.item(need) for need in shape.devices]
     found = reduce(add, map(np.minimum, [pieces[need] for need in shape.devices], wanted))
-    far: Column = np.maximum.reduce(found * _hold(hosts, shape.cpus)) / sum(wanted) - 1
-    return far
+    return np.maximum.reduce(found * _hold(hosts, shape.cpus)) / sum(wanted) - 1
 
 
-def _one_node(hosts: Hosts) -> Column | None:
-    """Less one where no NUMA node has both the CPUs and the memory."""
-    if hosts.table.most_homes == 1:
+def _one_node(hosts: HostArrays) -> Column | None:
+    """Minus one if no NUMA node has room for both the CPUs and the memory."""
+    if hosts.table.most_numa == 1:
         return None
-    split: Column = np.logical_or.reduce(_hold(hosts, hosts.shape.compute)) - 1.0
-    return split
+    return np.logical_or.reduce(_hold(hosts, hosts.shape.compute)) - 1.0
 
 
-def _hold(hosts: Hosts, needs: list[int]) -> Column:
-    """Home by host: whether it has room for each of the needs."""
-    pieces = hosts.pieces_by_home()
-    held: Column = reduce(and_, [pieces[need] >= hosts.shape.pieces.item(need) for need in needs])
-    return held
+def _hold(hosts: HostArrays, needs: list[int]) -> Column:
+    """By NUMA node and host: whether the node has room for each of the needs."""
+    pieces = hosts.pieces_by_numa()
+    return reduce(and_, [pieces[need] >= hosts.shape.pieces.item(need) for need in needs])
 
 
-spare = Weigher("spare", _spare)
-idle = Weigher("idle", _idle)
-save_devices = Weigher("save_devices", _save_devices, lambda shape: MOST_DEVICE_CLASSES)
-near_device = Weigher("near_device", _near_device, lambda shape: shape.may_be_far)
-one_node = Weigher("one_node", _one_node, lambda shape: shape.may_be_split)
-even_devices = Weigher("even_devices", reach=lambda shape: 0)
-numa_memory = Weigher("numa_memory", reach=lambda shape: 0)
-# It depends on the requests seen so far, so a ranking applies it itself: see fragments.py.
-fragments = Weigher("fragments", reach=lambda shape: 0)
+spare = Weigher("spare", 1, -1, _spare, tie_break=True)
+idle = Weigher("idle", 0.1, 0.1, _idle, tie_break=True)
+save_devices = Weigher("save_devices", 2, 2, _save_devices, lambda shape: MOST_DEVICE_CLASSES)
+near_device = Weigher("near_device", 2, 2, _near_device, lambda s: s.may_be_far, reversible=False)
+one_node = Weigher("one_node", 2, 2, _one_node, lambda shape: shape.may_be_split, reversible=False)
+# These two only choose among the providers of one host: see search/provider_order.py.
+even_devices = Weigher("even_devices", 1, -1, max_weight=lambda shape: 0)
+numa_memory = Weigher("numa_memory", 0.5, 0.5, max_weight=lambda shape: 0)
+# This one depends on earlier requests, so `Ranking` applies it: see packing/fragmentation.py.
+fragments = Weigher("fragments", 0, 1, max_weight=lambda shape: 0, reversible=False)
 
-_AMONG_HOSTS = (spare, idle, save_devices, near_device, one_node)
-BUILT_IN = {each.name: each for each in (*_AMONG_HOSTS, even_devices, numa_memory, fragments)}
+_ALL = (spare, idle, save_devices, near_device, one_node, even_devices, numa_memory, fragments)
+BUILT_IN = {each.name: each for each in _ALL}

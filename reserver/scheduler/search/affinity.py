@@ -1,4 +1,4 @@
-"""Finds the one domain that holds the most of a gang with the policy affinity."""
+"""Finds the domain that holds the most instances of a request whose group has affinity."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from reserver.scheduler.search.attempt import Attempt
 
 
 def try_other_domains(attempt: Attempt, kind: Domain) -> None:
-    """The best host's domain fell short of the count: keep the best of all domains instead."""
+    """The best host's domain had too little room, so try them all and keep the best."""
     query = attempt.query
     best = attempt.take_back()
     scores = attempt.scores().values

@@ -1,4 +1,4 @@
-"""The work on one ask: choose a host, solve its tree, charge it, and take that back if need be."""
+"""Works on one query: chooses hosts, solves their trees, and charges them until taken back."""
 
 from collections.abc import Hashable
 
@@ -7,15 +7,15 @@ import numpy as np
 from reserver.model.query import Placement, PlacementQuery
 from reserver.scheduler.ranking.scores import OUT, Ranking, Scores
 from reserver.scheduler.search.constraints import Constraint, Members, exclusions, scope
-from reserver.scheduler.search.provider_order import Preference
+from reserver.scheduler.search.provider_order import ProviderOrder
 from reserver.scheduler.search.solver import Search, SearchLimit
-from reserver.scheduler.search.tree_problem import plan_for
+from reserver.scheduler.search.tree_problem import cached_problem
 from reserver.scheduler.state.snapshot import Column
 
-# Bounds on backtracking, in the solver's units: for one search, and for all those of one ask.
-# Once the second is spent, each further host still gets a short search.
+# Limits on backtracking, in the solver's units of work, for one search and for a whole query.
+# Once the query's limit is spent, each further host still gets a short search.
 WORK_PER_SEARCH = 200_000
-WORK_PER_ASK = 1_000_000
+WORK_PER_QUERY = 1_000_000
 WORK_WHEN_SPENT = 200
 
 
@@ -27,15 +27,15 @@ class Attempt:
         self.placed: list[Placement] = []
         self.scope = scope(snapshot, query)
         self.members = Members(snapshot, query) if query.request.group else None
-        # The rows on which a search met its bound.
+        # The rows on which a search reached its work limit.
         self.undecided: set[int] = set()
         self._exclusions = exclusions(snapshot, query)
         self._work = 0
-        # Like hosts in a like state fail alike. True where the search met its bound.
+        # Hosts in the same state fail in the same way. True means the work limit was reached.
         self._failures: dict[Hashable, bool] = {}
 
     def constraints(self) -> list[Constraint]:
-        """Those beyond the scope, as they stand now."""
+        """The constraints other than the scope, given what has been placed so far."""
         return self._exclusions + (self.members.constraints() if self.members else [])
 
     def fill(self, within: Column | None = None) -> None:
@@ -55,7 +55,7 @@ class Attempt:
         return placements
 
     def scores(self, within: Column | None = None) -> Scores:
-        """The shape's scores, under this ask's constraints and preferences."""
+        """The shape's scores, under this query's constraints and preferences."""
         self.ranking.refresh()
         masks = [each.passes for each in self.scope + self.constraints()]
         if within is not None:
@@ -71,17 +71,17 @@ class Attempt:
         return Scores(np.where(np.logical_and.reduce(masks), values, OUT))
 
     def solve(self, row: int, instances: int) -> list[Placement] | None:
-        """Find room for so many more on one host. Charges nothing."""
-        layout, free = self.snapshot.layout_of(row), self.snapshot.free(row)
-        state = (layout, instances, *free)
+        """Find room for this many more instances on one host, without charging them."""
+        topology, free = self.snapshot.layout_of(row), self.snapshot.free(row)
+        state = (topology, instances, *free)
         if state not in self._failures:
-            bound = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_ASK - self._work))
-            plan = plan_for(self.ranking.shape, layout)
+            work_limit = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_QUERY - self._work))
+            problem = cached_problem(self.ranking.shape, topology)
             multipliers = self.ranking.strategy.multipliers
             fragments = self.ranking.fragments
             losses = fragments.by_slot(row) if fragments and instances == 1 else {}
-            preference = Preference(plan, self.snapshot.capacities(row), multipliers, losses)
-            search = Search(plan, free, instances, preference, bound)
+            order = ProviderOrder(problem, self.snapshot.capacities(row), multipliers, losses)
+            search = Search(problem, free, instances, order, work_limit)
             try:
                 if placements := search.run(self.snapshot.hosts[row].name):
                     return placements
@@ -103,16 +103,16 @@ class Attempt:
             if row not in self.undecided:
                 self.ranking.reject(row)
             elif scores is self.ranking.scores:
-                # Nothing was proved, so the next ask must see this host again.
+                # Nothing was proved, so the next query must see this host again.
                 scores = Scores(scores.values.copy())
             if scores is not self.ranking.scores:
                 scores.values[row] = OUT
         return False
 
     def _repack(self) -> None:
-        """Members placed one by one may block each other: solve each host's members together.
+        """Instances placed one by one may block each other, so solve each host's together.
 
-        Hosts are independent, so the most on each host makes the most in all.
+        Hosts are independent, so placing the most on each host places the most overall.
         """
         by_host: dict[str, list[Placement]] = {}
         for placement in self.placed:

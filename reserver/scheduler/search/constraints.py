@@ -1,4 +1,4 @@
-"""What one ask demands beyond its shape: where it may go, and its group's policy."""
+"""What a query requires besides its shape: where it may go, and its group's policy."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -6,42 +6,32 @@ from typing import NamedTuple
 import numpy as np
 
 from reserver.model.query import PlacementQuery
-from reserver.model.specs.request import Domain, Request
+from reserver.model.specs.request import Domain
 from reserver.scheduler.state.snapshot import STATUSES, Column, Snapshot
+
+_NAMED_DOMAINS: tuple[Domain, ...] = ("host", "cell", "zone")
 
 
 class Constraint(NamedTuple):
-    reason: str  # the words that follow "3 hosts" where it removes three
+    reason: str  # the words that follow "3 hosts" in a rejection when it removes three
     passes: Column
 
 
 def present(snapshot: Snapshot) -> Column:
     """The rows that hold a host."""
-    held: Column = snapshot.status[: len(snapshot.hosts)] != STATUSES.index("vacant")
-    return held
+    return snapshot.status[: len(snapshot.hosts)] != STATUSES.index("vacant")
 
 
 def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
-    """The host, cell, zone and aggregate that the ask names."""
-    return [
-        each for named in (query.request, query.within) if named for each in _named(snapshot, named)
-    ]
-
-
-def _named(snapshot: Snapshot, request: Request) -> list[Constraint]:
+    """The host, cell, zone and aggregate that the query names."""
     found = []
-    named: tuple[tuple[Domain, str | None], ...] = (
-        ("host", request.host),
-        ("cell", request.cell),
-        ("zone", request.zone),
-    )
-    for kind, name in named:
-        if name is not None:
-            reason = f"not named {name!r}" if kind == "host" else f"outside {kind} {name!r}"
-            found.append(Constraint(reason, snapshot.in_domain(kind, name)))
-    if request.aggregate is not None:
-        inside = snapshot.in_aggregate(request.aggregate)
-        found.append(Constraint(f"outside aggregate {request.aggregate!r}", inside))
+    for request in filter(None, (query.request, query.within)):
+        for kind in _NAMED_DOMAINS:
+            if (name := getattr(request, kind)) is not None:
+                reason = f"not named {name!r}" if kind == "host" else f"outside {kind} {name!r}"
+                found.append(Constraint(reason, snapshot.in_domain(kind, name)))
+        if (name := request.aggregate) is not None:
+            found.append(Constraint(f"outside aggregate {name!r}", snapshot.in_aggregate(name)))
     return found
 
 
@@ -60,7 +50,7 @@ def exclusions(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
 
 
 class Members:
-    """Where a group's members are, with those placed so far for this ask."""
+    """Where a group's members are, with those placed so far for this query."""
 
     def __init__(self, snapshot: Snapshot, query: PlacementQuery) -> None:
         assert query.request.group is not None
@@ -95,7 +85,7 @@ class Members:
             return []
         reason += f" (all in one {group.domain})"
         if self._placed:
-            # A group that is being moved spans two domains, but one ask goes to only one.
+            # A group that is being moved spans two domains, but one query goes to only one.
             (domain,) = self._placed
             return [Constraint(reason, self._snapshot.in_domain(group.domain, domain))]
         return [Constraint(reason, self._counts > 0)]

@@ -6,30 +6,35 @@ from typing import Any
 
 from reserver.model.query import Placement
 from reserver.model.specs.host import Allocations, Mappings
-from reserver.scheduler.search.provider_order import Preference, Ranked
-from reserver.scheduler.search.tree_problem import Plan, Step
+from reserver.scheduler.search.provider_order import ProviderOrder, Ranked
+from reserver.scheduler.search.tree_problem import Step, TreeProblem
 
 
 class SearchLimit(Exception):
-    """The search met its bound on work before it knew the answer."""
+    """The search reached its work limit before it knew the answer."""
 
 
 class Search:
     """Looks for room for `instances` at once. Use it once.
 
     Each level of the search picks one provider for one step of one instance. The first descent
-    takes the preferred providers and keeps no books, since it nearly always succeeds. If it does
-    not, the search starts again with backtracking, where a unit of work is one provider looked at.
+    takes the preferred providers and records nothing, since it nearly always succeeds. If it does
+    not, the search starts again with backtracking, where a unit of work is one provider examined.
     """
 
     def __init__(
-        self, plan: Plan, free: list[int], instances: int, preference: Preference, bound: int
+        self,
+        problem: TreeProblem,
+        free: list[int],
+        instances: int,
+        order: ProviderOrder,
+        work_limit: int,
     ) -> None:
         self.work = 0
-        self._plan = plan
+        self._problem = problem
         self._instances = instances
-        self._preference = preference
-        self._bound = bound
+        self._order = order
+        self._work_limit = work_limit
         self._free = free
         # What the instance being placed may still take of each slot under max_unit, and the
         # providers that it holds under each rule.
@@ -49,8 +54,8 @@ class Search:
         return self._placements(host)
 
     def _descend(self) -> bool:
-        # Each generator makes a choice and yields the next level; resumed, it takes that back.
-        # A gang can be thousands of levels deep, which is too deep for recursion.
+        # Each generator makes a choice, yields the next level, and undoes it when resumed.
+        # Many instances make thousands of levels, which is too deep for recursion.
         levels = [self._begin(0)]
         while levels:
             level = next(levels[-1], False)
@@ -65,23 +70,23 @@ class Search:
         return False
 
     def _fresh(self) -> tuple[list[int], list[int]]:
-        return list(self._plan.max_units), [0] * len(self._plan.rules)
+        return list(self._problem.max_units), [0] * len(self._problem.rules)
 
     def _begin(self, number: int) -> Iterator[Any]:
         """Start on a step, numbered across all instances, unless the state is known to fail."""
-        plan, free = self._plan, self._free
-        instance, index = divmod(number, len(plan.steps))
+        problem, free = self._problem, self._free
+        instance, index = divmod(number, len(problem.steps))
         if instance == self._instances:
             yield True
             return
         before = self._allowed, self._held
         if instance and not index:
             self._allowed, self._held = self._fresh()
-        if not self._backtracking or self._has_hope(number):
+        if not self._backtracking or self._may_succeed(number):
             if not index:
-                self._preference.begin(free)
-            step = plan.steps[index]
-            ranked = self._preference.rank(step, free, self._allowed)
+                self._order.begin(free)
+            step = problem.steps[index]
+            ranked = self._order.rank(step, free, self._allowed)
             yield from self._pick(number, step, ranked, 0, step.need.providers)
             if self._backtracking:
                 self._dead_ends.add((number, self._state()))
@@ -90,18 +95,18 @@ class Search:
     def _pick(
         self, number: int, step: Step, ranked: Ranked, first: int, wanted: int
     ) -> Iterator[Any]:
-        """Try each way to take the next of `wanted` providers: in order, and twins only once."""
+        """Try each choice for the next of `wanted` providers, skipping equivalent ones."""
         free, allowed, held = self._free, self._allowed, self._held
         tried: set[Hashable] = set()
         for position in range(first, len(ranked) - wanted + 1):
             provider = ranked[position][-1]
             if self._backtracking:
                 self._spend(1)
-            if tried and self._twin_key(provider) in tried:
+            if tried and self._symmetry_key(provider) in tried:
                 continue
             if step.rules:
                 self._held = list(held)
-                if not self._obeys(step, provider, step.servers if wanted > 1 else 0):
+                if not self._obeys(step, provider, step.option_bits if wanted > 1 else 0):
                     self._held = held
                     continue
             for slot, amount in step.options[provider]:
@@ -117,21 +122,21 @@ class Search:
                 free[slot] += amount
                 allowed[slot] += amount
             self._held = held
-            tried.add(self._twin_key(provider))
+            tried.add(self._symmetry_key(provider))
 
     def _obeys(self, step: Step, provider: int, to_come: int) -> bool:
         for rule, later in step.rules:
-            if not self._plan.rules[rule].allows(self._held[rule], provider, later | to_come):
+            if not self._problem.rules[rule].allows(self._held[rule], provider, later | to_come):
                 return False
             self._held[rule] |= 1 << provider
         return True
 
-    def _has_hope(self, number: int) -> bool:
+    def _may_succeed(self, number: int) -> bool:
         return (number, self._state()) not in self._dead_ends and self._could_hold(number)
 
     def _could_hold(self, number: int) -> bool:
-        """Count pieces: for each size of each class, those at least as large must have places."""
-        steps = self._plan.steps
+        """Check that, for each amount of each class, all the amounts as large have room."""
+        steps = self._problem.steps
         instance, index = divmod(number, len(steps))
         pieces: defaultdict[str, Counter[int]] = defaultdict(Counter)
         slots: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
@@ -153,48 +158,48 @@ class Search:
                     return False
         return True
 
-    def _look(self, provider: int) -> tuple[int, ...]:
-        """All that matters about a provider for the rest of the search, but its position."""
-        slots = self._plan.slots[provider]
+    def _signature(self, provider: int) -> tuple[int, ...]:
+        """Everything about a provider that affects the rest of the search, except its position."""
+        slots = self._problem.slots[provider]
         return (
-            self._plan.kinds[provider],
+            self._problem.kinds[provider],
             *[self._free[slot] for slot in slots],
             *[min(self._free[slot], self._allowed[slot]) for slot in slots],
             *[each >> provider & 1 for each in self._held],
         )
 
-    def _twin_key(self, provider: int) -> Hashable:
+    def _symmetry_key(self, provider: int) -> Hashable:
         """Equal for providers that can be swapped with no effect."""
-        if not self._plan.positional:
-            return self._look(provider)
-        layout = self._plan.layout
-        if layout.children[provider]:
+        if not self._problem.positional:
+            return self._signature(provider)
+        topology = self._problem.topology
+        if topology.children[provider]:
             return provider
-        return layout.parents[provider], self._look(provider)
+        return topology.parents[provider], self._signature(provider)
 
     def _state(self) -> Hashable:
-        """Equal for states that differ only by a swap of like providers or like subtrees."""
-        providers = range(len(self._plan.kinds))
+        """Equal for states that differ only by a swap of equivalent providers or subtrees."""
+        providers = range(len(self._problem.kinds))
         self._spend(len(providers))
-        if self._plan.positional:
+        if self._problem.positional:
             return self._subtree(0)
-        return tuple(sorted(map(self._look, providers)))
+        return tuple(sorted(map(self._signature, providers)))
 
     def _subtree(self, provider: int) -> tuple[Any, ...]:
-        children = self._plan.layout.children[provider]
-        return self._look(provider), tuple(sorted(map(self._subtree, children)))
+        children = self._problem.topology.children[provider]
+        return self._signature(provider), tuple(sorted(map(self._subtree, children)))
 
     def _spend(self, work: int) -> None:
         self.work += work
-        if self.work > self._bound:
+        if self.work > self._work_limit:
             raise SearchLimit
 
     def _placements(self, host: str) -> list[Placement]:
-        nodes, picks, placements = self._plan.layout.nodes, iter(self._picks), []
+        nodes, picks, placements = self._problem.topology.nodes, iter(self._picks), []
         for _ in range(self._instances):
             allocations: Allocations = {}
             mappings: Mappings = {}
-            for step in self._plan.steps:
+            for step in self._problem.steps:
                 need = step.need
                 paths = [host + nodes[next(picks)].path for _ in range(need.providers)]
                 if need.part is not None:

@@ -1,4 +1,4 @@
-"""What a request wants of one host's tree. Many requests have the same shape."""
+"""A request's resources, traits and parts. Many requests have the same shape."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -8,12 +8,15 @@ import numpy as np
 
 from reserver.errors import BadInput
 from reserver.model.specs.request import Request, trait_rule
-from reserver.scheduler.state.resource_classes import Sort, sort_of
-from reserver.scheduler.state.topology import Layout
+from reserver.scheduler.state.resource_classes import CATEGORIES, Category, category_of
+from reserver.scheduler.state.topology import Topology
+
+# The slot and the amount of each class that one provider would give to a need.
+Takes = tuple[tuple[int, int], ...]
 
 
 class Need(NamedTuple):
-    """What one provider serves whole: a part, or one class of the top-level resources."""
+    """What must come from a single provider: a part, or one class of the top-level resources."""
 
     part: str | None
     resources: tuple[tuple[str, int], ...]
@@ -21,11 +24,10 @@ class Need(NamedTuple):
     providers: int = 1
 
     @property
-    def sort(self) -> Sort | None:
-        """None if it takes nothing. CPUs with anything else are CPUs, and so on down."""
-        sorts = {sort_of(resource) for resource, _ in self.resources}
-        order: tuple[Sort, ...] = ("cpu", "device", "memory", "disk")
-        return next((each for each in order if each in sorts), None)
+    def category(self) -> Category | None:
+        """The first of `CATEGORIES` that the need takes, or None if it is only traits."""
+        found = {category_of(resource) for resource, _ in self.resources}
+        return next((each for each in CATEGORIES if each in found), None)
 
     def __str__(self) -> str:
         terms = " ".join([*(f"{name}={amount}" for name, amount in self.resources), *self.traits])
@@ -55,10 +57,10 @@ def shape_key(request: Request) -> Hashable:
 
 
 class RequestShape:
-    heeds_units = True
-
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, check_units: bool = True) -> None:
+        self._check_units = check_units
         self.key = shape_key(request)
+        self.request = request  # one of the requests that have this shape
         self.traits = request.traits
         self.same_subtree = request.same_subtree
         self.isolate = request.isolate
@@ -66,7 +68,7 @@ class RequestShape:
             Need(name, tuple(sorted(part.resources.items())), part.traits, part.count)
             for name, part in request.parts.items()
         ]
-        # The array filters see the needs that take something, and equal parts as one.
+        # `sized` holds the needs that take some resource, with equal parts counted in `repeats`.
         equal: dict[Hashable, list[Need]] = {}
         for need in self.needs:
             if need.resources:
@@ -76,10 +78,10 @@ class RequestShape:
         self.sized = [needs[0] for needs in equal.values()]
         self.repeats = [len(needs) for needs in equal.values()]
 
-        # A demand is one class of one sized need. These broadcast over the arrays of `Hosts`.
+        # A term is one class of one sized need. These arrays broadcast over `HostArrays`.
         classes = [len(need.resources) for need in self.sized]
         amounts = [amount for need in self.sized for _, amount in need.resources]
-        self.first_demands = np.cumsum([0, *classes[:-1]])
+        self.first_terms = np.cumsum([0, *classes[:-1]])
         self.providers = np.array([need.providers for need in self.sized])[:, None]
         self.pieces = self.providers * np.array(self.repeats)[:, None]
         self.most_each = np.array(self.repeats)[:, None, None]  # pieces on one provider
@@ -93,55 +95,56 @@ class RequestShape:
             DeviceNeed(need, name, amount)
             for need in self.needs
             for name, amount in need.resources
-            if sort_of(name) == "device"
+            if category_of(name) == "device"
         ]
         # Positions in `sized`.
-        sorts = [need.sort for need in self.sized]
-        self.cpus = [at for at, sort in enumerate(sorts) if sort == "cpu"]
-        self.devices = [at for at, sort in enumerate(sorts) if sort == "device"]
-        self.compute = [at for at, sort in enumerate(sorts) if sort in ("cpu", "memory")]
+        categories = [need.category for need in self.sized]
+        self.cpus = [at for at, each in enumerate(categories) if each == "cpu"]
+        self.devices = [at for at, each in enumerate(categories) if each == "device"]
+        self.compute = [at for at, each in enumerate(categories) if each in ("cpu", "memory")]
         self.in_subtree = {name for names in self.same_subtree for name in names}
-        self.may_be_far = self._may_part("cpu", "device")
-        self.may_be_split = self._may_part("cpu", "memory")
+        self.may_be_far = self._may_separate("cpu", "device")
+        self.may_be_split = self._may_separate("cpu", "memory")
 
-    def _may_part(self, *sorts: Sort) -> bool:
-        """Whether it has needs of all these sorts, which no one same_subtree keeps together."""
-        needs = [need for need in self.needs if need.sort in sorts]
+    def _may_separate(self, *categories: Category) -> bool:
+        """Whether it has needs of all these categories, and no same_subtree joins them all."""
+        needs = [need for need in self.needs if need.category in categories]
         parts = {need.part for need in needs}
         bound = any(parts <= set(names) for names in self.same_subtree)
-        return len({need.sort for need in needs}) == len(sorts) and not bound
+        return len({need.category for need in needs}) == len(categories) and not bound
 
-    def servers(self, need: Need, layout: Layout) -> list[int]:
-        """The providers that could serve the need, given room."""
+    def options(self, need: Need, topology: Topology) -> dict[int, Takes]:
+        """The providers that could serve the need if they had room, with what each would give."""
         rule = trait_rule(need.traits)
         forbidden = trait_rule(self.traits).forbidden if need.part is None else rule.forbidden
-        return [
-            provider
-            for provider, node in enumerate(layout.nodes)
-            if all(
-                (slot := layout.slots.get((node.path, resource))) is not None
-                and (not self.heeds_units or layout.units[slot].allows(amount))
-                for resource, amount in need.resources
-            )
-            and rule.required <= node.traits
-            and forbidden.isdisjoint(node.traits)
-            and all(choice & node.traits for choice in rule.any_of)
-        ]
+        options = {}
+        for provider, (path, traits, _) in enumerate(topology.nodes):
+            takes = []
+            for resource, amount in need.resources:
+                slot = topology.slots.get((path, resource))
+                if slot is None or (self._check_units and not topology.units[slot].allows(amount)):
+                    break
+                takes.append((slot, amount))
+            else:
+                matches = rule.required <= traits and forbidden.isdisjoint(traits)
+                if matches and all(choice & traits for choice in rule.any_of):
+                    options[provider] = tuple(takes)
+        return options
 
-    def beyond_root(self, layout: Layout) -> list[frozenset[str]]:
-        """Sets of traits, one of each of which must come with the top-level resources."""
+    def non_root_traits(self, topology: Topology) -> list[frozenset[str]]:
+        """For each set, a provider of the top-level resources must have one of its traits."""
         rule = trait_rule(self.traits)
         wanted = [*(frozenset([trait]) for trait in sorted(rule.required)), *rule.any_of]
-        return [choice for choice in wanted if choice.isdisjoint(layout.nodes[0].traits)]
+        return [choice for choice in wanted if choice.isdisjoint(topology.nodes[0].traits)]
 
-    def has_traits(self, layout: Layout) -> bool:
+    def has_traits(self, topology: Topology) -> bool:
         """Whether the top-level traits, and the parts that are only traits, could be met."""
-        if trait_rule(self.traits).forbidden & layout.nodes[0].traits:
+        if trait_rule(self.traits).forbidden & topology.nodes[0].traits:
             return False
         offered: set[str] = set()
         for need in self.needs:
             if need.part is None and self.traits:
-                offered.update(*(layout.nodes[each].traits for each in self.servers(need, layout)))
-            elif not need.resources and len(self.servers(need, layout)) < need.providers:
+                offered.update(*(topology.nodes[p].traits for p in self.options(need, topology)))
+            elif not need.resources and len(self.options(need, topology)) < need.providers:
                 return False
-        return all(choice & offered for choice in self.beyond_root(layout))
+        return all(choice & offered for choice in self.non_root_traits(topology))

@@ -1,15 +1,16 @@
-"""Tells from its name what sort of thing a resource class counts."""
+"""Tells from its name whether a resource class counts CPUs, devices, memory or disk."""
 
 import functools
-from typing import Literal
+from typing import Literal, get_args
 
-Sort = Literal["cpu", "memory", "disk", "device"]
+Category = Literal["cpu", "device", "memory", "disk"]
+CATEGORIES: tuple[Category, ...] = get_args(Category)
 
 _CPU_WORDS = frozenset(["CPU", "VCPU", "PCPU"])
 
 
 @functools.lru_cache(maxsize=1024)
-def sort_of(resource: str) -> Sort:
+def category_of(resource: str) -> Category:
     """Whatever is not known to be something else is a device."""
     words = resource.split("_")
     if not _CPU_WORDS.isdisjoint(words):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from reserver.model.specs.host import Allocations, Host, Provider
 from reserver.model.specs.request import Domain
-from reserver.scheduler.state.topology import Layout, Node, split
+from reserver.scheduler.state.topology import Node, Topology, split
 
 Column = NDArray[Any]
 
@@ -31,10 +31,10 @@ class Snapshot:
     def __init__(self) -> None:
         self.rows: dict[str, int] = {}
         self.hosts: list[Host] = []  # by row, vacant ones included
-        self.layouts: list[Layout] = []
+        self.topologies: list[Topology] = []
 
-        self.layout: Column = np.zeros(0, np.intp)
-        self.start: Column = np.zeros(0, np.intp)
+        self.topology: Column = np.zeros(0, np.intp)  # a position in `topologies`
+        self.start: Column = np.zeros(0, np.intp)  # the host's first slot
         self.status: Column = np.zeros(0, np.int8)
         self.avoided: Column = np.zeros(0, np.bool_)
         self.load: Column = np.zeros(0, np.float64)
@@ -43,15 +43,15 @@ class Snapshot:
         self._aggregates: defaultdict[str, set[int]] = defaultdict(set)
         self._aggregate_rows: dict[str, Column] = {}
 
-        # Slot 0 is no host's and stays empty: it pads the rows of a table.
+        # Slot 0 belongs to no host and stays empty, so that tables of slots can be padded with it.
         self.capacity: Column = np.zeros(1, np.int64)
         self.used: Column = np.zeros(1, np.int64)
         self._slot_count = 1
 
         self._vacant_rows: list[int] = []
         self._vacant_runs: defaultdict[int, list[int]] = defaultdict(list)  # by length
-        self._forms: dict[tuple[Node, ...], Layout] = {}
-        self._trees: dict[int, tuple[Provider, Layout, list[int]]] = {}
+        self._by_nodes: dict[tuple[Node, ...], Topology] = {}
+        self._trees: dict[int, tuple[Provider, Topology, list[int]]] = {}
         self._log = array("q")
         self.version = 0  # how many changes there have been
 
@@ -65,15 +65,15 @@ class Snapshot:
         return self.hosts[self.rows[name]]
 
     def put(self, host: Host, used: Allocations) -> None:
-        """Add a host, which is then up, or replace one, which keeps its condition."""
-        layout, capacity = self._intern(host.tree)
+        """Add a host, which starts as up, or replace one, which keeps its condition."""
+        topology, capacity = self._intern(host.tree)
         row = self.rows.get(host.name)
         if row is None:
             row = self.rows[host.name] = self._new_row(host)
         else:
             self._release(row)
         self.hosts[row] = host
-        self.layout[row] = layout.number
+        self.topology[row] = topology.number
         self.start[row] = start = self._new_run(len(capacity))
         self.capacity[start : start + len(capacity)] = capacity
         for kind, numbers in self._domain_numbers.items():
@@ -84,7 +84,7 @@ class Snapshot:
         self.set_used(host.name, used)
 
     def remove(self, name: str) -> None:
-        """Forget a host. Safe twice."""
+        """Forget a host. It is safe to do so twice."""
         row = self.rows.pop(name, None)
         if row is not None:
             self._release(row)
@@ -119,22 +119,19 @@ class Snapshot:
             self.status[row], self.avoided[row], self.load[row] = condition
             self._touch(row)
 
-    def layout_of(self, row: int) -> Layout:
-        layout: Layout = self.layouts[self.layout.item(row)]
-        return layout
+    def layout_of(self, row: int) -> Topology:
+        return self.topologies[self.topology.item(row)]
 
     def free(self, row: int) -> list[int]:
         """What is left in each of the host's slots; negative where it is overbooked."""
         run = self._run(row)
-        free: list[int] = (self.capacity[run] - self.used[run]).tolist()
-        return free
+        return (self.capacity[run] - self.used[run]).tolist()
 
     def capacities(self, row: int) -> list[int]:
-        capacities: list[int] = self.capacity[self._run(row)].tolist()
-        return capacities
+        return self.capacity[self._run(row)].tolist()
 
     def changed_since(self, version: int) -> Column:
-        """Rows that include every one changed since then. A row may appear twice."""
+        """Return at least the rows that changed since the version. A row may appear twice."""
         behind = self.version - version
         if behind > min(len(self._log), len(self.hosts)):
             return np.arange(len(self.hosts))
@@ -148,8 +145,7 @@ class Snapshot:
     def in_domain(self, kind: Domain, name: str) -> Column:
         if kind == "host":
             return self.by_domain(kind, {name: 1}) > 0
-        inside: Column = self.domains(kind) == self._domain_numbers[kind].get(name, -1)
-        return inside
+        return self.domains(kind) == self._domain_numbers[kind].get(name, -1)
 
     def by_domain(self, kind: Domain, counts: Mapping[str, int]) -> Column:
         """For each row, the count given for its domain, or 0."""
@@ -170,7 +166,7 @@ class Snapshot:
     def _touch(self, row: int) -> None:
         self.version += 1
         self._log.append(row)
-        # Past one entry a host, it is cheaper to look at every host than at the log.
+        # Beyond one entry per host, it is cheaper to read every host than to read the log.
         if len(self._log) > 2 * len(self.hosts) + _SHORTEST_LOG:
             del self._log[: -len(self.hosts)]
 
@@ -178,16 +174,16 @@ class Snapshot:
         start = self.start.item(row)
         return slice(start, start + len(self.layout_of(row).units))
 
-    def _intern(self, tree: Provider) -> tuple[Layout, list[int]]:
+    def _intern(self, tree: Provider) -> tuple[Topology, list[int]]:
         if id(tree) not in self._trees:
             if len(self._trees) >= _TREES_REMEMBERED:
                 self._trees.clear()
             nodes, capacity = split(tree)
-            if nodes not in self._forms:
-                self._forms[nodes] = Layout(len(self.layouts), nodes)
-                self.layouts.append(self._forms[nodes])
+            if nodes not in self._by_nodes:
+                self._by_nodes[nodes] = Topology(len(self.topologies), nodes)
+                self.topologies.append(self._by_nodes[nodes])
             # The entry holds the tree, so that no other object can take its id.
-            self._trees[id(tree)] = (tree, self._forms[nodes], capacity)
+            self._trees[id(tree)] = (tree, self._by_nodes[nodes], capacity)
         return self._trees[id(tree)][1:]
 
     def _new_row(self, host: Host) -> int:
@@ -198,8 +194,8 @@ class Snapshot:
         self.hosts.append(host)
         size = len(self.hosts)
         if size > len(self.start):
-            columns = (self.layout, self.start, self.status, self.avoided, self.load)
-            self.layout, self.start, self.status, self.avoided, self.load = (
+            columns = (self.topology, self.start, self.status, self.avoided, self.load)
+            self.topology, self.start, self.status, self.avoided, self.load = (
                 _grown(column, size) for column in columns
             )
             self._domains = {kind: _grown(each, size) for kind, each in self._domains.items()}

@@ -1,10 +1,10 @@
-"""The form of a host's tree, without its sizes, so that many hosts share one."""
+"""The structure of a host's provider tree, without its sizes, so that many hosts share it."""
 
 from typing import NamedTuple
 
 from reserver.model import limits
 from reserver.model.specs.host import Inventory, Provider
-from reserver.scheduler.state.resource_classes import sort_of
+from reserver.scheduler.state.resource_classes import category_of
 
 
 class Units(NamedTuple):
@@ -18,6 +18,11 @@ class Units(NamedTuple):
     def allows(self, amount: int) -> bool:
         return self.min_unit <= amount <= self.max_unit and amount % self.step_size == 0
 
+    def largest(self, limit: int) -> int:
+        """The largest allowed amount that is within the limit, or 0 if there is none."""
+        amount = min(limit, self.max_unit) // self.step_size * self.step_size
+        return amount if amount >= self.min_unit else 0
+
 
 class Node(NamedTuple):
     path: str  # below the host: "" for the root, else such as "/numa0/gpu0"
@@ -25,8 +30,8 @@ class Node(NamedTuple):
     units: tuple[Units, ...]
 
 
-class Layout:
-    """Numbers a tree's providers, parents first, and its slots: one class on one provider."""
+class Topology:
+    """Numbers a tree's providers, parents first, and its slots. A slot is a provider's class."""
 
     def __init__(self, number: int, nodes: tuple[Node, ...]) -> None:
         self.number = number
@@ -43,27 +48,27 @@ class Layout:
             self.children[self.parents[provider]].append(provider)
             self.subtrees[self.parents[provider]] |= self.subtrees[provider]
 
-        # A provider's home is its NUMA node: the highest provider below the root, at or above it,
-        # with CPUs or memory. Home 0 is the root, with all that is under no node.
-        self.homes = [0] * len(nodes)
-        self.home_count = 1
+        # A provider's NUMA node is the highest provider at or above it, other than the root, that
+        # has CPUs or memory. Number 0 stands for the root and for all that is under no NUMA node.
+        self.numa_of = [0] * len(nodes)
+        self.numa_count = 1
         for provider, node in enumerate(nodes[1:], 1):
-            self.homes[provider] = self.homes[self.parents[provider]]
-            sorts = {sort_of(units.resource) for units in node.units}
-            if not self.homes[provider] and sorts & {"cpu", "memory"}:
-                self.homes[provider] = self.home_count
-                self.home_count += 1
-        # Each with its home. The root's memory is beside no device in particular.
+            self.numa_of[provider] = self.numa_of[self.parents[provider]]
+            categories = {category_of(units.resource) for units in node.units}
+            if not self.numa_of[provider] and categories & {"cpu", "memory"}:
+                self.numa_of[provider] = self.numa_count
+                self.numa_count += 1
+        # Pairs of a NUMA node and a slot. The root's memory is near no device in particular.
         self.memory_slots = [
-            (home, slot)
+            (numa, slot)
             for (path, resource), slot in self.slots.items()
-            if resource == "MEMORY_MB" and (home := self.homes[index[path]])
+            if resource == "MEMORY_MB" and (numa := self.numa_of[index[path]])
         ]
-        self.devices = {resource for _, resource in keys if sort_of(resource) == "device"}
+        self.devices = {resource for _, resource in keys if category_of(resource) == "device"}
 
 
 def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:
-    """A tree's form, and the capacity of each slot."""
+    """Separate a tree into its structure and the capacity of each slot."""
     nodes, capacity = [], []
     for path, provider in tree.walk(""):
         inventory = sorted(provider.inventory.items())
@@ -74,6 +79,6 @@ def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:
 
 
 def _units(resource: str, inventory: Inventory) -> Units:
-    # A max_unit that cannot bind must not set hosts of different sizes apart.
+    # A max_unit that limits nothing must not give hosts of different sizes different topologies.
     most = inventory.max_unit if inventory.max_unit < inventory.capacity else limits.AMOUNT
     return Units(resource, inventory.min_unit, most, inventory.step_size)

@@ -200,11 +200,11 @@ def _spec(unit: UnitOfWork, claim: ClaimRecord) -> Request:
 
 
 def _reshape(unit: UnitOfWork, host: Host, claims: list[ClaimRecord], now: int) -> None:
-    from reserver.scheduler.reshape import Misfit, Tenant, refit
+    from reserver.scheduler.reshape import LiveClaim, Misfit, refit
 
     by_id = {each.id: each for each in claims if each.allocations}
-    externals = [Tenant(id, _spec(unit, c), c.allocations, c.mappings) for id, c in by_id.items()]
-    moved = refit(host, externals)
+    live = [LiveClaim(id, _spec(unit, c), c.allocations, c.mappings) for id, c in by_id.items()]
+    moved = refit(host, live)
     if isinstance(moved, Misfit):
         instance = unit.instances[by_id[moved.id].instance_id]
         raise Refused(

@@ -69,20 +69,20 @@ def most_on_host(host, used, request, count):
     return most(tuple(room.values()), count)
 
 
-def most_in_fleet(hosts, used, ask):
+def most_in_fleet(hosts, used, query):
     """Given only the hosts that may be chosen."""
-    group, domains = ask.request.group, Counter()
+    group, domains = query.request.group, Counter()
     for host in hosts:
         domain = host.domain(group.domain if group else "host")
-        domains[domain] += most_on_host(host, used[host.name], ask.request, ask.count)
+        domains[domain] += most_on_host(host, used[host.name], query.request, query.count)
     most = domains.total()
     if group and group.policy == "affinity":
-        most = max((n for d, n in domains.items() if d in (ask.members or domains)), default=0)
+        most = max((n for d, n in domains.items() if d in (query.members or domains)), default=0)
     if group and group.policy == "anti-affinity":
         most = sum(
-            max(0, min(n, group.ceiling - ask.members.get(d, 0))) for d, n in domains.items()
+            max(0, min(n, group.ceiling - query.members.get(d, 0))) for d, n in domains.items()
         )
-    return min(most, ask.count)
+    return min(most, query.count)
 
 
 def flat(allocations):

@@ -1,4 +1,4 @@
-"""Short ways to write fleets and asks."""
+"""Short ways to write fleets and queries."""
 
 from reserver.model.query import PlacementQuery
 from reserver.model.specs.host import parse_host
@@ -31,7 +31,7 @@ def fleet(*hosts, strategy="spread", **settings):
     return snapshot, Scheduler(snapshot, strategy, **settings)
 
 
-def ask(count=1, least=None, members=None, exclude=None, **request):
+def query_for(count=1, least=None, members=None, exclude=None, **request):
     if "parts" not in request:
         request.setdefault("resources", {"VCPU": 1})
     return PlacementQuery(

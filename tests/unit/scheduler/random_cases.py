@@ -1,11 +1,11 @@
-"""Seeded fleets in use, each with an ask, for the tests of explanations and capacity."""
+"""Seeded fleets in use, each with a query, for the tests of explanations and capacity."""
 
 import random
 
 from tests.unit.scheduler.fleets import fleet, host, node, part
 from tests.unit.scheduler.test_properties import (
-    random_ask,
     random_host,
+    random_query,
     random_shape,
     random_use,
     some,
@@ -34,7 +34,7 @@ def gpu_shape(rng):
 
 
 def case(seed):
-    """The same seed gives an equal snapshot, scheduler and ask."""
+    """The same seed gives an equal snapshot, scheduler and query."""
     rng = random.Random(seed)
     make_host, make_shape = (gpu_host, gpu_shape) if seed % 3 == 0 else (random_host, random_shape)
     snapshot, scheduler = fleet(strategy=rng.choice(["spread", "pack"]))
@@ -43,7 +43,7 @@ def case(seed):
         snapshot.put(each, random_use(rng, each))
         snapshot.set_condition(name, rng.choice(["up"] * 7 + ["silent"]), rng.random() < 0.2)
     snapshot.remove(rng.choice("bcdef"))
-    return snapshot, scheduler, random_ask(rng, make_shape(rng))
+    return snapshot, scheduler, random_query(rng, make_shape(rng))
 
 
 def with_filter(monkeypatch, function):

@@ -8,7 +8,7 @@ from reserver.model.specs.request import parse_request
 from reserver.scheduler.diagnosis import nearest_host
 from reserver.scheduler.explain import explain
 from reserver.scheduler.scheduler import Scheduler
-from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
+from tests.unit.scheduler.fleets import fleet, free, gpus, host, names, node, part, query_for
 from tests.unit.scheduler.random_cases import case, with_filter
 
 A100 = ["CUSTOM_A100"]
@@ -17,11 +17,11 @@ A100 = ["CUSTOM_A100"]
 def test_explain_agrees_with_place_and_what_would_fit_does():
     seen = Counter()
     for seed in range(600):
-        snapshot, scheduler, asked = case(seed)
+        snapshot, scheduler, query = case(seed)
         before = free(snapshot)
-        answer = explain(scheduler, asked)
+        answer = explain(scheduler, query)
         assert free(snapshot) == before, seed
-        placed = scheduler.place(asked)
+        placed = scheduler.place(query)
         assert answer.fits != isinstance(placed, Rejection), seed
         if answer.fits:
             assert list(answer.hosts) == names(placed), seed
@@ -32,88 +32,102 @@ def test_explain_agrees_with_place_and_what_would_fit_does():
         assert ("would fit" in answer.reason) == (answer.would_fit is not None), seed
         if answer.would_fit:
             less = parse_request(answer.would_fit)
-            assert less.count <= asked.count, seed
-            assert Counter(less.size()) <= Counter(asked.request.size()), seed
+            assert less.count <= query.count, seed
+            assert Counter(less.size()) <= Counter(query.request.size()), seed
             kept = {"resources": less.resources, "parts": less.parts, "count": less.count}
-            assert less == replace(asked.request, same_subtree=less.same_subtree, **kept), seed
-            again = replace(asked, request=less, count=less.count, least=less.count)
+            assert less == replace(query.request, same_subtree=less.same_subtree, **kept), seed
+            again = replace(query, request=less, count=less.count, least=less.count)
             assert case(seed)[1].fit(again), seed
     assert min(seen[True], seen[False]) > 60
 
 
 @pytest.mark.parametrize(
-    ("tree", "asked", "words"),
+    ("tree", "query", "words"),
     [
         (
             host("a", node("n0", VCPU=12), node("n1", VCPU=9)),
-            ask(resources={"VCPU": 16}),
+            query_for(resources={"VCPU": 16}),
             "no NUMA node has 16 VCPU free; 12 would fit on a.",
         ),
-        (host("a", VCPU=3), ask(resources={"VCPU": 4}), "it has 3 VCPU free, not 4; 3 VCPU would"),
+        (
+            host("a", VCPU=3),
+            query_for(resources={"VCPU": 4}),
+            "it has 3 VCPU free, not 4; 3 VCPU would",
+        ),
         (
             host("a", *gpus(1, 1, 0)),
-            ask(parts={"gpu": part(4, VGPU=1)}),
+            query_for(parts={"gpu": part(4, VGPU=1)}),
             "; a count of 2 for part 'gpu' would fit on a.",
         ),
         (
             host("a", VCPU={"total": 64, "max_unit": 8}),
-            ask(resources={"VCPU": 16}),
+            query_for(resources={"VCPU": 16}),
             "at most 8 VCPU (max_unit); 8 VCPU would fit",
         ),
         (
             host("a", VCPU={"total": 64, "step_size": 4}),
-            ask(resources={"VCPU": 7}),
+            query_for(resources={"VCPU": 7}),
             "only in steps of 4 (step_size); 4 VCPU would fit",
         ),
-        (host("a", VCPU={"total": 64, "min_unit": 2}), ask(), "no less than 2 VCPU (min_unit)."),
+        (
+            host("a", VCPU={"total": 64, "min_unit": 2}),
+            query_for(),
+            "no less than 2 VCPU (min_unit).",
+        ),
         (
             host("a", node("n0", *gpus(1), VCPU=5), node("n1", *gpus(0), VCPU=16)),
-            ask(parts={"cpu": part(VCPU=8), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]]),
+            query_for(
+                parts={"cpu": part(VCPU=8), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]]
+            ),
             "no NUMA node has room for 'cpu' and 'gpu' together (same_subtree); "
             "5 VCPU in part 'cpu' would fit",
         ),
         (
             host("a", *gpus(9, 1)),
-            ask(parts={"p": part(VGPU=4), "q": part(VGPU=3)}, isolate=True),
+            query_for(parts={"p": part(VGPU=4), "q": part(VGPU=3)}, isolate=True),
             "its own (isolate); 1 VGPU in part 'q' would fit",
         ),
-        (host("a", VCPU=1), ask(traits=A100), "No host has the trait CUSTOM_A100."),
-        (host("a", VCPU=1), ask(resources={"VGPU": 1}), "No host has any VGPU."),
+        (host("a", VCPU=1), query_for(traits=A100), "No host has the trait CUSTOM_A100."),
+        (host("a", VCPU=1), query_for(resources={"VGPU": 1}), "No host has any VGPU."),
         (
             host("a", *gpus(1), traits=A100),
-            ask(parts={"gpu": part(1, A100, VGPU=1)}),
+            query_for(parts={"gpu": part(1, A100, VGPU=1)}),
             "no GPU has the trait CUSTOM_A100.",
         ),
-        (host("a", VCPU=1), ask(zone="z"), "No host is in the zone 'z'."),
-        (host("a", VCPU=1), ask(aggregate="g"), "Host a has room, but is outside aggregate 'g'."),
-        (host("a", VCPU=3), ask(5), "A count of 3 would fit."),
+        (host("a", VCPU=1), query_for(zone="z"), "No host is in the zone 'z'."),
+        (
+            host("a", VCPU=1),
+            query_for(aggregate="g"),
+            "Host a has room, but is outside aggregate 'g'.",
+        ),
+        (host("a", VCPU=3), query_for(5), "A count of 3 would fit."),
     ],
 )
-def test_the_real_obstacle_is_named(tree, asked, words):
+def test_the_real_reason_is_named(tree, query, words):
     _, scheduler = fleet(tree)
-    answer = explain(scheduler, asked)
+    answer = explain(scheduler, query)
     assert words in answer.reason
     assert (answer.would_fit is not None) == ("would" in words)
-    assert scheduler.place(asked).reason == answer.reason
+    assert scheduler.place(query).reason == answer.reason
 
 
-def test_refusals_reuse_their_study_and_still_follow_the_fleet(monkeypatch):
+def test_rejections_reuse_their_diagnosis_and_still_follow_the_fleet(monkeypatch):
     searches, search = [], nearest_host.Search
     monkeypatch.setattr(nearest_host, "Search", lambda *given: searches.append(1) or search(*given))
     snapshot, scheduler = fleet(host("a", VCPU=6), host("b", VCPU=9))
     snapshot.set_used("b", {"b": {"VCPU": 8}})
-    asked = ask(resources={"VCPU": 10})
+    query = query_for(resources={"VCPU": 10})
     for used in (7, 6, 5):
-        assert "6 VCPU would fit on a." in scheduler.place(asked).reason
+        assert "6 VCPU would fit on a." in scheduler.place(query).reason
         snapshot.set_used("b", {"b": {"VCPU": used}})
     assert len(searches) == 1
     snapshot.set_used("b", {})
-    assert "9 VCPU would fit on b." in scheduler.place(asked).reason
+    assert "9 VCPU would fit on b." in scheduler.place(query).reason
 
 
 def test_what_would_fit_passes_the_plug_in_filters(monkeypatch):
     with_filter(monkeypatch, lambda hosts: hosts.free("VCPU") - hosts.asked["VCPU"] >= 3)
     scheduler = Scheduler(fleet(host("a", VCPU=8))[0], filters=["headroom"])
-    answer = explain(scheduler, ask(resources={"VCPU": 7}))
+    answer = explain(scheduler, query_for(resources={"VCPU": 7}))
     assert "the filter 'headroom' rules it out; 5 VCPU would fit on a." in answer.reason
     assert answer.would_fit == {"resources": {"VCPU": 5}}

@@ -1,4 +1,4 @@
-"""Random fleets, changes and asks, checked against a search that tries everything."""
+"""Random fleets, changes and queries, checked against a search that tries everything."""
 
 import random
 from collections import Counter
@@ -9,7 +9,7 @@ from reserver.model.query import Rejection
 from reserver.scheduler.ranking.weighers import BUILT_IN
 from reserver.scheduler.scheduler import Scheduler
 from tests.unit.scheduler import brute_force
-from tests.unit.scheduler.fleets import ask, fleet, free, host, node, part
+from tests.unit.scheduler.fleets import fleet, free, host, node, part, query_for
 
 TRAITS = ["CUSTOM_A", "CUSTOM_B"]
 POLICIES = ["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
@@ -75,7 +75,7 @@ def random_shape(rng):
     }
 
 
-def random_ask(rng, shape):
+def random_query(rng, shape):
     more = dict(some(rng, [("host", "a"), ("zone", "x"), ("aggregate", "y")], 0.07))
     if rng.random() < 0.5:
         policy, domain = rng.choice(POLICIES), rng.choice(["host", "rack", "zone", "cell"])
@@ -86,31 +86,31 @@ def random_ask(rng, shape):
         )
     count = rng.choice([1, 1, 2, 3, 5])
     exclude = dict.fromkeys(some(rng, "abcd", 0.05), "was already tried")
-    return ask(count, rng.randint(1, count), exclude=exclude, **shape, **more)
+    return query_for(count, rng.randint(1, count), exclude=exclude, **shape, **more)
 
 
-def may_choose(each, asked):
-    request = asked.request
+def may_choose(each, query):
+    request = query.request
     return (
-        each.name not in asked.exclude
+        each.name not in query.exclude
         and request.host in (None, each.name)
         and request.zone in (None, each.zone)
         and request.aggregate in (None, *each.aggregates)
     )
 
 
-def check_group(asked, chosen):
-    group = asked.request.group
+def check_group(query, chosen):
+    group = query.request.group
     domains = Counter(each.domain(group.domain) for each in chosen)
     if group.policy == "affinity":
         assert len(domains) == 1
-        assert set(domains) <= set(asked.members or domains)
+        assert set(domains) <= set(query.members or domains)
     if group.ceiling:
-        assert all(n + asked.members.get(d, 0) <= group.ceiling for d, n in domains.items())
+        assert all(n + query.members.get(d, 0) <= group.ceiling for d, n in domains.items())
 
 
 def run(seed):
-    """Returns how many asks were placed, and how many refused."""
+    """Returns how many queries were placed, and how many rejected."""
     rng, outcomes = random.Random(seed), Counter()
     strategy = rng.choice(["spread", "pack"])
     # No multiplier may change what fits.
@@ -137,12 +137,12 @@ def run(seed):
                 del hosts[name]
                 down.discard(name)
 
-        asked = random_ask(rng, rng.choice(shapes))
-        able = [h for h in hosts.values() if h.name not in down and may_choose(h, asked)]
-        most, before = brute_force.most_in_fleet(able, used, asked), free(snapshot)
-        answer = scheduler.place(asked)
-        outcomes[most >= asked.least] += 1
-        if most < asked.least:
+        query = random_query(rng, rng.choice(shapes))
+        able = [h for h in hosts.values() if h.name not in down and may_choose(h, query)]
+        most, before = brute_force.most_in_fleet(able, used, query), free(snapshot)
+        answer = scheduler.place(query)
+        outcomes[most >= query.least] += 1
+        if most < query.least:
             assert isinstance(answer, Rejection), seed
             assert answer.cause == "no-capacity", seed
             assert free(snapshot) == before, seed
@@ -152,18 +152,18 @@ def run(seed):
         for each in answer:
             chosen, taken = hosts[each.host], brute_force.flat(each.allocations)
             assert chosen in able, seed
-            assert (taken, each.mappings) in brute_force.ways(chosen, asked.request), seed
+            assert (taken, each.mappings) in brute_force.ways(chosen, query.request), seed
             used[each.host].update(taken)
             capacity = brute_force.flat(chosen.capacity())
             assert all(used[each.host][key] <= capacity[key] for key in taken), seed
-        if asked.request.group:
-            check_group(asked, [hosts[each.host] for each in answer])
+        if query.request.group:
+            check_group(query, [hosts[each.host] for each in answer])
 
-        # Scores kept from earlier asks must choose as fresh ones do.
+        # Scores kept from earlier queries must choose as fresh ones do.
         for each in answer:
             snapshot.charge(each.host, each.allocations, -1)
         assert free(snapshot) == before, seed
-        assert Scheduler(snapshot, strategy, (), weighers).place(asked) == answer, seed
+        assert Scheduler(snapshot, strategy, (), weighers).place(query) == answer, seed
     return outcomes
 
 

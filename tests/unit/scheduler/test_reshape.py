@@ -6,13 +6,13 @@ from collections import Counter
 
 from reserver.model.specs.request import parse_request
 from reserver.scheduler import reshape
-from reserver.scheduler.reshape import Misfit, Tenant, refit
+from reserver.scheduler.reshape import LiveClaim, Misfit, refit
 from tests.unit.scheduler import brute_force
 from tests.unit.scheduler.fleets import gpus, host, node, part
 
 
 def on_root(name, **resources):
-    return Tenant(name, parse_request({"resources": resources}), {"h": resources}, {})
+    return LiveClaim(name, parse_request({"resources": resources}), {"h": resources}, {})
 
 
 def numa(*sizes):
@@ -21,17 +21,17 @@ def numa(*sizes):
 
 def on_gpu(name, path):
     request = parse_request({"parts": {"gpu": part(VGPU=1)}})
-    return Tenant(name, request, {path: {"VGPU": 1}}, {"gpu": (path,)})
+    return LiveClaim(name, request, {path: {"VGPU": 1}}, {"gpu": (path,)})
 
 
 def test_what_still_exists_stays_even_over_a_lowered_ceiling():
-    tenants = [on_root("a", DISK_GB=5), on_root("b", DISK_GB=5, VCPU=2)]
-    assert refit(numa(4), tenants) == {"b": ({"h": {"DISK_GB": 5}, "h/n0": {"VCPU": 2}}, {})}
+    claims = [on_root("a", DISK_GB=5), on_root("b", DISK_GB=5, VCPU=2)]
+    assert refit(numa(4), claims) == {"b": ({"h": {"DISK_GB": 5}, "h/n0": {"VCPU": 2}}, {})}
 
 
 def test_numa_nodes_fold_back_into_the_root():
-    tenant = on_root("a", VCPU=2)._replace(allocations={"h/n1": {"VCPU": 2}})
-    assert refit(host("h", VCPU=2), [tenant]) == {"a": ({"h": {"VCPU": 2}}, {})}
+    claim = on_root("a", VCPU=2)._replace(allocations={"h/n1": {"VCPU": 2}})
+    assert refit(host("h", VCPU=2), [claim]) == {"a": ({"h": {"VCPU": 2}}, {})}
 
 
 def test_a_packing_that_greed_misses_is_found():
@@ -41,16 +41,16 @@ def test_a_packing_that_greed_misses_is_found():
 
 def test_cpus_and_memory_share_a_node_unless_they_cannot():
     sizes = [(3, 1), (3, 1), (1, 3), (1, 3)]
-    tenants = [on_root(str(i), VCPU=c, MEMORY_MB=m) for i, (c, m) in enumerate(sizes)]
-    assert [len(each) for each, _ in refit(numa(4, 4), tenants).values()] == [1] * 4
+    claims = [on_root(str(i), VCPU=c, MEMORY_MB=m) for i, (c, m) in enumerate(sizes)]
+    assert [len(each) for each, _ in refit(numa(4, 4), claims).values()] == [1] * 4
     lopsided = host("h", node("n0", VCPU=4, MEMORY_MB=1), node("n1", VCPU=1, MEMORY_MB=4))
     moved = refit(lopsided, [on_root("a", VCPU=4, MEMORY_MB=4)])
     assert moved == {"a": ({"h/n0": {"VCPU": 4}, "h/n1": {"MEMORY_MB": 4}}, {})}
 
 
-def test_a_device_keeps_its_tenant_when_another_needs_a_new_one():
-    tenants = [on_gpu("a", "h/gpu7"), on_gpu("b", "h/gpu1"), on_gpu("c", "h/gpu0")]
-    moved = refit(host("h", node("n0", *gpus(1, 1, 1))), tenants)
+def test_a_device_keeps_its_claim_when_another_needs_a_new_one():
+    claims = [on_gpu("a", "h/gpu7"), on_gpu("b", "h/gpu1"), on_gpu("c", "h/gpu0")]
+    moved = refit(host("h", node("n0", *gpus(1, 1, 1))), claims)
     paths = [moved[name][1]["gpu"] for name in "abc"]
     assert paths == [("h/n0/gpu2",), ("h/n0/gpu1",), ("h/n0/gpu0",)]
 
@@ -59,32 +59,34 @@ def test_cpus_follow_the_device_under_same_subtree():
     parts = {"cpu": part(VCPU=2), "gpu": part(VGPU=1)}
     request = parse_request({"parts": parts, "same_subtree": [["cpu", "gpu"]]})
     held = {"h": {"VCPU": 2}, "h/gpu1": {"VGPU": 1}}
-    tenant = Tenant("a", request, held, {"cpu": ("h",), "gpu": ("h/gpu1",)})
+    claim = LiveClaim("a", request, held, {"cpu": ("h",), "gpu": ("h/gpu1",)})
     first, second = gpus(1, 1)
-    moved = refit(host("h", node("n0", first, VCPU=8), node("n1", second, VCPU=2)), [tenant])
+    moved = refit(host("h", node("n0", first, VCPU=8), node("n1", second, VCPU=2)), [claim])
     assert moved["a"][1] == {"cpu": ("h/n1",), "gpu": ("h/n1/gpu1",)}
-    assert "same_subtree" in refit(host("h", node("n0", VCPU=8), second), [tenant]).reason
+    assert "same_subtree" in refit(host("h", node("n0", VCPU=8), second), [claim]).reason
 
 
-def test_a_misfit_names_the_tenant_and_what_it_lacks():
+def test_a_misfit_names_the_claim_and_what_it_lacks():
     misfit = refit(numa(4, 4), [on_root("small", VCPU=1), on_root("wide", VCPU=6)])
     assert misfit == Misfit("wide", "no provider in the new tree has room for VCPU=6")
     assert "VGPU=1" in refit(numa(4), [on_gpu("a", "h/gpu0")]).reason
 
 
-def test_like_providers_are_not_permuted():
+def test_equivalent_providers_are_not_permuted():
     misfit = refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)])
     assert "however the other instances are arranged" in misfit.reason
 
 
-def test_a_search_that_meets_its_bound_says_so(monkeypatch):
-    monkeypatch.setattr(reshape, "BOUND", 100)
-    assert "bound" in refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)]).reason
+def test_a_search_that_reaches_its_work_limit_says_so(monkeypatch):
+    monkeypatch.setattr(reshape, "WORK_LIMIT", 100)
+    assert (
+        "work limit" in refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)]).reason
+    )
 
 
 def test_a_full_host_of_small_instances_moves():
-    tenants = [on_root(str(i), VCPU=1, MEMORY_MB=1) for i in range(1000)]
-    moved = refit(numa(500, 500), tenants)
+    claims = [on_root(str(i), VCPU=1, MEMORY_MB=1) for i in range(1000)]
+    moved = refit(numa(500, 500), claims)
     assert Counter(path for each, _ in moved.values() for path in each) == {
         "h/n0": 500,
         "h/n1": 500,
@@ -106,7 +108,7 @@ def random_tree(rng):
     return host("h", *children, *below[0], **provider(*["VCPU"] * (not nodes)))
 
 
-def random_tenant(rng, name, old):
+def random_claim(rng, name, old):
     def traits():
         return rng.choice([[]] * 6 + [["CUSTOM_A"], ["in:CUSTOM_A,CUSTOM_B"]])
 
@@ -127,9 +129,9 @@ def random_tenant(rng, name, old):
         }
     )
     if not (ways := list(brute_force.ways(old, request))):
-        return random_tenant(rng, name, old)
+        return random_claim(rng, name, old)
     taken, mappings = rng.choice(ways)
-    return Tenant(name, request, {p: {c: n} for (p, c), n in taken.items()}, mappings)
+    return LiveClaim(name, request, {p: {c: n} for (p, c), n in taken.items()}, mappings)
 
 
 def pieces(request, taken, mappings):
@@ -168,17 +170,17 @@ def keeps_rules(new, request, kept, moved):
     return True
 
 
-def choices(new, tenant):
-    """What the tenant keeps, and every lawful way to place the rest."""
+def choices(new, claim):
+    """What the claim keeps, and every valid way to place the rest."""
     slots = {(p, c) for p, each in new.providers() for c in (None, *each.inventory)}
-    old = pieces(tenant.request, brute_force.flat(tenant.allocations), tenant.mappings)
+    old = pieces(claim.request, brute_force.flat(claim.allocations), claim.mappings)
     kept = {each for each in old if each[1:3] in slots}
     options = [[(name, p, c, n) for p, has in slots if has == c] for name, _, c, n in old - kept]
     ways = {frozenset(each) for each in itertools.product(*options)}
     return kept, [
         way
         for way in ways
-        if len(way | kept) == len(old) and keeps_rules(new, tenant.request, kept, way)
+        if len(way | kept) == len(old) and keeps_rules(new, claim.request, kept, way)
     ]
 
 
@@ -189,27 +191,27 @@ def within_capacity(new, kept, moved):
     return all(room[path, c] >= 0 for _, path, c, _ in itertools.chain(*moved))
 
 
-def test_it_refuses_only_when_brute_force_finds_nothing_and_each_answer_is_valid():
+def test_it_rejects_only_when_brute_force_finds_nothing_and_each_answer_is_valid():
     outcomes = Counter()
     for seed in range(1000):
         rng = random.Random(seed)
         old, new = random_tree(rng), random_tree(rng)
-        tenants = [random_tenant(rng, name, old) for name in "abcd"[: rng.randint(1, 4)]]
-        kept, ways = zip(*(choices(new, each) for each in tenants), strict=True)
+        claims = [random_claim(rng, name, old) for name in "abcd"[: rng.randint(1, 4)]]
+        kept, ways = zip(*(choices(new, each) for each in claims), strict=True)
         fits = any(within_capacity(new, kept, each) for each in itertools.product(*ways))
-        answer = refit(new, tenants)
+        answer = refit(new, claims)
         assert isinstance(answer, Misfit) != fits, seed
         outcomes[fits] += bool(answer)
         if not fits:
-            assert "bound" not in answer.reason, seed
+            assert "work limit" not in answer.reason, seed
             continue
         moved = []
-        for tenant, stays, lawful in zip(tenants, kept, ways, strict=True):
-            assert (tenant.id in answer) == (lawful != [frozenset()]), seed
-            allocations, mappings = answer.get(tenant.id, tenant[2:])
-            now = pieces(tenant.request, brute_force.flat(allocations), mappings)
+        for claim, stays, valid in zip(claims, kept, ways, strict=True):
+            assert (claim.id in answer) == (valid != [frozenset()]), seed
+            allocations, mappings = answer.get(claim.id, claim[2:])
+            now = pieces(claim.request, brute_force.flat(allocations), mappings)
             assert stays <= now, seed
-            assert now - stays in lawful, seed
+            assert now - stays in valid, seed
             moved.append(now - stays)
         assert within_capacity(new, kept, moved), seed
     assert min(outcomes[True], outcomes[False]) > 200

@@ -10,32 +10,32 @@ from reserver.scheduler.explain import explain
 from reserver.scheduler.packing import fragmentation, request_mix
 from tests.bench import packing
 from tests.unit.scheduler import random_cases, test_properties
-from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
+from tests.unit.scheduler.fleets import fleet, free, gpus, host, names, node, part, query_for
 
 
 def gpu(amount, vcpu=1, count=1, traits=(), **request):
     parts = {"gpu": part(count, traits, VGPU=amount)}
-    return ask(resources={"VCPU": vcpu}, parts=parts, **request)
+    return query_for(resources={"VCPU": vcpu}, parts=parts, **request)
 
 
-def teach(scheduler, asked, times=16):
+def teach(scheduler, query, times=16):
     """Ask so many times, and leave the fleet as it was."""
     for _ in range(times):
-        placed = scheduler.place(replace(asked, request=replace(asked.request)))
+        placed = scheduler.place(replace(query, request=replace(query.request)))
         for each in [] if isinstance(placed, Rejection) else placed:
             scheduler.snapshot.charge(each.host, each.allocations, -1)
 
 
-def provider_for(scheduler, asked):
-    (placement,) = scheduler.attempt(asked).take_back()
+def provider_for(scheduler, query):
+    (placement,) = scheduler.attempt(query).take_back()
     return max(placement.allocations)
 
 
-def before_and_after(hosts, common, asked, **settings):
+def before_and_after(hosts, common, query, **settings):
     _, scheduler = fleet(*hosts, strategy="pack", **settings)
-    before = provider_for(scheduler, asked)
+    before = provider_for(scheduler, query)
     teach(scheduler, common)
-    return before, provider_for(scheduler, asked)
+    return before, provider_for(scheduler, query)
 
 
 def two_gpus():
@@ -48,19 +48,19 @@ def keeps_room_for_sevens(scheduler):
 
 
 @pytest.mark.parametrize(("weighers", "after"), [({}, "a/gpu1"), ({"fragments": 0}, "a/gpu0")])
-def test_the_device_is_chosen_whose_rest_stays_usable(weighers, after):
+def test_the_device_is_chosen_whose_remainder_stays_usable(weighers, after):
     hosts = [host("a", *gpus(8, 10), VCPU=99)]
     assert before_and_after(hosts, gpu(7), gpu(3), weighers=weighers) == ("a/gpu0", after)
 
 
 def test_the_last_cpus_beside_a_free_gpu_are_kept_for_it():
     hosts = [host("a", *gpus(1), VCPU=4), host("b", *gpus(1), VCPU=16)]
-    assert before_and_after(hosts, gpu(1, vcpu=4), ask(resources={"VCPU": 2})) == ("a", "b")
+    assert before_and_after(hosts, gpu(1, vcpu=4), query_for(resources={"VCPU": 2})) == ("a", "b")
 
 
 def test_a_shortage_of_cpus_is_seen_before_it_strikes():
     hosts = [host("a", *gpus(1, 1, 1), VCPU=12), host("b", *gpus(1, 1, 1), VCPU=20)]
-    assert before_and_after(hosts, gpu(1, vcpu=4), ask(resources={"VCPU": 4})) == ("a", "b")
+    assert before_and_after(hosts, gpu(1, vcpu=4), query_for(resources={"VCPU": 4})) == ("a", "b")
 
 
 def test_a_set_of_gpus_is_kept_whole():
@@ -73,7 +73,7 @@ def test_a_device_whose_trait_is_in_demand_is_kept():
     assert before_and_after(hosts, gpu(1, traits=["CUSTOM_FAST"]), gpu(1)) == ("a/g0", "a/g1")
 
 
-def test_a_host_of_a_new_form_is_weighed_too():
+def test_a_host_of_a_new_topology_is_weighed_too():
     scheduler = two_gpus()
     teach(scheduler, gpu(7))
     assert keeps_room_for_sevens(scheduler)
@@ -92,8 +92,8 @@ def test_hosts_with_no_devices_are_packed_as_before():
         for each in hosts:
             snapshot.set_condition(each.name, "up", load=rng.random())
         teach(scheduler, gpu(1), lessons)
-        asks = [ask(resources={"VCPU": rng.randint(1, 8)}) for _ in range(60)]
-        chosen.append([names(scheduler.place(each)) for each in asks])
+        queries = [query_for(resources={"VCPU": rng.randint(1, 8)}) for _ in range(60)]
+        chosen.append([names(scheduler.place(each)) for each in queries])
     assert chosen[0] == chosen[1]
 
 
@@ -111,7 +111,7 @@ def test_only_new_requests_teach():
 
 
 @pytest.mark.parametrize("named", [{}, {"key": "k"}, {"queue_for": 60}])
-def test_a_refused_request_counts_once_however_often_it_is_tried(named):
+def test_a_rejected_request_counts_once_however_often_it_is_tried(named):
     scheduler, first = two_gpus(), gpu(7, zone="nowhere", **named)
     teach(scheduler, gpu(7), 14)
     for _ in range(5):
@@ -122,7 +122,7 @@ def test_a_refused_request_counts_once_however_often_it_is_tried(named):
     assert keeps_room_for_sevens(scheduler)
 
 
-def test_old_demand_fades(monkeypatch):
+def test_old_requests_fade_from_the_mix(monkeypatch):
     monkeypatch.setattr(request_mix, "_HALF_LIFE", 8)
     monkeypatch.setattr(request_mix, "_REVIEW_EVERY", 16)
     scheduler = two_gpus()
@@ -140,7 +140,7 @@ def test_a_common_shape_outlasts_a_flood_of_rare_ones(monkeypatch):
         teach(scheduler, gpu(7), 1)
         teach(scheduler, gpu(11, vcpu), 1)
     assert keeps_room_for_sevens(scheduler)
-    assert len(scheduler._demand.mix) <= 4
+    assert len(scheduler._mix.shapes) <= 4
 
 
 def test_what_was_learned_never_changes_what_fits(monkeypatch):
@@ -154,9 +154,9 @@ def test_what_was_learned_never_changes_what_fits(monkeypatch):
         for name in "abcde":
             each = rng.choice([random_cases.gpu_host, test_properties.random_host])(rng, name)
             snapshot.put(each, test_properties.random_use(rng, each))
-            asked = ask(**rng.choice(makers)(rng))
-            before, fits = free(snapshot), bool(plain.attempt(asked).take_back())
-            assert isinstance(scheduler.place(asked), list) == fits, seed
+            query = query_for(**rng.choice(makers)(rng))
+            before, fits = free(snapshot), bool(plain.attempt(query).take_back())
+            assert isinstance(scheduler.place(query), list) == fits, seed
             assert (free(snapshot) != before) == fits, seed
             placed += fits
     assert placed > 150

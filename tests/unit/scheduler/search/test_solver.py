@@ -2,7 +2,7 @@ import pytest
 
 from reserver.model.query import Placement, Rejection
 from reserver.scheduler.search import attempt
-from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
+from tests.unit.scheduler.fleets import fleet, free, gpus, host, names, node, part, query_for
 
 
 def test_a_placement_names_each_provider_and_part():
@@ -10,11 +10,11 @@ def test_a_placement_names_each_provider_and_part():
     numa1 = node("numa1", *gpus(1, 1), VCPU=8)
     _, scheduler = fleet(host("a", numa0, numa1, DISK_GB=10))
     parts = {"cpu": part(VCPU=2), "gpu": part(2, VGPU=1)}
-    asked = ask(resources={"DISK_GB": 5}, parts=parts, same_subtree=[["cpu", "gpu"]])
+    query = query_for(resources={"DISK_GB": 5}, parts=parts, same_subtree=[["cpu", "gpu"]])
     devices = ("a/numa1/gpu0", "a/numa1/gpu1")
     allocations = {"a": {"DISK_GB": 5}, "a/numa1": {"VCPU": 2}}
     allocations |= {path: {"VGPU": 1} for path in devices}
-    assert scheduler.place(asked) == [
+    assert scheduler.place(query) == [
         Placement("a", allocations, {"cpu": ("a/numa1",), "gpu": devices})
     ]
 
@@ -23,14 +23,14 @@ def test_a_placement_names_each_provider_and_part():
 def test_pack_takes_the_tightest_device_and_spread_the_emptiest(strategy, device):
     snapshot, scheduler = fleet(host("a", *gpus(10, 10, 10, 10)), strategy=strategy)
     snapshot.set_used("a", {f"a/gpu{n}": {"VGPU": used} for n, used in enumerate((4, 6, 1, 8))})
-    assert scheduler.place(ask(parts={"gpu": part(VGPU=3)}))[0].mappings == {"gpu": (device,)}
+    assert scheduler.place(query_for(parts={"gpu": part(VGPU=3)}))[0].mappings == {"gpu": (device,)}
 
 
 def test_a_class_comes_whole_from_one_provider():
     _, scheduler = fleet(
         host("a", node("numa0", VCPU=4), node("numa1", VCPU=4)), host("b", node("numa0", VCPU=6))
     )
-    assert names(scheduler.place(ask(2, 1, resources={"VCPU": 6}))) == ["b"]
+    assert names(scheduler.place(query_for(2, 1, resources={"VCPU": 6}))) == ["b"]
 
 
 def test_top_level_traits_see_only_the_root_and_the_providers_that_serve():
@@ -39,16 +39,16 @@ def test_top_level_traits_see_only_the_root_and_the_providers_that_serve():
         host("a", node("n0", VCPU=9), node("n1", VCPU=2, traits=marked)),
         host("b", node("gpu", VGPU=1, traits=marked), VCPU=9),
     )
-    assert scheduler.place(ask(traits=marked))[0].allocations == {"a/n1": {"VCPU": 1}}
-    assert len(scheduler.place(ask(99, 1, traits=["!CUSTOM_X"]))) == 18
-    assert names(scheduler.place(ask(9, 1, traits=["in:CUSTOM_X,CUSTOM_Y"]))) == ["a"]
+    assert scheduler.place(query_for(traits=marked))[0].allocations == {"a/n1": {"VCPU": 1}}
+    assert len(scheduler.place(query_for(99, 1, traits=["!CUSTOM_X"]))) == 18
+    assert names(scheduler.place(query_for(9, 1, traits=["in:CUSTOM_X,CUSTOM_Y"]))) == ["a"]
 
 
 def test_units_bind_each_amount_and_max_unit_also_their_sum():
     _, scheduler = fleet(host("a", VCPU={"total": 64, "min_unit": 2, "max_unit": 6}))
 
     def two(first, second):
-        return scheduler.place(ask(resources={"VCPU": first}, parts={"p": part(VCPU=second)}))
+        return scheduler.place(query_for(resources={"VCPU": first}, parts={"p": part(VCPU=second)}))
 
     assert two(2, 4)[0].allocations == {"a": {"VCPU": 6}}
     assert isinstance(two(1, 3), Rejection)
@@ -56,50 +56,52 @@ def test_units_bind_each_amount_and_max_unit_also_their_sum():
 
 
 @pytest.mark.parametrize("isolate", [False, True])
-def test_many_like_devices_are_not_permuted(isolate, monkeypatch):
+def test_many_equivalent_devices_are_not_permuted(isolate, monkeypatch):
     monkeypatch.setattr(attempt, "WORK_PER_SEARCH", 500)
     _, scheduler = fleet(host("a", *gpus(*range(100, 116))))
 
     def parts(count):
-        return ask(parts={f"p{n}": part(VGPU=80 + n) for n in range(count)}, isolate=isolate)
+        return query_for(parts={f"p{n}": part(VGPU=80 + n) for n in range(count)}, isolate=isolate)
 
     assert scheduler.place(parts(17)).cause == "no-capacity"
     assert len(scheduler.place(parts(8))[0].allocations) == 8
 
 
-def test_like_subtrees_are_not_permuted():
+def test_equivalent_subtrees_are_not_permuted():
     nodes = [node(f"numa{n}", *gpus(1, 1, 1), VCPU=64) for n in range(8)]
     _, scheduler = fleet(host("a", *nodes))
     parts = {"cpu": part(VCPU=1), "gpu": part(2, VGPU=1)}
-    refusal = scheduler.place(ask(9, parts=parts, same_subtree=[["cpu", "gpu"]]))
-    assert refusal.cause == "no-capacity"
-    assert "only 8 of the 9" in refusal.reason
+    rejection = scheduler.place(query_for(9, parts=parts, same_subtree=[["cpu", "gpu"]]))
+    assert rejection.cause == "no-capacity"
+    assert "only 8 of the 9" in rejection.reason
 
 
 def test_a_gang_is_rearranged_where_one_by_one_falls_short():
     # Best fit would use up the two small devices first, and leave the large one with no partner.
     snapshot, scheduler = fleet(host("a", *gpus(1, 1, 2)), strategy="pack")
-    assert len(scheduler.place(ask(2, parts={"gpu": part(2, VGPU=1)}))) == 2
+    assert len(scheduler.place(query_for(2, parts={"gpu": part(2, VGPU=1)}))) == 2
     assert free(snapshot) == {"a": [0, 0, 0]}
 
 
-def test_the_bound_on_work_is_reported_only_if_no_other_host_fits(monkeypatch):
+def test_the_work_limit_is_reported_only_if_no_other_host_fits(monkeypatch):
     # The emptiest device for the largest part leaves no room for the others.
     snapshot, scheduler = fleet(host("hard", *gpus(6, 4)), host("easy", *gpus(10)))
     snapshot.set_condition("easy", "up", avoided=True)
-    asked = ask(parts={"a": part(VGPU=4), "b": part(VGPU=3), "c": part(VGPU=3)})
+    query = query_for(parts={"a": part(VGPU=4), "b": part(VGPU=3), "c": part(VGPU=3)})
     with monkeypatch.context() as patch:
         patch.setattr(attempt, "WORK_PER_SEARCH", 1)
         patch.setattr(attempt, "WORK_WHEN_SPENT", 1)
-        assert names(scheduler.place(asked)) == ["easy"]
-        assert scheduler.place(asked).cause == "search-limit"
-    assert names(scheduler.place(asked)) == ["hard"]
+        assert names(scheduler.place(query)) == ["easy"]
+        assert scheduler.place(query).cause == "search-limit"
+    assert names(scheduler.place(query)) == ["hard"]
 
 
-def test_like_devices_under_different_parents_are_each_tried():
+def test_equivalent_devices_under_different_parents_are_each_tried():
     nodes = [node("n0", *gpus(1), VCPU=1), node("n1", *gpus(1), VCPU=2)]
     # With these, devices are scarcer than nodes and as near the root, so they are chosen first.
     others = [node("n2", VCPU=1), node("n3", VCPU=1), node("broken", VGPU=0)]
     _, scheduler = fleet(host("a", *nodes, *others))
-    asked = ask(parts={"cpu": part(VCPU=2), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]])
-    assert scheduler.place(asked)[0].mappings == {"cpu": ("a/n1",), "gpu": ("a/n1/gpu0",)}
+    query = query_for(
+        parts={"cpu": part(VCPU=2), "gpu": part(VGPU=1)}, same_subtree=[["cpu", "gpu"]]
+    )
+    assert scheduler.place(query)[0].mappings == {"cpu": ("a/n1",), "gpu": ("a/n1/gpu0",)}

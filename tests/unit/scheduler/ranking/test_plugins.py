@@ -14,9 +14,9 @@ from stevedore.extension import ExtensionManager
 
 from reserver.errors import BadInput
 from reserver.scheduler.ranking.weighers import BUILT_IN
-from tests.unit.scheduler.fleets import ask, fleet, free, gpus, host, names, node, part
+from tests.unit.scheduler.fleets import fleet, free, gpus, host, names, node, part, query_for
 
-MANUAL = Path(__file__).parents[3] / "doc/use/scheduling.rst"
+MANUAL = Path(__file__).parents[4] / "doc/use/scheduling.rst"
 MINE = {
     f"reserver.scheduler.{kind}": {"mine": "site_policy:mine"} for kind in ("filters", "weighers")
 }
@@ -53,14 +53,14 @@ def test_the_example_in_the_manual_changes_the_choice(install):
         host("coal", VCPU=4),
         host("dam", VCPU=2, zone="hydro"),
     ]
-    assert names(fleet(*hosts)[1].place(ask())) == ["big"]
-    assert names(fleet(*hosts, weighers={"green": 3})[1].place(ask())) == ["dam"]
-    assert names(fleet(*hosts, weighers={"green": 0})[1].place(ask())) == ["big"]
+    assert names(fleet(*hosts)[1].place(query_for())) == ["big"]
+    assert names(fleet(*hosts, weighers={"green": 3})[1].place(query_for())) == ["dam"]
+    assert names(fleet(*hosts, weighers={"green": 0})[1].place(query_for())) == ["big"]
     _, scheduler = fleet(*hosts, filters=["keep_big_hosts"])
-    assert names(scheduler.place(ask())) == ["coal"]
-    assert names(scheduler.place(ask(resources={"VCPU": 16}))) == ["big"]
-    refusal = scheduler.place(ask(resources={"VCPU": 8}))
-    assert "1 host ruled out by the filter 'keep_big_hosts'" in refusal.reason
+    assert names(scheduler.place(query_for())) == ["coal"]
+    assert names(scheduler.place(query_for(resources={"VCPU": 16}))) == ["big"]
+    rejection = scheduler.place(query_for(resources={"VCPU": 8}))
+    assert "1 host ruled out by the filter 'keep_big_hosts'" in rejection.reason
 
 
 def test_a_plugin_sees_the_hosts_that_may_fit_and_cannot_change_them(install):
@@ -84,7 +84,7 @@ def test_a_plugin_sees_the_hosts_that_may_fit_and_cannot_change_them(install):
     )
     snapshot.set_used("a", {"a/gpu0": {"VGPU": 9}, "a/gpu1": {"VGPU": 1}})
     snapshot.set_condition("a", "up", load=0.5)
-    scheduler.place(ask(resources={"VGPU": 1}, parts={"gpu": part(2, VGPU=2)}))
+    scheduler.place(query_for(resources={"VGPU": 1}, parts={"gpu": part(2, VGPU=2)}))
     rows = [
         ("a", "c", "z", "r", True, True, 0.5, 9, 6, 7),
         ("b", "d", "y", "", False, False, 0.0, 10, 10, 0),
@@ -113,9 +113,9 @@ def test_a_bad_answer_halfway_through_a_gang_is_named_and_charges_nothing(
     install(f"def mine(h):\n    return [True] if h.free('VCPU')[0] > 2 else {answer}")
     snapshot, scheduler = fleet(host("a", VCPU=4), **{setting: {"mine": 1}})
     with pytest.raises(BadInput, match=f"{setting}: 'mine' .*{words}"):
-        scheduler.place(ask(4))
+        scheduler.place(query_for(4))
     assert free(snapshot) == {"a": [4]}
-    assert names(scheduler.place(ask())) == ["a"]
+    assert names(scheduler.place(query_for())) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_the_built_in_weighers_are_registered():
 
 def test_built_in_weighers_need_no_scan_of_entry_points():
     script = (
-        "import sys; from reserver.scheduler.place import Scheduler, Snapshot;"
+        "import sys; from reserver.scheduler.scheduler import Scheduler, Snapshot;"
         "Scheduler(Snapshot(), weighers={'idle': 2}); print('stevedore' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
