@@ -7,7 +7,13 @@ import pytest
 from tests.integration.docs import manual
 from tests.world import flat, vcpu
 
-ENTRIES = re.findall(r"^``(.+)``\n    :Cause:", manual.PAGES["runbook"].read_text(), re.MULTILINE)
+PAGE = manual.PAGES["runbook"].read_text()
+ENTRIES = re.findall(r"^``(.+)``\n    :Cause:", PAGE, re.MULTILINE)
+NORMAL_ENTRIES = re.findall(r"^``(.+)``\n    \w", PAGE, re.MULTILINE)
+
+
+def pattern(entry):
+    return re.sub("HOST|WORKER", r"\\S+", re.escape(entry))
 
 
 def dead_worker(world):
@@ -135,6 +141,63 @@ def test_the_entry_is_true(make_world, trouble, entry):
     for _ in trouble(world):
         world.run(40)
         (stuck,) = world.admin.list(stuck=True)
-        assert re.search(re.sub("HOST|WORKER", r"\\S+", entry), stuck.waiting.waits_for)
+        assert re.search(pattern(entry), stuck.waiting.waits_for)
     world.run(60)
     assert world.settled()
+
+
+def a_hold(world):
+    world.client.reserve(vcpu())
+
+
+def queued(world):
+    world.client.boot(vcpu(5, queue_for=100), wait=False)
+
+
+def between_steps(world):
+    world.workers[0].die_after("reserved")
+    world.at_once([vcpu()])
+
+
+def checking_a_destination(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.deaf.update("bc")
+    world.client.instance_move("web", wait=False)
+
+
+def behind_another_move(world):
+    world.client.boot(vcpu(key="db", host="a"))
+    checking_a_destination(world)
+    world.client.instance_move("db", wait=False)
+
+
+def between_destinations(world):
+    def refuse_and_fall_silent(order):
+        if order.state == "stopped":
+            world.hypervisor.broken.update({("b", "prepare"), ("c", "prepare")})
+        elif order.state == "prepared":
+            world.deaf.add(order.host)
+
+    world.client.boot(vcpu(key="web", host="a"))
+    world.hypervisor.before_acting = refuse_and_fall_silent
+    world.client.instance_move("web", wait=False)
+
+
+# In the runbook's order.
+NORMAL_WAITS = [
+    a_hold,
+    queued,
+    between_steps,
+    behind_another_move,
+    checking_a_destination,
+    between_destinations,
+]
+
+
+@pytest.mark.parametrize(("wait", "entry"), [*zip(NORMAL_WAITS, NORMAL_ENTRIES, strict=True)])
+def test_a_normal_wait_is_described_and_is_not_stuck(make_world, wait, entry):
+    world = make_world(flat(4, 4, 4), per_host=1)
+    wait(world)
+    world.run(1)
+    assert re.fullmatch(pattern(entry), world.admin.list()[-1].waiting.waits_for)
+    assert not world.admin.list(stuck=True)
