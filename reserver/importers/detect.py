@@ -1,7 +1,7 @@
-"""Tells by its content what a file of hosts or flavors is, and reads it."""
+"""Detects the format of a file of hosts or flavors from its content, and reads it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from reserver.errors import BadInput
 from reserver.importers import files, merge
 from reserver.importers.formats import tables, text, workbook
 from reserver.importers.formats.tables import Table
-from reserver.importers.merge import Known
+from reserver.importers.formats.text import prefix_errors
 from reserver.importers.sources import (
     aggregates,
     capabilities,
@@ -22,145 +22,131 @@ from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import Host, host_entry, parse_fleet, parse_host
 from reserver.model.text import list_names
 
-# A comment or a name in these may look like a header.
-_DOCUMENT = re.compile(r"^(hosts|flavors): *($|[\[#&*])|^ *- +[\w\"'{][^\n]*:|\A\s*[\[{]", re.M)
-_XML = re.compile(r"\A\s*<[?!a-z]|^<capabilities>", re.M)
-NAME_IS_FOR_XML = "--name goes only with capabilities XML; this names its own hosts"
+NAME_IS_FOR_XML = "--name goes only with capabilities XML; this source names its own hosts"
+# These are recognized first, because a comment or a name in them may look like a table's header.
+_JSON_OR_YAML = re.compile(r"(?m)^(hosts|flavors): *($|[\[#&*])|^ *- +[\w\"'{][^\n]*:|\A\s*[\[{]")
+_XML = re.compile(r"(?m)\A\s*<[?!a-z]|^<capabilities>")
+# The first of these whose header matches is read.
+_HOST_TABLES = (
+    (host_tables.is_hypervisors, host_tables.read_hypervisors, "an OpenStack hypervisor list"),
+    (host_tables.is_rvtools, host_tables.read_rvtools, "RVTools' vHost sheet"),
+    (host_tables.is_plain, host_tables.read_plain, "a table of hosts"),
+)
 
 
-class _Xml(NamedTuple):
-    text: str
+class _Xml(str):
+    """The text of an XML document."""
 
 
-class Found(NamedTuple):
-    """Either a whole fleet file, or hosts to lay over those that are known."""
+class HostImport(NamedTuple):
+    """Either a whole fleet file, or hosts that are still to be merged with the known ones."""
 
     source: str
-    notes: list[str]  # the format, then what was ignored; `fleet` adds to them
+    notes: list[str]  # the format, and then what was ignored; `fleet` adds to them
     content: dict[str, Any]
-    merge: Callable[[Known], list[Host]] | None = None
+    merge: Callable[[dict[str, Host]], Iterable[Host]] | None = None
 
-    def fleet(self, known: Known) -> dict[str, Any]:
-        """The content of a fleet file, checked."""
+    def fleet(self, known: dict[str, Host]) -> dict[str, Any]:
+        """Return the validated content of a fleet file."""
         if self.merge is None:
             return self.content
-        with files.prefix_errors(self.source):
-            hosts = self.merge(known)
-            entries = list(map(host_entry, hosts))
-            for entry in entries:
-                parse_host(entry, "host")
-        names = aggregates.Names(known)
-        new = [host.name for host in hosts if host.name not in known]
-        if twins := [f"{name} (like {like[0]})" for name in new if (like := names.like(name))]:
-            self.notes.append(f"New, but named like a host that is known: {list_names(twins, 10)}.")
+        with prefix_errors(self.source):
+            entries = list(map(host_entry, self.merge(known)))
+            names = [parse_host(entry, "host").name for entry in entries]
+        similar, new = merge.SimilarNames(known), [name for name in names if name not in known]
+        if alike := [f"{name} (like {found[0]})" for name in new if (found := similar.find(name))]:
+            self.notes.append(f"New hosts are named like known ones: {list_names(alike, 10)}.")
         return self.content | {"hosts": entries}
 
 
-def read_hosts(path: text.Source, name: str | None = None) -> Found:
-    source = text.label(path)
-    with files.prefix_errors(source):
-        within, content = _read(path)
+def read_hosts(path: text.FilePath, name: str | None = None) -> HostImport:
+    source, content = _read(path)
+    if name is None and isinstance(content, dict) and "resource_providers" in content:
+        return from_placement(source, content)
+    with prefix_errors(source):
         if isinstance(content, _Xml):
             if name is None and path == text.STDIN:
                 raise BadInput("capabilities XML has no host name; give one with --name")
-            return _capabilities(source, content.text, Path(path).stem if name is None else name)
+            return _from_capabilities(source, content, Path(path).stem if name is None else name)
         if name is not None:
             raise BadInput(NAME_IS_FOR_XML)
-    source += within
-    if placement.is_saved(content):
-        return from_placement(source, content)
-    with files.prefix_errors(source):
         if isinstance(content, Table):
-            return _host_table(source, content)
-        parse_fleet(fleet := files.mapping(content, "hosts"))
-    return Found(source, [], fleet)
+            return _from_table(source, content)
+        parse_fleet(fleet := files.as_mapping(content, "hosts"))
+    return HostImport(source, [], fleet)
 
 
-def from_placement(source: str, saved: Any) -> Found:
-    with files.prefix_errors(source):
+def from_placement(source: str, saved: Any) -> HostImport:
+    with prefix_errors(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
     notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
-    return Found(source, notes, fleet, lambda known: [merge.placed(each, known) for each in hosts])
+    return HostImport(source, notes, fleet, lambda known: merge.placement_hosts(hosts, known))
 
 
-def read_flavors(path: text.Source) -> tuple[dict[str, Any], list[str]]:
-    """The content of a flavor file, checked, and notes on the format and what was ignored."""
-    with files.prefix_errors(text.label(path)):
-        within, content = _read(path)
-    with files.prefix_errors(text.label(path) + within):
-        if not isinstance(content, Table | _Xml):
-            parse_flavors(flavors := files.mapping(content, "flavors"))
-            return flavors, []
-        if isinstance(content, _Xml) or not nova_flavors.is_list(content.keys()):
+def read_flavors(path: text.FilePath) -> tuple[dict[str, Any], list[str]]:
+    """Return the validated content of a flavor file, and notes on what was read and ignored."""
+    source, content = _read(path)
+    with prefix_errors(source):
+        if isinstance(content, Table) and nova_flavors.is_list(content.keys()):
+            return nova_flavors.read(content), _notes("an OpenStack flavor list", content)
+        if isinstance(content, Table | _Xml):
             raise BadInput(
                 "is not a flavor file, nor from openstack flavor list --long; "
                 "for hosts, use reserver fleet import"
             )
-        return nova_flavors.read(content), _notes("an OpenStack flavor list", content)
+        parse_flavors(flavors := files.as_mapping(content, "flavors"))
+    return flavors, []
+
+
+def _read(path: text.FilePath) -> tuple[str, Any]:
+    """Return a name for messages, and a table, XML, or the value that the YAML or JSON holds."""
+    with prefix_errors(source := text.label(path)):
+        data = text.read_bytes(path, limits.FILE_BYTES)
+        if data.startswith(workbook.SIGNATURES):
+            sheet, table = workbook.read(data, _is_header)
+            return f"{source}: sheet {validation.quoted(sheet)}", table
+        return source, _parse(text.decode(data))
+
+
+def _parse(content: str) -> Any:
+    if xml := _XML.search(content):
+        return _Xml(content[xml.start() :].strip())
+    if not _JSON_OR_YAML.search(content):
+        if table := tables.from_text(content, _is_header):
+            return table
+        if re.match(r"\s*(\+-|[^:#\n]*[,;\t][^:\n]*\n[^:\n]*[,;\t])", content[:10_000].strip()):
+            example = "Host, vCPUs, Memory GiB (or one that the openstack client prints)"
+            raise BadInput(f"found no header row, such as: {example}")
+    value = files.load_json_or_yaml(content, limits.FILE_BYTES)
+    return (tables.from_records(value, _is_header) or value) if isinstance(value, list) else value
 
 
 def _is_header(keys: set[str]) -> bool:
-    kinds = (
-        host_tables.is_plain,
-        host_tables.is_rvtools,
-        host_tables.is_hypervisors,
-        aggregates.is_list,
-    )
-    return any(kind(keys) for kind in kinds)
+    return aggregates.is_list(keys) or any(matches(keys) for matches, _, _ in _HOST_TABLES)
 
 
-def _read(path: text.Source) -> tuple[str, Any]:
-    """Where in the file it is, and a table, XML, or what the YAML or JSON holds."""
-    data = text.read_bytes(path, limits.FILE_BYTES)
-    if workbook.is_workbook(data):
-        sheet, table = workbook.read(data, _is_header)
-        return f": sheet {validation.quoted(sheet)}", table
-    content = text.decode(data)
-    if xml := _XML.search(content):
-        return "", _Xml(content[xml.start() :].strip())
-    if not _DOCUMENT.search(content):
-        if found := tables.from_text(content, _is_header):
-            return "", found
-        if re.match(r"\s*(\+-|[^:#\n]*[,;\t][^:\n]*\n[^:\n]*[,;\t])", content[:10_000].strip()):
-            raise BadInput(
-                "found no header row, such as: Host, vCPUs, Memory GiB (or one that the "
-                "openstack client prints)"
-            )
-    document = files.load(content, limits.FILE_BYTES)
-    if isinstance(document, list):
-        return "", tables.from_records(document, _is_header) or document
-    return "", document
-
-
-def _capabilities(source: str, xml: str, name: str) -> Found:
+def _from_capabilities(source: str, xml: str, name: str) -> HostImport:
     host = capabilities.host(validation.name(name, "--name"), xml)
     notes = [
         f"Read libvirt's capabilities as the host {name}.",
         "Ignored all but the NUMA nodes and the CPU's features. The XML has no disk size.",
     ]
-    return Found(source, notes, {}, lambda known: [merge.numa(host, known)])
+    return HostImport(source, notes, {}, lambda known: [merge.numa_host(host, known)])
 
 
-def _host_table(source: str, table: Table) -> Found:
-    keys = table.keys()
-    if nova_flavors.is_list(keys):
+def _from_table(source: str, table: Table) -> HostImport:
+    if nova_flavors.is_list(keys := table.keys()):
         raise BadInput("is a list of flavors; use reserver flavor import")
     if aggregates.is_list(keys):
-        listed = aggregates.read(table)
-        notes = _notes("an OpenStack aggregate list", table)
-        return Found(source, notes, {}, lambda known: aggregates.apply(listed, known, notes))
-    if host_tables.is_hypervisors(keys):
-        kind, facts = "an OpenStack hypervisor list", host_tables.hypervisors(table)
-    elif host_tables.is_rvtools(keys):
-        kind, facts = "RVTools' vHost sheet", host_tables.rvtools(table)
-    else:
-        kind, facts = "a table of hosts", host_tables.plain(table)
-    notes = _notes(kind, table)
-    return Found(source, notes, {}, lambda known: merge.rows(facts, known, notes))
+        listed, notes = aggregates.read(table), _notes("an OpenStack aggregate list", table)
+        return HostImport(source, notes, {}, lambda known: aggregates.apply(listed, known, notes))
+    read, kind = next((read, kind) for matches, read, kind in _HOST_TABLES if matches(keys))
+    rows, notes = read(table), _notes(kind, table)
+    return HostImport(source, notes, {}, lambda known: merge.table_rows(rows, known, notes))
 
 
 def _notes(kind: str, table: Table) -> list[str]:
     if not table.rows:
         raise BadInput("has no rows below its header")
-    unread = [f"Ignored columns: {', '.join(table.unread())}."] if table.unread() else []
-    return [f"Read {kind}.", *unread, *table.notes]
+    unused = ", ".join(t for at, t in enumerate(table.titles) if t and at not in table.used)
+    return [f"Read {kind}.", *([f"Ignored columns: {unused}."] if unused else []), *table.notes]

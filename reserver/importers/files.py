@@ -1,14 +1,11 @@
-"""Fleet, flavor and request files. Each error begins with the file's name; `-` is stdin."""
+"""Reads Reserver's own fleet, flavor and request files. Each error begins with the file's name."""
 
-import contextlib
-import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from reserver.errors import BadInput
 from reserver.importers.formats import json_loader
-from reserver.importers.formats.text import Source, label, read_text
+from reserver.importers.formats.text import FilePath, decode, label, prefix_errors, read_bytes
 from reserver.model import limits, validation
 from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import parse_fleet
@@ -18,34 +15,30 @@ from reserver.model.specs.request import parse_request
 _JSON = re.compile(r'[\[\s]*\{\s*["}/]|\s*\[\s*[\[\]"]')
 
 
-def read_fleet(path: Source) -> dict[str, Any]:
-    """The content of a fleet file, checked."""
+def read_fleet(path: FilePath) -> dict[str, Any]:
     with prefix_errors(label(path)):
-        fleet = _read_mapping(path, limits.FILE_BYTES, "hosts")
-        parse_fleet(fleet)
+        parse_fleet(fleet := as_mapping(_read(path, limits.FILE_BYTES), "hosts"))
     return fleet
 
 
-def read_flavors(path: Source) -> dict[str, Any]:
-    """The content of a flavor file, checked."""
+def read_flavors(path: FilePath) -> dict[str, Any]:
     with prefix_errors(label(path)):
-        flavors = _read_mapping(path, limits.FILE_BYTES, "flavors")
-        parse_flavors(flavors)
+        parse_flavors(flavors := as_mapping(_read(path, limits.FILE_BYTES), "flavors"))
     return flavors
 
 
-def read_request(path: Source) -> dict[str, Any]:
-    """The fields of a request file. The caller may add to them, and so is the one to check them."""
+def read_request(path: FilePath) -> dict[str, Any]:
+    """The fields are not validated here, because the caller may still add to them."""
     with prefix_errors(label(path)):
-        return _read_mapping(path, limits.REQUEST_BYTES, "resources")
+        return as_mapping(_read(path, limits.REQUEST_BYTES), "resources")
 
 
-def read_requests(path: Source) -> list[dict[str, Any]]:
-    """The requests of a JSON Lines file, each checked."""
+def read_requests(path: FilePath) -> list[dict[str, Any]]:
+    """Read and validate a JSON Lines file."""
     requests = []
     with prefix_errors(label(path)):
-        for number, line in enumerate(read_text(path, limits.FILE_BYTES).split("\n"), 1):
-            # Files joined end to end leave their byte-order marks inside.
+        for number, line in enumerate(decode(read_bytes(path, limits.FILE_BYTES)).split("\n"), 1):
+            # Files that were joined end to end still have their byte-order marks.
             if line := line.lstrip("\ufeff").strip():
                 with prefix_errors(f"line {number}"):
                     requests.append(_request_line(line))
@@ -54,41 +47,25 @@ def read_requests(path: Source) -> list[dict[str, Any]]:
     return requests
 
 
-@contextlib.contextmanager
-def prefix_errors(where: str) -> Iterator[None]:
-    """Say where the bad input is."""
-    try:
-        yield
-    except BadInput as error:
-        raise BadInput(f"{where}: {error}") from None
-
-
-def _read_mapping(path: Source, most_bytes: int, example: str) -> dict[str, Any]:
-    return mapping(load(read_text(path, most_bytes), most_bytes), example)
-
-
-def mapping(content: object, example: str) -> dict[str, Any]:
+def as_mapping(content: object, example_field: str) -> dict[str, Any]:
     if content is None:
         raise BadInput("is empty")
     if not isinstance(content, dict):
-        raise BadInput(
-            f"expected a YAML or JSON mapping with a field such as {example!r}, "
-            f"got {validation.quoted(content)}"
-        )
+        expected = f"a YAML or JSON mapping with a field such as {example_field!r}"
+        raise BadInput(f"expected {expected}, got {validation.quoted(content)}")
     return content
 
 
-def load(text: str, most_bytes: int) -> Any:
-    """JSON or YAML, whichever it is."""
-    if not _JSON.match(text):
-        from reserver.importers.formats import yaml_loader
-
-        return yaml_loader.load(text, most_bytes)
-    try:
+def load_json_or_yaml(text: str, max_bytes: int) -> Any:
+    if _JSON.match(text):
         return json_loader.load(text)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise BadInput(f"{where}: {json_loader.complaint(error)}") from None
+    from reserver.importers.formats import yaml_loader  # PyYAML is slow to import.
+
+    return yaml_loader.load(text, max_bytes)
+
+
+def _read(path: FilePath, max_bytes: int) -> Any:
+    return load_json_or_yaml(decode(read_bytes(path, max_bytes)), max_bytes)
 
 
 def _request_line(line: str) -> dict[str, Any]:
@@ -96,9 +73,5 @@ def _request_line(line: str) -> dict[str, Any]:
         raise BadInput(f"is longer than the limit of {limits.REQUEST_BYTES // 2**20} MiB")
     if not line.startswith("{") or line == "{":
         raise BadInput("expected JSON Lines: one whole request, as {...}, on each line")
-    try:
-        request = json_loader.load(line)
-    except json.JSONDecodeError as error:
-        raise BadInput(f"column {error.colno}: {json_loader.complaint(error)}") from None
-    parse_request(request)
+    parse_request(request := json_loader.load(line))
     return request

@@ -1,5 +1,6 @@
-"""What a file says of a host, laid over what is known of it. What the file lacks is kept."""
+"""Merges what a file says about a host into what is known. Whatever the file lacks is kept."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -9,54 +10,73 @@ from msgspec.structs import asdict, replace
 
 from reserver.errors import BadInput
 from reserver.importers.sources import capabilities
-from reserver.model import validation
 from reserver.model.specs.host import Host, Inventory, Provider
 from reserver.model.text import list_names
 
-Known = dict[str, Host]
+KnownHosts = dict[str, Host]
 
-_PLACES = ("cell", "zone", "rack")
+_TOPOLOGY = ("cell", "zone", "rack")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclasses.dataclass
-class Facts:
-    """One row of a table. Whatever is empty is not known."""
+class HostRow:
+    """What one row of a table says about a host. An empty field means that it says nothing."""
 
     where: str
     name: str
-    places: dict[str, str]
+    topology: dict[str, str]
     totals: dict[str, int] = dataclasses.field(default_factory=dict)
     ratios: dict[str, float] = dataclasses.field(default_factory=dict)
     aggregates: list[str] = dataclasses.field(default_factory=list)
     traits: list[str] = dataclasses.field(default_factory=list)
-    cluster: str = ""  # an aggregate, in place of any other that is a cluster in this table
+    cluster: str = ""  # an aggregate that replaces any other cluster of the same table
 
 
-def rows(found: list[Facts], known: Known, notes: list[str]) -> list[Host]:
+class SimilarNames:
+    """Finds known hosts by a name that may differ in case, or have more or less of the domain."""
+
+    def __init__(self, known: KnownHosts) -> None:
+        self._by_name = collections.defaultdict(list)
+        self._by_short_name = collections.defaultdict(list)
+        for name in known:
+            self._by_name[name.lower()].append(name)
+            self._by_short_name[_short_name(name)].append(name)
+
+    def find(self, name: str) -> list[str]:
+        if same := self._by_name.get(name.lower()):
+            return [name] if name in same else same
+        # Two names with different domains are different hosts.
+        return (self._by_name if "." in name else self._by_short_name).get(_short_name(name), [])
+
+
+def _short_name(name: str) -> str:
+    return name if re.fullmatch(r"[0-9.]+", name) else name.lower().partition(".")[0]
+
+
+def table_rows(rows: list[HostRow], known: KnownHosts, notes: list[str]) -> list[Host]:
     hosts, divided = [], []
-    clusters = {facts.cluster for facts in found}
-    for facts in found:
-        if facts.name not in known and not facts.totals:
-            name = validation.quoted(facts.name)
-            raise BadInput(f"{facts.where}: {name} is a new host, and has no vCPUs or memory here")
-        old = known.get(facts.name) or Host(facts.name, Provider())
+    clusters = {row.cluster for row in rows}
+    for row in rows:
+        if row.name not in known and not row.totals:
+            raise BadInput(f"{row.where}: {row.name!r} is a new host, but has no vCPUs or memory")
+        old = known.get(row.name) or Host(row.name, Provider())
         inventory = dict(old.tree.inventory)
-        kept = _divided(old, facts) & facts.totals.keys()
-        for resource, total in facts.totals.items():
+        kept = _divided_classes(old, row) & row.totals.keys()
+        for resource, total in row.totals.items():
             if resource not in kept and (total or resource in inventory):
                 inventory[resource] = replace(inventory.get(resource, Inventory(0)), total=total)
         if kept:
-            divided.append(facts.name)
-        traits = tuple(sorted(set(facts.traits))) or old.tree.traits
-        tree = _with_ratios(replace(old.tree, inventory=inventory, traits=traits), facts.ratios)
-        names = set(facts.aggregates or old.aggregates)
-        if facts.cluster:
-            names = {each for each in names if each not in clusters} | {facts.cluster}
-        hosts.append(replace(old, tree=tree, aggregates=tuple(sorted(names)), **facts.places))
+            divided.append(row.name)
+        traits = tuple(sorted(set(row.traits))) or old.tree.traits
+        tree = _with_ratios(replace(old.tree, inventory=inventory, traits=traits), row.ratios)
+        names = set(row.aggregates or old.aggregates)
+        if row.cluster:
+            names = names - clusters | {row.cluster}
+        hosts.append(replace(old, tree=tree, aggregates=tuple(sorted(names)), **row.topology))
     for resource in ("VCPU", "MEMORY_MB"):
-        if bare := [f.name for f in found if f.name not in known and not f.totals.get(resource)]:
-            notes.append(f"New hosts with no {resource}: {list_names(bare, 10)}.")
+        if empty := [r.name for r in rows if r.name not in known and not r.totals.get(resource)]:
+            notes.append(f"New hosts with no {resource}: {list_names(empty, 10)}.")
     if divided:
         notes.append(
             "Ignored the totals of resources that these hosts already divide among NUMA nodes, "
@@ -65,13 +85,13 @@ def rows(found: list[Facts], known: Known, notes: list[str]) -> list[Host]:
     return hosts
 
 
-def _divided(host: Host, facts: Facts) -> set[str]:
-    """The classes that would be counted twice, were the row's total put on the host itself."""
+def _divided_classes(host: Host, row: HostRow) -> set[str]:
+    """Return the classes that would be counted twice if the row's totals went on the root."""
     classes = {c for path, each in host.providers() if path != host.name for c in each.inventory}
-    unsaid = (classes | host.tree.inventory.keys()) - facts.totals.keys()
-    if any(map(capabilities.page_kib, unsaid)):
+    not_in_row = (classes | host.tree.inventory.keys()) - row.totals.keys()
+    if any(map(capabilities.page_kib, not_in_row)):
         classes.add("MEMORY_MB")
-    if "PCPU" in unsaid:
+    if "PCPU" in not_in_row:
         classes.add("VCPU")
     return classes
 
@@ -87,31 +107,27 @@ def _with_ratios(provider: Provider, ratios: dict[str, float]) -> Provider:
     return replace(provider, inventory=inventory, children=children)
 
 
-def numa(new: Host, known: Known) -> Host:
-    """The CPUs and memory move to the new host's nodes, with their ratios and reserved amounts."""
-    old = known.get(new.name)
-    if old is None:
+def numa_host(new: Host, known: KnownHosts) -> Host:
+    """Put the CPUs and memory on the new NUMA nodes, with their ratios and reserved amounts."""
+    if (old := known.get(new.name)) is None:
         return new
     before = {child.name: child for child in old.tree.children}
     inventories = {node.name: dict(node.inventory) for node in new.tree.children}
     for resource in {each for inventory in inventories.values() for each in inventory}:
-        was = [
-            each.inventory[resource] for _, each in old.providers() if resource in each.inventory
-        ]
+        was = [p.inventory[resource] for _, p in old.providers() if resource in p.inventory]
         nodes = {name: each[resource] for name, each in inventories.items() if resource in each}
-        reserved = capabilities.shares(
-            sum(each.reserved for each in was), [each.total for each in nodes.values()]
-        )
+        totals = [each.total for each in nodes.values()]
+        reserved = capabilities.split_proportionally(sum(each.reserved for each in was), totals)
         for (name, now), share in zip(nodes.items(), reserved, strict=True):
-            moved = replace(was[0] if was else now, reserved=share)
-            own = before.get(name, Provider()).inventory.get(resource, moved)
+            inherited = replace(was[0] if was else now, reserved=share)
+            own = before.get(name, Provider()).inventory.get(resource, inherited)
             inventories[name][resource] = replace(own, total=now.total)
     rest = _without_cpu_and_memory(old.tree)
     children = {child.name: child for child in rest.children}
     for name, inventory in inventories.items():
         child = children.get(name, Provider(name))
         children[name] = replace(child, inventory=inventory | child.inventory)
-    # The XML lists only the features beyond the CPU's model, so a trait that it lacks may be true.
+    # The XML lists only the features beyond the CPU's model, so the old traits are kept too.
     traits = tuple(sorted({*rest.traits, *new.tree.traits}))
     return replace(old, tree=replace(rest, traits=traits, children=tuple(children.values())))
 
@@ -126,18 +142,17 @@ def _without_cpu_and_memory(provider: Provider) -> Provider:
     return replace(provider, inventory=inventory, children=children)
 
 
-def placed(new: Host, known: Known) -> Host:
+def placement_hosts(hosts: list[Host], known: KnownHosts) -> Iterator[Host]:
     """Placement has whole trees, but no cells, zones or racks, and no names for aggregates."""
-    old = known.get(new.name)
-    if old is None:
-        return new
-    places = {field: getattr(new, field) or getattr(old, field) for field in _PLACES}
-    names = {each for each in old.aggregates if not _UUID.fullmatch(each)}
-    return replace(new, aggregates=tuple(sorted(names.union(new.aggregates))), **places)
+    for new in hosts:
+        old = known.get(new.name, new)
+        topology = {field: getattr(new, field) or getattr(old, field) for field in _TOPOLOGY}
+        names = {each for each in old.aggregates if not _UUID.fullmatch(each)}
+        yield replace(new, aggregates=tuple(sorted(names.union(new.aggregates))), **topology)
 
 
 def differences(old: Host | None, new: Host) -> Iterator[tuple[str, str, str]]:
-    """Each field that differs, with its value before and after. An absent one is empty."""
+    """Yield each field that differs, with its old and new values. An absent value is empty."""
     before, after = _fields(old) if old else {}, _fields(new)
     for field in after | before:
         if before.get(field) != after.get(field):
@@ -145,9 +160,9 @@ def differences(old: Host | None, new: Host) -> Iterator[tuple[str, str, str]]:
 
 
 def _fields(host: Host) -> dict[str, Any]:
-    fields = {field: getattr(host, field) for field in _PLACES}
+    fields = {field: getattr(host, field) for field in _TOPOLOGY}
     fields["aggregates"] = ", ".join(host.aggregates)
-    usual = asdict(Inventory(-1))
+    defaults = asdict(Inventory(-1))
     for path, provider in host.tree.walk(""):
         at = f"{path[1:]} " if path else ""
         fields[f"{at}traits"] = " ".join(provider.traits)
@@ -155,6 +170,6 @@ def _fields(host: Host) -> dict[str, Any]:
             fields[path[1:]] = "no inventory"
         for resource, inventory in provider.inventory.items():
             for name, value in asdict(inventory).items():
-                if value != usual[name]:
+                if value != defaults[name]:
                     fields[f"{at}{resource} {name}".removesuffix(" total")] = value
     return {field: value for field, value in fields.items() if value not in (None, "")}

@@ -10,7 +10,8 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from reserver.importers.sources import placement as importer
+from reserver.importers.sources import placement_api
+from reserver.importers.sources.placement import from_saved
 from tests.integration.cloud import Cloud
 from tests.placement import cases, translate
 from tests.placement.server import PlacementError, placement
@@ -19,7 +20,7 @@ SEEDS = range(3)
 
 
 def fill(service, rng):
-    """Random trees, then a compute node and a sharing provider as Nova makes them. Consumers."""
+    """Create random trees, and a compute node and storage as Nova does. Return the consumers."""
     hosts = [replace(h, name=f"{h.name}{seed}") for seed in SEEDS for h in cases.case(seed).hosts]
     service.load(hosts)
     shared = str(uuid.uuid4())
@@ -61,8 +62,8 @@ def add(service, path, name, inventories, traits=(), aggregates=()):
     service.paths[id] = path
 
 
-def theirs(service):
-    """Capacity, use and traits by path. Use comes from a call that the importer never makes."""
+def placement_state(service):
+    """Return capacity, usage and traits by path. The importer never makes the call for usage."""
     found = {}
     for id, path in service.paths.items():
         inventories, usages, traits = (
@@ -77,7 +78,7 @@ def theirs(service):
     return found
 
 
-def ours(client):
+def reserver_state(client):
     return {
         each.path: (each.capacity, {k: n for k, n in each.used.items() if n}, set(each.traits))
         for host in client.host_list()
@@ -86,8 +87,8 @@ def ours(client):
 
 
 def differences(service, client, consumers):
-    client.fleet_import(importer.from_saved(importer.fetch(service.url)))
-    want, got = theirs(service), ours(client)
+    client.fleet_import(from_saved(placement_api.read(service.url)))
+    want, got = placement_state(service), reserver_state(client)
     print(f"Compared {len(want)} providers and {len(consumers)} consumers", flush=True)
     for path in sorted({*want, *got}):
         if want.get(path) != got.get(path):
@@ -95,7 +96,7 @@ def differences(service, client, consumers):
     before = client.instance_list(), client.list(), client.fleet_export()
     if odd := {each.id for each in before[0]} ^ set(consumers):
         yield f"only one side has the consumers {odd}"
-    again = client.fleet_import(importer.from_saved(importer.fetch(service.url)))
+    again = client.fleet_import(from_saved(placement_api.read(service.url)))
     after = client.instance_list(), client.list(), client.fleet_export()
     if again.added or again.changed or again.instances or after != before:
         yield f"a second import changed something: {again}"

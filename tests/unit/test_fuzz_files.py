@@ -45,11 +45,11 @@ def test_a_reader_takes_any_bytes(tmp_path, kind, random, noise):
     for _ in range(30):
         at, piece = random.randrange(len(good)), random.choice([*PIECES, noise])
         contents.append(good[:at] + piece + good[at + random.choice([0, 1, 4, len(good)]) :])
-    complaints = []
+    messages = []
     for content in contents:
         path.write_bytes(content)
         try:
             read(path)
         except BadInput as error:
-            complaints.append(str(error))
-    assert [each for each in complaints if "\n" in each] == []
+            messages.append(str(error))
+    assert [each for each in messages if "\n" in each] == []

@@ -162,9 +162,11 @@ class ImportFleet(Command):
         from reserver.importers.sources import placement
 
         if placement.is_url(args.file):
+            from reserver.importers.sources import placement_api
+
             if args.name is not None:
                 raise BadInput(detect.NAME_IS_FOR_XML)
-            saved = placement.fetch(args.file)
+            saved = placement_api.read(args.file)
             if args.save is not None:
                 _save(args.save, saved)
             found = detect.from_placement(args.file, saved)

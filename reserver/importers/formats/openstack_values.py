@@ -1,48 +1,42 @@
-"""Lists and properties in one cell, in each of the ways that the openstack client prints them."""
+"""Reads a list or properties from a table cell, in each form that the openstack client prints."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
 
-from reserver.importers.formats.tables import Row, Table
+from reserver.importers.formats.tables import Row
 from reserver.model import validation
 
-# CSV has Python's repr, with a u before each text if the client ran on Python 2.
+# CSV holds Python's repr, with a u before each string if the client ran on Python 2.
 _TEXT = r"""u?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _ITEM = re.compile(rf"\s*{_TEXT}\s*(?:,|\Z)", re.DOTALL)
 _PAIR = re.compile(rf"\s*{_TEXT}\s*:\s*{_TEXT}\s*(?:,|\Z)", re.DOTALL)
-# The table has key='value', with nothing escaped.
+# A drawn table holds key='value', with nothing escaped.
 _SETTING = re.compile(r"\s*([^=,']{1,255})=(?:'(.{0,255}?)')?(?:,(?=\s*[^=,']{1,255}=)|\Z)", re.S)
 
 
-def items(table: Table, row: Row, column: int) -> list[str]:
+def names(row: Row, column: int) -> list[str]:
     cell = row.cells[column]
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
-        cell = [match[1][1:-1] for match in _all(_ITEM, cell[1:-1], table, row, column)]
+        cell = [match[1][1:-1] for match in _scan(_ITEM, cell[1:-1], row, column)]
     elif not isinstance(cell, list):
         cell = [each.strip() for each in str(cell).split(",") if each.strip()]
-    return [validation.name(each, table.where(row, column)) for each in cell]
+    return [validation.name(each, row.where(column)) for each in cell]
 
 
-def properties(table: Table, row: Row, column: int | None) -> dict[str, str]:
+def properties(row: Row, column: int | None) -> dict[str, str]:
     if column is None:
         return {}
-    cell: Any = row.cells[column]
-    if isinstance(cell, dict):
+    if isinstance(cell := row.cells[column], dict):
         return {name: "" if value is None else str(value) for name, value in cell.items()}
-    cell = str(cell)
-    if cell.startswith("{") and cell.endswith("}"):
-        return {m[1][1:-1]: m[2][1:-1] for m in _all(_PAIR, cell[1:-1], table, row, column)}
-    return {m[1]: m[2] or "" for m in _all(_SETTING, cell, table, row, column)}
+    if (text := str(cell)).startswith("{") and text.endswith("}"):
+        return {m[1][1:-1]: m[2][1:-1] for m in _scan(_PAIR, text[1:-1], row, column)}
+    return {m[1]: m[2] or "" for m in _scan(_SETTING, text, row, column)}
 
 
-def _all(
-    pattern: re.Pattern[str], text: str, table: Table, row: Row, column: int
-) -> list[re.Match[str]]:
-    matches, at, text = [], 0, text.strip()
-    while at < len(text):
-        if not (match := pattern.match(text, at)):
-            problem = f"cannot read {validation.quoted(text[at:])}; save the list with -f json"
-            table.refuse(row, column, problem)
-        matches.append(match)
+def _scan(pattern: re.Pattern[str], text: str, row: Row, column: int) -> Iterator[re.Match[str]]:
+    at, text = 0, text.strip()
+    while match := pattern.match(text, at):
+        yield match
         at = match.end()
-    return matches
+    if rest := text[at:]:
+        raise row.error(column, f"cannot read {validation.quoted(rest)}; save it with -f json")

@@ -1,80 +1,61 @@
-"""The table in an Excel workbook."""
+"""Finds the table in an Excel workbook."""
 
-import contextlib
 import io
 import itertools
 import warnings
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 from reserver.errors import BadInput
-from reserver.importers.files import prefix_errors
-from reserver.importers.formats import tables
-from reserver.model import validation
+from reserver.importers.formats.tables import IsHeader, Table, from_cells
+from reserver.importers.formats.text import prefix_errors
+from reserver.model.validation import quoted, storable
 
-_ZIP = b"PK\x03\x04"
-_OLE = b"\xd0\xcf\x11\xe0"
-_UNZIPPED_BYTES = 512 * 2**20
-_ROWS = 2**20  # as in Excel
-_COLUMNS = 256
-_RVTOOLS = ("vhost", "tabvhost")
+_XLSX, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+SIGNATURES = (_XLSX, _XLS)
+_MAX_UNZIPPED_BYTES, _MAX_ROWS, _MAX_COLUMNS = 512 * 2**20, 2**20, 256
+_RVTOOLS_SHEETS = ("vhost", "tabvhost")
 
 
-def is_workbook(data: bytes) -> bool:
-    return data.startswith((_ZIP, _OLE))
-
-
-def read(data: bytes, is_header: tables.IsHeader) -> tuple[str, tables.Table]:
-    """The name and the table of RVTools' sheet of hosts, or else of the one sheet with a header."""
-    if data.startswith(_OLE):
+def read(data: bytes, is_header: IsHeader) -> tuple[str, Table]:
+    """Return the name and table of RVTools' host sheet, or else of the one sheet with a header."""
+    if data.startswith(_XLS):
         raise BadInput("is an .xls workbook, or has a password; save it as a plain .xlsx")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
+            sheets = _open(io.BytesIO(data)).worksheets
+            visible = [each for each in sheets if each.sheet_state == "visible"]
+            wanted = [each for each in visible if each.title.lower() in _RVTOOLS_SHEETS] or visible
+            found = {each.title: table for each in wanted if (table := _table(each, is_header))}
+    except BadInput:
+        raise
+    except Exception as error:  # openpyxl lets through whatever a damaged part causes.
+        raise BadInput(f"is not a readable .xlsx workbook: {storable(str(error), 100)}") from None
+    if not found:
+        raise BadInput("no sheet has a header row, such as: Host, vCPUs, Memory GiB")
+    if len(found) > 1:
+        both = " and ".join(map(quoted, list(found)[:2]))
+        raise BadInput(f"the sheets {both} could both be read; hide all but one")
+    name, table = found.popitem()
+    if len(sheets) > 1:
+        table.notes.append(f"Ignored every sheet but {quoted(name)} ({len(sheets) - 1} more).")
+    return name, table
+
+
+def _open(file: io.BytesIO) -> Any:
     try:
         import openpyxl
     except ImportError:
         raise BadInput("reading a workbook needs: pip install 'reserver[excel]'") from None
-    with _reading():
-        # zipfile never gives more of a member than the size that is declared here.
-        if sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(data)).infolist()) > (
-            _UNZIPPED_BYTES
-        ):
-            raise BadInput(f"unzips to more than the limit of {_UNZIPPED_BYTES // 2**20} MiB")
-        book = openpyxl.load_workbook(
-            io.BytesIO(data), read_only=True, data_only=True, keep_links=False
-        )
-        visible = [each for each in book.worksheets if each.sheet_state == "visible"]
-        found = {}
-        for sheet in [each for each in visible if each.title.lower() in _RVTOOLS] or visible:
-            with prefix_errors(f"sheet {validation.quoted(sheet.title)}"):
-                if table := tables.from_cells(_rows(sheet), is_header):
-                    found[sheet.title] = table
-    if not found:
-        raise BadInput("no sheet has a header row, such as: Host, vCPUs, Memory GiB")
-    if len(found) > 1:
-        first, second = map(validation.quoted, list(found)[:2])
-        raise BadInput(f"the sheets {first} and {second} could both be read; hide all but one")
-    name, table = found.popitem()
-    if others := len(book.worksheets) - 1:
-        table.notes.append(f"Ignored every sheet but {validation.quoted(name)} ({others} more).")
-    return name, table
+    # zipfile never gives more of a member than its declared size.
+    if sum(each.file_size for each in zipfile.ZipFile(file).infolist()) > _MAX_UNZIPPED_BYTES:
+        raise BadInput(f"unzips to more than the limit of {_MAX_UNZIPPED_BYTES // 2**20} MiB")
+    return openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
-def _rows(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    sheet.reset_dimensions()  # some writers state a size that leaves rows out
-    rows = sheet.iter_rows(max_col=_COLUMNS, values_only=True)
-    for number, cells in enumerate(itertools.islice(rows, _ROWS), 1):
-        if cells.count(None) < len(cells):
-            yield number, cells
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are about styles and extensions
-            yield
-    except BadInput:
-        raise
-    except Exception as error:  # openpyxl lets through whatever a damaged part causes
-        cause = validation.storable(str(error), 100)
-        raise BadInput(f"is not a readable .xlsx workbook: {cause}") from None
+def _table(sheet: Any, is_header: IsHeader) -> Table | None:
+    sheet.reset_dimensions()  # Some programs declare a size that leaves rows out.
+    rows = itertools.islice(sheet.iter_rows(max_col=_MAX_COLUMNS, values_only=True), _MAX_ROWS)
+    filled = ((n, cells) for n, cells in enumerate(rows, 1) if cells.count(None) < len(cells))
+    with prefix_errors(f"sheet {quoted(sheet.title)}"):
+        return from_cells(filled, is_header)

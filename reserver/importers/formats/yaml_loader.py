@@ -1,187 +1,164 @@
-"""YAML without its traps.
+"""Loads YAML. PyYAML's defaults would read `010` as 8, and would let a duplicate key win."""
 
-PyYAML parses, and the values are built here from its events. Its own builder would read `010` as
-8 and `no` as false, let a duplicate key win, and recurse in C without a bound.
-"""
-
-import dataclasses
+import gc
+import itertools
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
 from reserver.errors import BadInput
-from reserver.model import limits, validation
+from reserver.importers.formats.text import TOO_DEEP, found_at
+from reserver.model import limits
+from reserver.model.validation import quoted
 
 # Unquoted values of these fields are text, whatever they look like. So are keys and list items.
-TEXT_FIELDS = frozenset(
-    {"name", "key", "project", "image", "flavor", "host", "cell", "zone", "rack", "aggregate"}
-    | {"Name", "Hypervisor Hostname", "Availability Zone"}  # in the openstack client's lists
-)
-# Aliases may make a file this many times larger: ample for a template shared by every host.
+TEXT_FIELDS = {"name", "key", "project", "image", "flavor", "host", "cell", "zone", "rack"}
+TEXT_FIELDS |= {"aggregate", "Name", "Hypervisor Hostname", "Availability Zone"}
+# Aliases may make a file this many times larger, which lets every host share one template.
 ALIAS_GROWTH = 500
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WHOLE = re.compile(r"[-+]?[0-9](_?[0-9]){0,100}")
+_BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_ALLOWED_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "map", "seq")}
+_TAG_HINT = "put text that starts with ! in quotes"  # A forbidden trait is written !TRAIT.
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,100}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_HARMLESS_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "map", "seq")}
 
 
-class _Bare(str):
-    """An unquoted scalar. What it means depends on where it is used."""
-
-
-class _Anchored(NamedTuple):
-    value: Any
-    size: int
-    height: int
-
-
-def load(text: str, most_bytes: int) -> Any:
-    most = min(most_bytes, ALIAS_GROWTH * len(text))
+def load(text: str, max_bytes: int) -> Any:
+    gc.disable()  # Scanning PyYAML's nodes for garbage would more than double the time.
     try:
-        return _Builder(yaml.parse(text, Loader=_LOADER), most).document()
+        max_size = min(max_bytes, ALIAS_GROWTH * len(text))
+        loader = _AliasLoader(text, max_size) if re.search("[&*!]", text) else _Loader(text)
+        return loader.only_document()
     except yaml.MarkedYAMLError as error:
-        raise BadInput(_complaint(error, text)) from None
+        mark: Any = error.problem_mark
+        problem = " ".join(filter(None, (error.problem, error.context, found_at(text, mark.index))))
+        hint = f"; {_TAG_HINT}" if "a tag" in problem else ""
+        raise BadInput(f"line {mark.line + 1}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
         raise BadInput(f"line {line}: holds the character U+{error.character:04X}") from None
     except UnicodeError:
         raise BadInput("not valid YAML: holds an escape that is not a character") from None
+    finally:
+        gc.enable()
 
 
-@dataclasses.dataclass
-class _Builder:
-    events: Iterator[Any]
-    most: int
-    size: int = 0  # characters so far, with the aliases written out
-    deepest: int = 0
-    anchors: dict[str, _Anchored] = dataclasses.field(default_factory=dict)
+class _Loader(_BaseLoader):
+    """Limits the depth, and gives an unquoted value a type according to its field."""
 
-    def document(self) -> Any:
-        found = None
-        for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                value = _resolved(self._node(next(self.events), 0), text=True)
-                if value is not None and found is not None:
-                    _refuse(event, "a second YAML document starts here; a file holds one")
-                found = found if value is None else value
-        return found
+    depth = 0
 
-    def _node(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, depth)
-        if event.tag and event.tag not in _HARMLESS_TAGS:
-            tag = validation.quoted(event.tag)
-            _refuse(event, f"{tag} is a YAML tag; put text that starts with ! in quotes")
-        if not event.anchor:
-            return self._value(event, depth)
-        size, deepest, self.deepest = self.size, self.deepest, depth
-        self.anchors.pop(event.anchor, None)
-        value = self._value(event, depth)
-        self.anchors[event.anchor] = _Anchored(value, self.size - size, self.deepest - depth)
-        self.deepest = max(deepest, self.deepest)
-        return value
+    def only_document(self) -> Any:
+        document = None
+        while self.check_node():
+            if (value := self.construct_document(node := self.get_node())) is not None:
+                if document is not None:
+                    _fail(node, "this is in a second YAML document; a file may hold only one")
+                document = value
+        return document
 
-    def _alias(self, event: Any, depth: int) -> Any:
-        anchored = self.anchors.get(event.anchor)
-        if anchored is None:
-            _refuse(
-                event, f"no anchor {validation.quoted(event.anchor)} is complete before its alias"
-            )
-        self.size += anchored.size
-        if self.size > self.most:
-            _refuse(event, f"the aliases expand to more than {self.most} characters")
-        self._reach(event, depth + anchored.height)
-        return anchored.value
+    def descend_resolver(self, parent: Any, index: Any) -> None:
+        self.depth += 1
 
-    def _value(self, event: Any, depth: int) -> Any:
-        self.size += 1
-        if isinstance(event, yaml.ScalarEvent):
-            self.size += len(event.value)
-            return event.value if event.style or event.tag else _Bare(event.value)
-        self._reach(event, depth + 1)
-        if isinstance(event, yaml.SequenceStartEvent):
-            return self._list(bool(event.flow_style), depth + 1)
-        return self._mapping(event.flow_style, depth + 1)
+    def ascend_resolver(self) -> None:
+        self.depth -= 1
 
-    def _reach(self, event: Any, depth: int) -> None:
-        if depth > limits.NESTING:
-            _refuse(event, f"is nested more than {limits.NESTING} levels deep")
-        self.deepest = max(self.deepest, depth)
+    def resolve(self, kind: type, value: Any, implicit: Any) -> None:
+        if self.depth > limits.NESTING and kind is not yaml.ScalarNode:
+            raise BadInput(TOO_DEEP)
 
-    def _list(self, inline: bool, depth: int) -> list[Any]:
-        items = []
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
-            item = self._node(event, depth)
-            # [in:A,B] would be "in:A" and "B": both required, where either was meant.
-            if inline and type(item) is _Bare and item.startswith("in:"):
-                _refuse(event, "inside [ ], put a list of traits in quotes, as in 'in:A,B'")
-            items.append(_resolved(item, text=True))
-        return items
+    def construct_scalar(self, node: Any) -> str | None:
+        return None if _unquoted(node) in _NULLS else node.value
 
-    def _mapping(self, inline: bool, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merges = False
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            key = self._node(event, depth)
-            if not isinstance(key, str):
-                _refuse(event, f"a key must be text, not {validation.quoted(key)}")
-            if key in own:
-                _refuse(event, f"duplicate key {validation.quoted(key)}")
-            value = self._node(next(self.events), depth)
+    def construct_sequence(self, node: Any, deep: bool = False) -> list[Any]:
+        # [in:A,B] would be "in:A" and "B", which requires both traits where either was meant.
+        if node.flow_style and any((_unquoted(e) or "").startswith("in:") for e in node.value):
+            _fail(node, "inside [ ], put a list of traits in quotes, as in 'in:A,B'")
+        return super().construct_sequence(node)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
+        own, inherited = {}, None
+        for key, value in node.value:
+            if not isinstance(name := key.value, str):
+                _fail(key, f"a key must be text, not a {key.id}")
+            if name in own:
+                _fail(key, f"duplicate key {quoted(name)}")
             # {ttl: 1,5} would be a ttl of 1 and an empty field named 5.
-            if inline and type(value) is _Bare and not value:
-                _refuse(
-                    event, f"{validation.quoted(key)} has no value; inside {{ }} write key: value"
-                )
-            if key == "<<" and type(key) is _Bare:
-                merges = True
-                value = value if isinstance(value, list) else [value]
-                if not all(isinstance(each, dict) for each in value):
-                    _refuse(event, "<< takes a mapping or a list of mappings")
-            own[str(key)] = _resolved(value, text=key in TEXT_FIELDS)
-        if not merges:
+            if (text := _unquoted(value)) == "" and node.flow_style:
+                _fail(key, f"{quoted(name)} has no value; inside {{ }} write key: value")
+            is_typed = text is not None and name not in TEXT_FIELDS
+            own[name] = _typed(value.value) if is_typed else self.construct_object(value)
+            if name == "<<" and _unquoted(key):
+                inherited = own[name] if isinstance(own[name], list) else [own[name]]
+                if not all(isinstance(each, dict) for each in inherited):
+                    _fail(key, "<< takes a mapping or a list of mappings")
+        if inherited is None:
             return own
-        merged: dict[str, Any] = {}
-        for each in reversed(own.pop("<<")):
-            merged |= each
-        return merged | own
+        del own["<<"]
+        return {k: v for each in (*reversed(inherited), own) for k, v in each.items()}
 
 
-def _resolved(value: Any, *, text: bool) -> Any:
-    if type(value) is not _Bare:
-        return value
-    if value in _NULLS:
-        return None
-    if text:
-        return str(value)
-    if _WHOLE.fullmatch(value):
-        return int(value)
-    if _DECIMAL.fullmatch(value):
-        return float(value)
-    return _TRUTHS.get(value.lower(), str(value))
+class _AliasLoader(_Loader, yaml.composer.Composer):
+    """Checks aliases and tags too. That takes the hooks of PyYAML's slower, Python composer."""
+
+    check_node, get_node = yaml.composer.Composer.check_node, yaml.composer.Composer.get_node
+
+    def __init__(self, text: str, max_size: int) -> None:
+        _BaseLoader.__init__(self, text)
+        self.max_size, self.size = max_size, 0  # in characters, with the aliases written out
+        self.anchored: dict[str, Any] = {}
+        self.measured: dict[Any, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if isinstance(event, yaml.AliasEvent):
+            return self._follow_alias(self.get_event())
+        if event.tag and event.tag not in _ALLOWED_TAGS:
+            _fail(event, f"{quoted(event.tag)} is a YAML tag; {_TAG_HINT}")
+        if not isinstance(event, yaml.ScalarEvent):
+            event.tag = None  # This makes PyYAML call `resolve`, which checks the depth.
+        self.size += 1 + len(getattr(event, "value", ""))
+        self.anchors = {}  # YAML lets an anchor be defined again, but PyYAML would not.
+        self.anchored.pop(event.anchor, None)
+        node = self.anchored[event.anchor] = super().compose_node(parent, index)
+        return node
+
+    def _follow_alias(self, event: Any) -> Any:
+        if (node := self.anchored.get(event.anchor)) is None:
+            _fail(event, f"no anchor {quoted(event.anchor)} is complete before this alias")
+        size, height = self._size_and_height(node)
+        self.size += size
+        if self.size > self.max_size:
+            _fail(event, f"the aliases expand to more than {self.max_size} characters")
+        if self.depth + height > limits.NESTING:
+            _fail(event, TOO_DEEP)
+        return node
+
+    def _size_and_height(self, node: Any) -> tuple[int, int]:
+        if node.id == "scalar":
+            return 1 + len(node.value), 0
+        if node not in self.measured:
+            children = node.value if node.id == "sequence" else itertools.chain(*node.value)
+            sizes, heights = zip((0, 0), *map(self._size_and_height, children), strict=True)
+            self.measured[node] = 1 + sum(sizes), 1 + max(heights)
+        return self.measured[node]
 
 
-def _refuse(event: Any, problem: str) -> NoReturn:
-    raise BadInput(f"line {event.start_mark.line + 1}: {problem}")
+def _unquoted(node: Any) -> str | None:
+    return node.value if node.id == "scalar" and not (node.style or node.tag) else None
 
 
-def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
-    number = error.problem_mark.line + 1 if error.problem_mark else 1
-    # The parser may notice a mistake one line late.
-    before, line = ["", *text.split("\n", number), ""][number - 1 : number + 1]
-    if "\t" in line[: len(line) - len(line.lstrip())]:
-        problem = "indent with plain spaces, not tabs"
-    elif "\xa0" in before + line:
-        problem = "this line or the one before has a no-break space; use a plain one"
-    elif line.startswith("```"):
-        problem = "remove the lines of ``` around the content"
-    elif re.search(r"[\s\[,]![A-Z]", line):
-        problem = "put text that starts with ! in quotes"
-    else:
-        problem = " ".join(filter(None, (error.problem, error.context)))
-    return f"line {number}: not valid YAML: {problem}"
+def _typed(text: str) -> Any:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    return None if text in _NULLS else _BOOLEANS.get(text.lower(), text)
+
+
+def _fail(at: Any, problem: str) -> NoReturn:
+    raise BadInput(f"line {at.start_mark.line + 1}: {problem}")

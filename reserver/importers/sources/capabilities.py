@@ -1,4 +1,4 @@
-"""A host from libvirt's capabilities XML, which `virsh capabilities` prints. No I/O."""
+"""Reads a host from libvirt's capabilities XML, which `virsh capabilities` prints."""
 
 import re
 from collections.abc import Sequence
@@ -14,14 +14,8 @@ _KIB_IN = {"G": 2**20, "M": 2**10, "K": 1}
 _PAGE_CLASS = re.compile(r"CUSTOM_HUGEPAGES_([1-9][0-9]*)([GMK])")
 _NODE_NAME = re.compile(r"numa(0|[1-9][0-9]*)")
 
-# Where libvirt's name for a CPU feature differs from os-traits'.
-_FEATURES = {
-    "aes": "AESNI",
-    "fma": "FMA3",
-    "pclmuldq": "CLMUL",
-    "pni": "SSE3",
-    "sha-ni": "SHA",
-}
+# libvirt and os-traits have different names for these CPU features.
+_FEATURES = {"aes": "AESNI", "fma": "FMA3", "pclmuldq": "CLMUL", "pni": "SSE3", "sha-ni": "SHA"}
 
 
 class Node(NamedTuple):
@@ -34,11 +28,10 @@ class Node(NamedTuple):
 
 
 def host(name: str, xml: str, reserved_memory_mb: int = 0, cpu: Sequence[str] = ()) -> Host:
-    """A child for each NUMA node. `cpu` is more <cpu> elements to take traits from."""
-    found = nodes(xml)
-    if not found:
+    """Each NUMA node becomes a child. `cpu` holds more <cpu> elements to take traits from."""
+    if not (found := nodes(xml)):
         raise BadInput("host/topology: lists no NUMA cell")
-    reserved = shares(reserved_memory_mb, [node.memory_mb for node in found])
+    reserved = split_proportionally(reserved_memory_mb, [node.memory_mb for node in found])
     children = tuple(map(_provider, found, reserved))
     return Host(name, Provider("", {}, cpu_traits(host_cpu(xml), *cpu), children))
 
@@ -52,7 +45,7 @@ def nodes(xml: str) -> list[Node]:
 
 
 def node_of(path: str) -> int | None:
-    """The NUMA node that this provider is, or is under."""
+    """Return the number of the NUMA node that this provider is, or is under."""
     matches = (_NODE_NAME.fullmatch(name) for name in path.split("/")[1:])
     return next((int(match[1]) for match in matches if match), None)
 
@@ -63,7 +56,7 @@ def page_class(size_kib: int) -> str:
 
 
 def page_kib(resource: str) -> int | None:
-    """The size of the pages that this class counts, if it counts pages."""
+    """Return the page size of a resource class that counts huge pages, or else None."""
     match = _PAGE_CLASS.fullmatch(resource)
     return int(match[1]) * _KIB_IN[match[2]] if match else None
 
@@ -83,7 +76,7 @@ def host_cpu(xml: str) -> str:
 
 
 def cpu_traits(*descriptions: str) -> tuple[str, ...]:
-    """The traits that os-traits has for the architecture and features in these <cpu> elements."""
+    """Return the standard traits for the architecture and features in these <cpu> elements."""
     import os_traits
 
     cpus = [ElementTree.fromstring(each) for each in descriptions]
@@ -129,8 +122,7 @@ def _node(cell: Element) -> Node:
 
 
 def _kib(element: Element, amount: str | None, where: str) -> int:
-    # libvirt writes no other unit here.
-    if (unit := element.get("unit", "KiB")) != "KiB":
+    if (unit := element.get("unit", "KiB")) != "KiB":  # libvirt writes no other unit here.
         raise BadInput(f"{where}: expected the unit KiB, got {validation.quoted(unit)}")
     return _whole(amount, where)
 
@@ -141,8 +133,8 @@ def _whole(text: str | None, where: str) -> int:
     return int(text or "")
 
 
-def shares(amount: int, sizes: list[int]) -> list[int]:
-    """In proportion to the sizes, and adding up exactly."""
+def split_proportionally(amount: int, sizes: list[int]) -> list[int]:
+    """The shares add up to exactly the amount, or to the sum of the sizes if that is less."""
     shares, rest = [], sum(sizes)
     amount = min(amount, rest)
     for size in sizes:

@@ -1,7 +1,4 @@
-"""OpenStack Placement's providers and allocations as a fleet.
-
-`python -m reserver.fleet.placement URL` prints the document that `from_saved` reads.
-"""
+"""Turns OpenStack Placement's providers and allocations into a fleet."""
 
 import collections
 from typing import Any
@@ -9,14 +6,14 @@ from typing import Any
 import msgspec
 
 from reserver.errors import BadInput
-from reserver.importers.sources import placement_api
 from reserver.model import limits, validation
 from reserver.model.specs.external_instances import parse_external_instances
 from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.model.text import list_names
+from reserver.model.validation import quoted
 
-# What becomes of a root provider that has one of these traits.
+# The operator is told this about a root provider that has one of these traits.
 _CAVEATS = {
     "COMPUTE_STATUS_DISABLED": "disabled in Nova, and so here too",
     "MISC_SHARES_VIA_AGGREGATE": "shared storage or addresses, counted but lent to no other host",
@@ -32,6 +29,15 @@ class _Provider(msgspec.Struct):
     aggregates: list[str] = []
 
 
+class _Allocation(msgspec.Struct):
+    resources: dict[str, int]
+
+
+class Consumer(msgspec.Struct):
+    allocations: dict[str, _Allocation]  # by provider
+    project_id: str | None = None
+
+
 class _Saved(msgspec.Struct, forbid_unknown_fields=True):
     resource_providers: list[Any]
     consumers: dict[str, Any] | None = None
@@ -41,17 +47,8 @@ def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
-def fetch(url: str) -> dict[str, Any]:
-    """The saved document of a live service."""
-    return placement_api.read(url)
-
-
-def is_saved(document: object) -> bool:
-    return isinstance(document, dict) and "resource_providers" in document
-
-
 def from_saved(document: object) -> dict[str, Any]:
-    """The content of a fleet file, checked."""
+    """Return the validated content of a fleet file, from the document that --save writes."""
     saved = validation.convert(document, _Saved, "Placement")
     providers = _providers(saved.resource_providers)
     children = collections.defaultdict(list)
@@ -59,27 +56,25 @@ def from_saved(document: object) -> dict[str, Any]:
         children[each.parent_provider_uuid].append(each)
     paths: dict[str, str] = {}
 
-    def entries(above: list[_Provider]) -> list[dict[str, Any]]:
-        parent, found = above[-1].uuid if above else None, []
-        if children[parent] and len(above) > limits.TREE_DEPTH:
-            raise BadInput(f"{validation.quoted(above[0].name)}: the tree is too deep")
-        for each, name in zip(children[parent], _names(children[parent], above), strict=True):
+    def entries(ancestors: list[_Provider]) -> list[dict[str, Any]]:
+        parent, found = ancestors[-1].uuid if ancestors else None, []
+        if children[parent] and len(ancestors) > limits.TREE_DEPTH:
+            raise BadInput(f"{quoted(ancestors[0].name)}: the tree is too deep")
+        for each, name in zip(children[parent], _names(children[parent], ancestors), strict=True):
             paths[each.uuid] = name if parent is None else f"{paths[parent]}/{name}"
             entry = {
                 "name": name,
-                "aggregates": [] if above else sorted(each.aggregates),
+                "aggregates": [] if ancestors else sorted(each.aggregates),
                 "traits": sorted(each.traits),
                 "inventory": {k: _inventory(v) for k, v in sorted(each.inventories.items())},
-                "children": entries([*above, each]),
+                "children": entries([*ancestors, each]),
             }
             found.append({k: v for k, v in entry.items() if v or k == "name"})
         return found
 
     fleet = {"hosts": entries([])}
-    if lost := [each.name for each in providers.values() if each.uuid not in paths]:
-        raise BadInput(
-            f"provider {validation.quoted(lost[0])}: its parents lead to no root provider"
-        )
+    if orphans := [each.name for each in providers.values() if each.uuid not in paths]:
+        raise BadInput(f"provider {quoted(orphans[0])}: its parents lead to no root provider")
     if saved.consumers is not None:
         instances = (_instance(id, saved.consumers[id], paths) for id in sorted(saved.consumers))
         fleet["instances"] = [each for each in instances if each["allocations"]]
@@ -88,7 +83,7 @@ def from_saved(document: object) -> dict[str, Any]:
 
 
 def caveats(fleet: dict[str, Any]) -> list[str]:
-    """What to tell whoever imports a result of `from_saved`."""
+    """Return notes for the operator about a result of `from_saved`."""
     return [
         f"{list_names(names, 20)}: {caveat}"
         for trait, caveat in _CAVEATS.items()
@@ -109,13 +104,13 @@ def _providers(rows: list[Any]) -> dict[str, _Provider]:
             )
         provider = validation.convert(raw, _Provider, where)
         if providers.setdefault(provider.uuid, provider) is not provider:
-            raise BadInput(f"{where}: duplicate provider {validation.quoted(provider.uuid)}")
+            raise BadInput(f"{where}: duplicate provider {quoted(provider.uuid)}")
     return providers
 
 
-def _names(siblings: list[_Provider], above: list[_Provider]) -> list[str]:
+def _names(siblings: list[_Provider], ancestors: list[_Provider]) -> list[str]:
     """Placement's names are unique in the whole cloud, so a child's often repeats its parent's."""
-    short = [_shortened(each.name, above).replace("/", "_") for each in siblings]
+    short = [_shortened(each.name, ancestors).replace("/", "_") for each in siblings]
     times = collections.Counter(short)
     return [
         name if times[name] == 1 or name == each.name else f"{name[:160]}_{each.uuid}"
@@ -123,8 +118,8 @@ def _names(siblings: list[_Provider], above: list[_Provider]) -> list[str]:
     ]
 
 
-def _shortened(name: str, above: list[_Provider]) -> str:
-    for ancestor in reversed(above):
+def _shortened(name: str, ancestors: list[_Provider]) -> str:
+    for ancestor in reversed(ancestors):
         rest = name[len(ancestor.name) :]
         if name.startswith(ancestor.name) and rest[1:].strip() and rest[0] in "_:/-":
             return rest[1:]
@@ -133,16 +128,16 @@ def _shortened(name: str, above: list[_Provider]) -> str:
 
 def _inventory(fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("allocation_ratio") == 0:
-        # Placement allows this way of saying that there is no capacity, and a fleet file does not.
+        # Placement allows a ratio of 0 for no capacity, but a fleet file does not.
         return fields | {"allocation_ratio": 1.0, "reserved": fields.get("total")}
     return dict(fields)
 
 
 def _instance(id: str, raw: object, paths: dict[str, str]) -> dict[str, Any]:
-    where = f"consumers[{validation.quoted(id)}]"
-    consumer = validation.convert(raw, placement_api.Consumer, where)
+    where = f"consumers[{quoted(id)}]"
+    consumer = validation.convert(raw, Consumer, where)
     if unknown := consumer.allocations.keys() - paths.keys():
-        raise BadInput(f"{where}: no provider has the uuid {validation.quoted(min(unknown))}")
+        raise BadInput(f"{where}: no provider has the uuid {quoted(min(unknown))}")
     shares = {paths[uuid]: share.resources for uuid, share in consumer.allocations.items()}
     return {
         "id": id.lower(),

@@ -1,29 +1,31 @@
 """Reads a live OpenStack Placement service. It only ever sends GET."""
 
-import http.client
 import json
 import os
 import re
 import ssl
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import keystoneauth1.exceptions
+import keystoneauth1.session
 import msgspec
+import tenacity
+import urllib3
 
 from reserver.errors import BadInput, Unavailable
+from reserver.importers.sources.placement import Consumer
 from reserver.model import limits, validation
 
 T = TypeVar("T")
 
-_MICROVERSION = "1.14"  # the first with trees
+_MICROVERSION = "1.14"  # the first that has provider trees
 _THREADS, _TIMEOUT_SECONDS, _PASSES = 8, 30, 5
-_TOKEN_HINT = "set OS_TOKEN to an admin's, from `openstack token issue -f value -c id`"
+_TOKEN_HINT = "set OS_TOKEN to an admin's token, from `openstack token issue -f value -c id`"
 _URL_HINT = "`openstack endpoint list --service placement` gives the URL"
-_PARTS: dict[str, Any] = {
+_PROVIDER_DETAILS: dict[str, Any] = {
     "inventories": dict[str, dict[str, Any]],
     "traits": list[str],
     "aggregates": list[str],
@@ -31,62 +33,51 @@ _PARTS: dict[str, Any] = {
 }
 
 
-class _Listed(msgspec.Struct):
+class _ListedProvider(msgspec.Struct):
     uuid: str
     name: str
     generation: int
     parent_provider_uuid: str | None
 
 
-class _Share(msgspec.Struct):
-    resources: dict[str, int]
-
-
-class Consumer(msgspec.Struct):
-    allocations: dict[str, _Share]  # by provider
-    project_id: str | None = None
-
-
 def read(url: str) -> dict[str, Any]:
-    """Placement has no snapshot, so each pass reads again what changed during the last."""
-    service = _Service(url)
+    """Placement offers no snapshot, so each pass reads again what changed during the last one."""
+    client = _Client(url)
     providers: dict[str, dict[str, Any]] = {}
     consumers: dict[str, Consumer] = {}
-    seen: dict[str, _Listed] = {}
+    seen: dict[str, _ListedProvider] = {}
     for _ in range(_PASSES):
-        listed = {each.uuid: each for each in service.providers()}
+        listed = {each.uuid: each for each in client.providers()}
         if not (changed := {id for id in {*listed, *seen} if listed.get(id) != seen.get(id)}):
             break
-        concerned = {id for id, c in consumers.items() if not changed.isdisjoint(c.allocations)}
+        affected = {id for id, c in consumers.items() if not changed.isdisjoint(c.allocations)}
         providers = {id: each for id, each in providers.items() if id not in changed}
-        for found in _each(service.provider, [listed[id] for id in changed & listed.keys()]):
+        for found in _in_parallel(client.provider, [listed[id] for id in changed & listed.keys()]):
             if found:
-                concerned.update(found.pop("allocations"))
+                affected.update(found.pop("allocations"))
                 providers[found["uuid"]] = found
-        # Asked for by itself, a consumer comes whole, even in the middle of a move.
-        ids = sorted(concerned)
-        consumers.update(zip(ids, _each(service.consumer, ids), strict=True))
+        # One request gives all of a consumer's allocations, even in the middle of a migration.
+        ids = sorted(affected)
+        consumers.update(zip(ids, _in_parallel(client.consumer, ids), strict=True))
         seen = listed
-    if not _hangs_together(providers, consumers.values()):
-        raise Unavailable(f"{service.url}: its providers kept changing as it was read; try again")
+    if not _is_consistent(providers, consumers.values()):
+        raise Unavailable(f"{client.url}: its providers kept changing as it was read; try again")
     return {
         "resource_providers": sorted(providers.values(), key=lambda each: each["name"]),
-        "consumers": {
-            id: msgspec.to_builtins(each) for id, each in consumers.items() if each.allocations
-        },
+        "consumers": {id: msgspec.to_builtins(c) for id, c in consumers.items() if c.allocations},
     }
 
 
-def _hangs_together(providers: dict[str, dict[str, Any]], consumers: Iterable[Consumer]) -> bool:
+def _is_consistent(providers: dict[str, dict[str, Any]], consumers: Iterable[Consumer]) -> bool:
     parents = {each["parent_provider_uuid"] for each in providers.values()} - {None}
     return parents <= providers.keys() and all(
-        id in providers and share.resources.keys() <= providers[id]["inventories"].keys()
+        id in providers and allocation.resources.keys() <= providers[id]["inventories"].keys()
         for consumer in consumers
-        for id, share in consumer.allocations.items()
+        for id, allocation in consumer.allocations.items()
     )
 
 
-def _each(call: Callable[[Any], T], items: list[Any]) -> list[T]:
+def _in_parallel(call: Callable[[Any], T], items: list[Any]) -> list[T]:
     pool = ThreadPoolExecutor(_THREADS)
     try:
         return list(pool.map(call, items))
@@ -94,113 +85,118 @@ def _each(call: Callable[[Any], T], items: list[Any]) -> list[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Gone(Exception):
-    pass
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would take the token along, wherever the redirect leads."""
-
-    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-
-class _Service:
-    """No error repeats what the server said, since that could hold the token."""
+class _Client:
+    """No error or log line repeats what the server said, since that could contain the token."""
 
     def __init__(self, url: str) -> None:
-        self.url = _checked(url)
-        self._headers = {
-            "Accept": "application/json",
-            "OpenStack-API-Version": f"placement {_MICROVERSION}",
-        }
-        for variable in ("OS_TOKEN", "OS_AUTH_TOKEN"):
-            if token := os.environ.get(variable, "").strip():
-                if not re.fullmatch(r"[!-~]+", token):
-                    raise BadInput(f"{variable}: is not one word of ASCII; {_TOKEN_HINT}")
-                self._headers["X-Auth-Token"] = token
-                break
-        secure = self.url.lower().startswith("https:")
-        https = urllib.request.HTTPSHandler(context=_tls() if secure else None)
-        self._opener = urllib.request.build_opener(_NoRedirects, https)
+        self.url, self._auth = _checked_url(url), _auth_header()
+        version = {"OpenStack-API-Version": f"placement {_MICROVERSION}"}
+        self._session = keystoneauth1.session.Session(
+            additional_headers={"Accept": "application/json", **version, **self._auth},
+            app_name="reserver",
+            redirect=False,  # A redirect would take the token along, wherever it leads.
+            timeout=_TIMEOUT_SECONDS,
+            verify=_trusted_certificates() if url.lower().startswith("https:") else True,
+        )
+        self._session.session.auth = lambda request: request  # Send nothing from ~/.netrc.
 
-    def providers(self) -> list[_Listed]:
-        try:
-            return self._get("resource_providers", list[_Listed], "resource_providers")
-        except _Gone:
-            raise self._not_placement() from None
+    def providers(self) -> list[_ListedProvider]:
+        return self._get("resource_providers", list[_ListedProvider], "resource_providers")
 
-    def provider(self, listed: _Listed) -> dict[str, Any] | None:
-        """None if it has been deleted since it was listed."""
+    def provider(self, listed: _ListedProvider) -> dict[str, Any] | None:
+        """Return None if the provider has been deleted since it was listed."""
         found, path = msgspec.structs.asdict(listed), f"resource_providers/{_quote(listed.uuid)}"
         del found["generation"]
         try:
-            return found | {k: self._get(f"{path}/{k}", kind, k) for k, kind in _PARTS.items()}
-        except _Gone:
+            return found | {k: self._get(f"{path}/{k}", t, k) for k, t in _PROVIDER_DETAILS.items()}
+        except _NotFound:
             if any(each.uuid == listed.uuid for each in self.providers()):
                 raise Unavailable(f"{self.url}: lists {path} but does not find it") from None
             return None
 
     def consumer(self, id: str) -> Consumer:
-        try:
-            return self._get(f"allocations/{_quote(id)}", Consumer)
-        except _Gone:  # Placement answers for a consumer that is gone, with no allocations
-            raise self._not_placement() from None
+        return self._get(f"allocations/{_quote(id)}", Consumer)
 
     def _get(self, path: str, kind: type[T], key: str | None = None) -> T:
-        request = urllib.request.Request(f"{self.url}/{path}", headers=self._headers)
         try:
-            with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
-                body = response.read(limits.FILE_BYTES)
-                if response.length:
-                    raise http.client.IncompleteRead(b"")
-        except urllib.error.HTTPError as error:
-            error.close()
-            raise self._refusal(error.code) from None
-        except OSError as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            hint = "; OS_CACERT names a CA" if isinstance(cause, ssl.CertificateError) else ""
-            said = validation.storable(str(cause), 200)
-            raise Unavailable(f"{self.url}: cannot be reached: {said}{hint}") from None
-        except (http.client.HTTPException, ValueError):  # the latter for a garbled Location
-            raise Unavailable(f"{self.url}: its answer was cut short, or is not HTTP") from None
-        try:
-            answer = json.loads(body)
-            return msgspec.convert(answer[key] if key else answer, kind)
-        except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
-            raise self._not_placement() from None
-
-    def _refusal(self, status: int) -> Exception:
-        if status == 404:
-            return _Gone()
+            status, body = self._send(path)
+        except (keystoneauth1.exceptions.ConnectionError, urllib3.exceptions.HTTPError) as error:
+            raise Unavailable(f"{self.url}: {_connection_problem(error)}") from None
+        except ValueError:
+            raise Unavailable(f"{self.url}: its answer has a malformed header") from None
         if status in (401, 403):
-            cause = "refused the token" if "X-Auth-Token" in self._headers else "wants a token"
-            return BadInput(f"{self.url}: {cause} (HTTP {status}); {_TOKEN_HINT}")
+            cause = "refused the token" if self._auth else "wants a token"
+            raise BadInput(f"{self.url}: {cause} (HTTP {status}); {_TOKEN_HINT}")
         if status == 406:
-            return BadInput(f"{self.url}: is too old: it lacks microversion {_MICROVERSION}")
+            raise BadInput(f"{self.url}: is too old: it lacks microversion {_MICROVERSION}")
         if 300 <= status < 400:
-            return BadInput(f"{self.url}: redirects, and the token goes nowhere else; {_URL_HINT}")
-        return Unavailable(f"{self.url}: answered HTTP {status}")
+            raise BadInput(f"{self.url}: redirects, and no redirect is followed; {_URL_HINT}")
+        not_placement = f"{self.url}: does not answer as Placement does; {_URL_HINT}"
+        if status == 404:
+            raise _NotFound(not_placement)
+        if status >= 400:
+            raise Unavailable(f"{self.url}: answered HTTP {status}")
+        try:
+            return msgspec.convert(json.loads(body)[key] if key else json.loads(body), kind)
+        except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
+            raise BadInput(not_placement) from None
 
-    def _not_placement(self) -> BadInput:
-        return BadInput(f"{self.url}: does not answer as Placement does; {_URL_HINT}")
+    # A server may close a kept-alive connection just as it is used again.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(keystoneauth1.exceptions.ConnectFailure),
+        stop=tenacity.stop_after_attempt(_THREADS + 1),
+        reraise=True,
+    )
+    def _send(self, path: str) -> tuple[int, bytes]:
+        url = f"{self.url}/{path}"
+        with self._session.get(url, raise_exc=False, log=False, stream=True) as response:
+            return response.status_code, response.raw.read(limits.FILE_BYTES, decode_content=True)
 
 
-def _tls() -> ssl.SSLContext:
+class _NotFound(BadInput):
+    """The service answered HTTP 404."""
+
+
+def _connection_problem(error: BaseException) -> str:
+    """Describe the root cause only, since the errors around it may quote the server."""
+    while (cause := error.__cause__ or error.__context__) and not isinstance(cause, _NotFound):
+        error = cause
+    if not isinstance(error, OSError):
+        return "its answer was cut short, or is not HTTP"
+    hint = "; set OS_CACERT to the CA's file" if isinstance(error, ssl.CertificateError) else ""
+    return f"cannot be reached: {validation.storable(str(error), 200)}{hint}"
+
+
+def _auth_header() -> dict[str, str]:
+    for variable in ("OS_TOKEN", "OS_AUTH_TOKEN"):
+        if token := os.environ.get(variable, "").strip():
+            if not re.fullmatch(r"[!-~]+", token):
+                raise BadInput(f"{variable}: is not one word of ASCII; {_TOKEN_HINT}")
+            return {"X-Auth-Token": token}
+    return {}
+
+
+def _trusted_certificates() -> str | bool:
+    """Without OS_CACERT, trust the system's CAs instead of those that come with requests."""
+    if not (path := os.environ.get("OS_CACERT")):
+        system = ssl.get_default_verify_paths()
+        only_folder = "SSL_CERT_DIR" in os.environ and "SSL_CERT_FILE" not in os.environ
+        return (None if only_folder else system.cafile) or system.capath or True
     try:
-        return ssl.create_default_context(cafile=os.environ.get("OS_CACERT") or None)
+        ssl.create_default_context(cafile=path)
     except OSError as error:
         raise BadInput(f"OS_CACERT: cannot be read as certificates: {error}") from None
+    return path
 
 
-def _checked(url: str) -> str:
-    """A bad URL is not repeated, since it may hold a secret."""
+def _checked_url(url: str) -> str:
+    """An error does not repeat the URL, since a bad one may contain a secret."""
     if re.search("[@?#]", url):
         raise BadInput(f"Placement's URL must have no user, password or query; {_TOKEN_HINT}")
     try:
-        parts = urllib.parse.urlsplit(url)
+        parts = urllib3.util.parse_url(url)
         good = parts.scheme in ("http", "https") and parts.port != 0
-        good = good and bool((parts.hostname or "").encode("idna"))
+        good = good and bool((parts.host or "").encode("idna"))
     except ValueError:
         good = False
     if not good or not re.fullmatch(r"[!-~]+", url):

@@ -183,7 +183,7 @@ def test_sizes(read, title, cells, mib):
     ],
     ids=lambda each: each[:30] if isinstance(each, str) else None,
 )
-def test_what_cannot_be_read_is_named(read, content, message):
+def test_an_error_names_the_row_column_and_cause(read, content, message):
     with pytest.raises(BadInput, match=r"kvm-1\.dat: ") as error:
         read(content)
     assert message in str(error.value)
@@ -197,7 +197,7 @@ def test_workbooks_that_are_refused(read, monkeypatch):
         book := io.BytesIO(xlsx(Hosts=table)), "a", zipfile.ZIP_DEFLATED
     ) as zipped:
         zipped.writestr("padding", bytes(2**21))
-    monkeypatch.setattr(workbook, "_UNZIPPED_BYTES", 2**20)
+    monkeypatch.setattr(workbook, "_MAX_UNZIPPED_BYTES", 2**20)
     with pytest.raises(BadInput, match="unzips to more than"):
         read(book.getvalue())
     monkeypatch.setitem(sys.modules, "openpyxl", None)
@@ -281,7 +281,7 @@ def test_accents_are_one_name_however_they_were_typed(read):
 
 
 @pytest.mark.parametrize("label", ["Grand Total", "r1 Total", "Total hosts", "Average"])
-def test_rows_of_totals_are_no_hosts(read, label):
+def test_rows_of_totals_are_not_hosts(read, label):
     assert list(read(f"Host,CPUs\ntotal-1,2\n{label},2\n")) == ["total-1"]
 
 
@@ -294,7 +294,7 @@ def test_rows_of_totals_are_no_hosts(read, label):
         ("Host,CPUs\nknown.example.org,2", "known.example.org (like known)"),
     ],
 )
-def test_what_may_be_a_mistake_is_remarked_on(saved, content, note):
+def test_what_may_be_a_mistake_gets_a_note(saved, content, note):
     found = detect.read_hosts(saved(content))
     found.fleet({"known": parse_fleet({"hosts": [{"name": "known"}]})[0]})
     assert note in "\n".join(found.notes)

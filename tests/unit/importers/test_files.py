@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import io
 import json
 import re
@@ -33,12 +34,17 @@ def save(tmp_path):
 
 
 @pytest.fixture(params=["C", "Python"])
-def either_parser(request, monkeypatch):
-    if request.param == "Python":
-        monkeypatch.setattr(yaml_loader, "_LOADER", yaml.SafeLoader)
+def either_parser(request):
+    """PyYAML may be installed without its C parser."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "Python":
+            patch.delattr(yaml, "CBaseLoader", raising=False)
+        importlib.reload(yaml_loader)
+    yield
+    importlib.reload(yaml_loader)
 
 
-def refusal(read, path):
+def error_message(read, path):
     with pytest.raises(BadInput) as caught:
         read(path)
     message = str(caught.value)
@@ -96,6 +102,23 @@ def test_numbers_are_decimal_and_an_alias_is_read_where_it_is_used(save):
     }
 
 
+@pytest.mark.usefixtures("either_parser")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a: &x 1\nb: &x 2\nc: *x", {"a": 1, "b": 2, "c": 2}),
+        ("a: !!str 1\nb: '1'\nc: !!str\nnull: ~", {"a": "1", "b": "1", "c": "", "null": None}),
+        ("<<: [{a: 1}, {a: 2, b: 2}]\nb: 3", {"a": 1, "b": 3}),
+        ("'<<': {a: 1}", {"<<": {"a": 1}}),
+        ("---\n---\na: [1, ~]\n---\n", {"a": ["1", None]}),
+        ('\ufeff\ufeff{"a": [1]}', {"a": [1]}),
+    ],
+    ids=["anchor-reused", "text", "merge-order", "quoted-merge", "empty-documents", "two-marks"],
+)
+def test_unusual_but_valid_files_are_read(save, text, expected):
+    assert read_request(save(text)) == expected
+
+
 def test_a_template_may_serve_thousands_of_hosts(save):
     children = ", ".join(f"{{name: gpu{n}, inventory: {{VGPU: 1}}}}" for n in range(8))
     text = f"hosts:\n- &t {{name: h, rack: a, children: [{children}]}}\n"
@@ -114,24 +137,31 @@ def test_a_template_may_serve_thousands_of_hosts(save):
         ("- a\n- b", "got a list"),
         ("count: 1\nname: a\ncount: 2", "line 3: duplicate key 'count'"),
         ('{"name": "a", "count": 1, "count": 2}', "duplicate key 'count' in 'a'"),
-        ("name: a\n---\nname: b", "line 2: a second YAML document"),
+        ("name: a\n---\nname: b", "line 3: this is in a second YAML document"),
         ("traits:\n  - !CUSTOM_SLOW\n", "line 2: '!CUSTOM_SLOW' is a YAML tag"),
+        ("traits:\n  - ! CUSTOM_SLOW\n", "line 2: '!' is a YAML tag"),
         ("traits: [!CUSTOM_SLOW]", "in quotes"),
         ("traits: [in:CUSTOM_A,CUSTOM_B]", "in quotes"),
         ("name: !!python/name:os.getcwd", "is a YAML tag"),
         ("{ttl: 1,5}", "'5' has no value"),
-        ("resources:\n\tVCPU: 1", "line 2: not valid YAML: indent with plain spaces"),
+        (
+            "resources:\n\tVCPU: 1",
+            "cannot start any token while scanning for the next token at '\\t'",
+        ),
         ("name: a\nkey: \x1b", "line 2: holds the character U+001B"),
-        ("group:\n  name:\xa0a\n  policy: b", "no-break space"),
-        ("```yaml\nname: a\n```", "remove the lines"),
-        ('{\n// why\n"ttl": 1}', "comments are not allowed"),
+        (
+            "group:\n  name:\xa0a\n  policy: b",
+            "line 3: not valid YAML: mapping values are not allowed",
+        ),
+        ("```yaml\nname: a\n```", "at '`'"),
+        ('{\n// why\n"ttl": 1}', "line 2, column 1: not valid JSON: Expecting property name"),
         ("? [a]\n: b", "a key must be text"),
         ("<<: 3", "<< takes a mapping"),
         ("a: &a [*a]", "no anchor 'a'"),
-        ('{"ttl": 1,5}', "line 1, column 11: not valid JSON"),
-        ('{"ttl": 1,\n}', "a comma is not allowed before }"),
-        ('{"ttl": 1 // short\n}', "comments are not allowed"),
-        ('{"ttl": 1', "it ends too early"),
+        ('{"ttl": 1,5}', "column 11: not valid JSON"),
+        ('{"ttl": 1,\n}', "line 2, column 1: not valid JSON: Expecting property name"),
+        ('{"ttl": 1 // short\n}', "Expecting ',' delimiter at '/'"),
+        ('{"ttl": 1', "at the end of the text"),
         ('{"ttl": NaN}', "NaN is not a number"),
         pytest.param('{"ttl": ' + "9" * 5000 + "}", "too many digits", id="huge"),
         ("key: a\nname: é".encode("cp1252"), "line 2: is not UTF-8"),
@@ -139,17 +169,17 @@ def test_a_template_may_serve_thousands_of_hosts(save):
     ],
 )
 def test_a_broken_file_is_refused_with_the_cause(save, content, cause):
-    assert cause in refusal(read_request, save(content))
+    assert cause in error_message(read_request, save(content))
 
 
 def test_a_file_that_cannot_be_opened_is_bad_input(tmp_path):
-    assert "No such file" in refusal(read_fleet, tmp_path / "absent")
-    assert "directory" in refusal(read_fleet, tmp_path)
+    assert "No such file" in error_message(read_fleet, tmp_path / "absent")
+    assert "directory" in error_message(read_fleet, tmp_path)
 
 
 def test_a_fleet_is_checked(save):
-    assert "duplicate host 'a'" in refusal(read_fleet, save("hosts: [{name: a}, {name: a}]"))
-    assert "VCPU" in refusal(read_fleet, save("hosts: [{name: a, inventory: {VCPU: 0x10}}]"))
+    assert "duplicate host 'a'" in error_message(read_fleet, save("hosts: [{name: a}, {name: a}]"))
+    assert "VCPU" in error_message(read_fleet, save("hosts: [{name: a, inventory: {VCPU: 0x10}}]"))
 
 
 @pytest.mark.parametrize(
@@ -157,19 +187,19 @@ def test_a_fleet_is_checked(save):
     [
         ('{"resources": {"VCPU": -1}}', "request.resources.VCPU"),
         ('{"resources": {"VCPU": 1, "VCPU": 2}}', "duplicate key 'VCPU'"),
-        ('{"resources": ', "ends too early"),
+        ('{"resources": ', "Expecting value at the end of the text"),
         (f"[{LINE}]", "expected JSON Lines"),
         pytest.param('{"name": "' + "x" * limits.REQUEST_BYTES + '"}', "limit", id="long"),
     ],
 )
 def test_a_bad_request_is_named_by_its_line(save, line, cause):
-    message = refusal(read_requests, save(f"{LINE}\n\n{line}\n{LINE}\n"))
+    message = error_message(read_requests, save(f"{LINE}\n\n{line}\n{LINE}\n"))
     assert ": line 3: " in message
     assert cause in message
 
 
 def test_a_file_with_no_request_is_refused(save):
-    assert "is empty" in refusal(read_requests, save("\n\n"))
+    assert "is empty" in error_message(read_requests, save("\n\n"))
 
 
 def test_only_newlines_end_a_line(save):
@@ -178,18 +208,20 @@ def test_only_newlines_end_a_line(save):
 
 
 def test_size_is_bounded(save):
-    assert "larger than the limit" in refusal(read_request, save("#" * (limits.REQUEST_BYTES + 1)))
+    assert "larger than the limit" in error_message(
+        read_request, save("#" * (limits.REQUEST_BYTES + 1))
+    )
 
 
-@pytest.mark.parametrize("opening", ['{"a": ', "{a: "], ids=["json", "yaml"])
+@pytest.mark.parametrize("opening", ['{"a": ', "{a: ", "{a: !!seq "], ids=["json", "yaml", "tag"])
 def test_depth_is_bounded(save, opening):
     def nested(depth):
         return save(opening + "[" * (depth - 1) + "]" * (depth - 1) + "}")
 
     assert "a" in read_request(nested(limits.NESTING))
-    assert "levels deep" in refusal(read_request, nested(limits.NESTING + 1))
+    assert "levels deep" in error_message(read_request, nested(limits.NESTING + 1))
     # libyaml may meet a bound of its own first, and words it differently.
-    assert re.search("levels deep|nesting depth", refusal(read_request, nested(200_000)))
+    assert re.search("levels deep|nesting depth", error_message(read_request, nested(200_000)))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +235,7 @@ def test_depth_is_bounded(save, opening):
 def test_aliases_are_bounded(save, levels, shape, cause):
     lines = [f"a{n}: &a{n} {shape.format(f'*a{n - 1}')}" for n in range(1, levels)]
     text = "\n".join(["a0: &a0 {x: y}", *lines])
-    assert cause in refusal(read_fleet, save(text))
+    assert cause in error_message(read_fleet, save(text))
 
 
 PIECES = [*"{}[]:,-?&*!|>'\"#%\\\n\t 0a", ": ", "- ", "<<", "hosts", "name", "---\n", "\\ud800"]

@@ -52,6 +52,6 @@ def test_no_more_is_reserved_than_there_is():
         ("KiB", "MB", "expected the unit KiB"),
     ],
 )
-def test_bad_xml_is_named(old, new, words):
+def test_bad_xml_is_refused_with_the_cause(old, new, words):
     with pytest.raises(BadInput, match=words):
         capabilities.host("h", SAMPLE.replace(old, new))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from reserver.errors import BadInput, Refused
+from reserver.importers import detect
 from reserver.importers.sources import placement
 from reserver.model.specs.host import Inventory, parse_fleet
 from tests.world import flat, vcpu
@@ -42,8 +43,7 @@ def paths(*providers):
 
 def test_the_sample_keeps_its_trees_inventories_traits_aggregates_and_use(make_world):
     document, world = json.loads(SAMPLE.read_text()), make_world()
-    assert placement.is_saved(document)
-    assert not placement.is_saved({"hosts": []})
+    assert detect.read_hosts(SAMPLE).content == placement.from_saved(document)
     assert world.admin.fleet_import(placement.from_saved(document)).instances == 2
     first, _ = parse_fleet(world.admin.fleet_export())
     assert first.tree.inventory["VCPU"] == Inventory(32, 2, 4.0, max_unit=32)
@@ -54,7 +54,7 @@ def test_the_sample_keeps_its_trees_inventories_traits_aggregates_and_use(make_w
     assert world.used() == {"compute-1": 8, "compute-2": 2}
 
 
-def test_names_lose_their_parents_and_their_slashes_and_stay_apart():
+def test_child_names_drop_the_parent_prefix_and_slashes_but_stay_unique():
     below = provider("h:agent", "h"), provider("h:agent:br/ex", "h:agent"), provider("hat", "h")
     assert paths(provider("h"), *below) == ["h", "h/agent", "h/agent/br_ex", "h/hat"]
     alike = [provider(name, "h") for name in ("x", "h_x", "h:x", "h_")]
@@ -75,7 +75,7 @@ def test_disabled_and_sharing_providers_are_named():
 
 
 @pytest.mark.parametrize(
-    ("document", "complaint"),
+    ("document", "message"),
     [
         (saved(), "no resource providers"),
         (saved({"uuid": "a", "name": "a"}), "import the service's URL"),
@@ -88,29 +88,29 @@ def test_disabled_and_sharing_providers_are_named():
         (saved(provider("a")) | {"consumer": {}}, "did you mean consumers"),
     ],
 )
-def test_a_bad_document_is_refused_with_its_cause(document, complaint):
-    with pytest.raises(BadInput, match=complaint):
+def test_a_bad_document_is_refused_with_its_cause(document, message):
+    with pytest.raises(BadInput, match=message):
         placement.from_saved(document)
 
 
-def bring(world, consumers, dry_run=False):
+def import_consumers(world, consumers, dry_run=False):
     document = saved(provider("a", VCPU=4), provider("b", VCPU=4), consumers=consumers)
     return world.admin.fleet_import(placement.from_saved(document), dry_run=dry_run)
 
 
 def test_a_second_import_and_a_dry_run_write_nothing(make_world):
     world, consumers = make_world(), {ONE: consumer(a=3, b=1), TWO: consumer(a=2)}
-    assert bring(world, consumers, dry_run=True).instances == 2
+    assert import_consumers(world, consumers, dry_run=True).instances == 2
     assert world.used() == {}
-    bring(world, consumers)
-    assert world.used() == {"a": 5, "b": 1}  # past the ceiling, since that is how things are
+    import_consumers(world, consumers)
+    assert world.used() == {"a": 5, "b": 1}  # An import may exceed the capacity.
     before = list(world.store.sql.iterdump())
-    again = bring(world, consumers)
+    again = import_consumers(world, consumers)
     assert (again.unchanged, again.instances) == (2, 0)
     assert list(world.store.sql.iterdump()) == before
 
 
-def test_consumers_are_followed_as_they_move_go_and_return(make_world):
+def test_a_later_import_follows_consumers_that_migrate_leave_and_return(make_world):
     world = make_world(flat(4, 4))
     for consumers, used, projects in [
         ({ONE: consumer(a=3), TWO: consumer(b=1)}, {"a": 3, "b": 1}, {ONE: "p", TWO: "p"}),
@@ -119,7 +119,7 @@ def test_consumers_are_followed_as_they_move_go_and_return(make_world):
         ({ONE: consumer(b=2), TWO: consumer(a=1)}, {"a": 1, "b": 2}, {ONE: "p", TWO: "p"}),
         ({}, {"a": 0, "b": 0}, {}),
     ]:
-        bring(world, consumers)
+        import_consumers(world, consumers)
         world.run(30)
         assert world.used() == used
         assert {each.id: each.project for each in world.admin.instance_list()} == projects
@@ -130,9 +130,9 @@ def test_consumers_are_followed_as_they_move_go_and_return(make_world):
 
 def test_a_change_of_project_is_refused_whole(make_world):
     world = make_world()
-    bring(world, {ONE: consumer(a=1)})
+    import_consumers(world, {ONE: consumer(a=1)})
     with pytest.raises(BadInput, match="in project 'p'"):
-        bring(world, {ONE: consumer("q", a=1), TWO: consumer(b=1)})
+        import_consumers(world, {ONE: consumer("q", a=1), TWO: consumer(b=1)})
     assert world.used() == {"a": 1, "b": 0}
 
 
@@ -148,14 +148,14 @@ def test_a_host_is_disabled_for_as_long_as_it_is_in_nova(make_world):
     assert [disabled(each) for each in (off, [])] == [True, True]
 
 
-def test_our_own_instances_fit_around_them_and_are_left_alone(make_world):
+def test_own_instances_fit_around_external_ones_and_survive_an_import(make_world):
     world = make_world(flat(4, 4))
-    bring(world, {ONE: consumer(a=3), TWO: consumer(b=4)})
+    import_consumers(world, {ONE: consumer(a=3), TWO: consumer(b=4)})
     assert world.client.boot(vcpu(2)).cause == "no-capacity"
     (own,) = world.client.boot(vcpu(1)).instances
     with pytest.raises(BadInput, match="one of Reserver's own"):
-        bring(world, {own.id: consumer(b=1)})
-    bring(world, {})
+        import_consumers(world, {own.id: consumer(b=1)})
+    import_consumers(world, {})
     assert world.used() == {"a": 1, "b": 0}
     assert world.settled()
 
@@ -165,7 +165,7 @@ def reshape(world):
     world.admin.fleet_import({"hosts": [tree]})
 
 
-UPSETS = {
+DISRUPTIONS = {
     "restart": lambda world: world.restart_agent("a", lose_journal=True),
     "fence": lambda world: (world.admin.host_fence("a"), world.admin.host_unfence("a")),
     "evacuate": lambda world: world.client.evacuate(["a"]),
@@ -178,14 +178,14 @@ UPSETS = {
 }
 
 
-@pytest.mark.parametrize("upset", UPSETS)
-def test_no_order_is_ever_sent_about_an_imported_instance(make_world, upset):
+@pytest.mark.parametrize("disruption", DISRUPTIONS)
+def test_no_order_is_ever_sent_about_an_imported_instance(make_world, disruption):
     world = make_world(flat(4, 4))
-    bring(world, {ONE: consumer(a=3)})
+    import_consumers(world, {ONE: consumer(a=3)})
     with contextlib.suppress(Refused):
-        UPSETS[upset](world)
+        DISRUPTIONS[disruption](world)
     world.run(60)
     assert world.sent == []
     assert world.guests("a") == world.guests("b") == []
-    assert world.used() == {"a": 0 if upset == "release" else 3, "b": 0}
+    assert world.used() == {"a": 0 if disruption == "release" else 3, "b": 0}
     assert [each for each in world.admin.list() if each.waiting] == []
