@@ -93,13 +93,13 @@ class Hypervisor(SimulatedDriver):
         super().drop(order)
 
     def rows(self):
-        return self._db.execute("SELECT * FROM guests").fetchall()
+        return self.db.execute("SELECT * FROM guests").fetchall()
 
     def wipe(self, host):
-        self._db.execute("DELETE FROM guests WHERE host = ?", (host,))
+        self.db.execute("DELETE FROM guests WHERE host = ?", (host,))
 
     def disks(self):
-        return {disk for (disk,) in self._db.execute("SELECT disk FROM disks")}
+        return {disk for (disk,) in self.db.execute("SELECT disk FROM disks")}
 
 
 @dataclasses.dataclass(eq=False)
