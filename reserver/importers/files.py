@@ -1,4 +1,4 @@
-"""Reads Reserver's own fleet, flavor and request files. Each error begins with the file's name."""
+"""Reads Reserver's own fleet and request files. Each error begins with the file's name."""
 
 import re
 from typing import Any
@@ -7,7 +7,6 @@ from reserver.errors import BadInput
 from reserver.importers.formats import json_loader
 from reserver.importers.formats.text import FilePath, decode, label, prefix_errors, read_bytes
 from reserver.model import limits, validation
-from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import parse_request
 
@@ -19,12 +18,6 @@ def read_fleet(path: FilePath) -> dict[str, Any]:
     with prefix_errors(label(path)):
         parse_fleet(fleet := as_mapping(_read(path, limits.FILE_BYTES), "hosts"))
     return fleet
-
-
-def read_flavors(path: FilePath) -> dict[str, Any]:
-    with prefix_errors(label(path)):
-        parse_flavors(flavors := as_mapping(_read(path, limits.FILE_BYTES), "flavors"))
-    return flavors
 
 
 def read_request(path: FilePath) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import pytest
 import sqlalchemy as sa
 from alembic import command, config
 
-from reserver.importers.files import read_flavors, read_fleet, read_request
+from reserver.importers.detect import read_flavors
+from reserver.importers.files import read_fleet, read_request
 from reserver.ledger import migrate
 from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import parse_fleet
@@ -38,7 +39,7 @@ def test_its_files_are_still_read(release):
     state = json.loads((release / "state.json").read_text())["views"]
     hosts = parse_fleet(read_fleet(release / "fleet.yaml"))
     assert sorted(hosts, key=lambda host: host.name) == parse_fleet(state["fleet_export"])
-    flavors = parse_flavors(read_flavors(release / "flavors.yaml"))
+    flavors = parse_flavors(read_flavors(release / "flavors.yaml")[0])
     assert sorted(flavors) == [each["name"] for each in state["flavor_list"]]
     assert parse_request(read_request(release / "request.json")).key == state["list"][0]["key"]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reserver import conf
 from reserver.errors import BadInput
-from reserver.importers import files
+from reserver.importers import detect, files
 from reserver.importers.sources import capabilities
 from tests.unit.test_fuzz import GOOD, REQUESTS, fuzz
 
@@ -23,7 +23,7 @@ SETTINGS += b"weighers = a:1\nfilters = a,b\n[cell_a]\ntransport_url = fake://\n
 READERS = {
     "fleet": (files.read_fleet, (ETC / "fleet.yaml").read_bytes()),
     "fleet as JSON": (files.read_fleet, json.dumps(GOOD["fleet"][0]).encode()),
-    "flavors": (files.read_flavors, (ETC / "flavors.yaml").read_bytes()),
+    "flavors": (detect.read_flavors, (ETC / "flavors.yaml").read_bytes()),
     "request": (files.read_request, (ETC / "request.json").read_bytes()),
     "requests": (files.read_requests, "\n".join(map(json.dumps, REQUESTS)).encode()),
     "capabilities": (lambda path: capabilities.host("h", path.read_text("latin-1")), XML),

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from reserver.errors import BadInput
-from reserver.importers import files
+from reserver.importers import detect, files
 from reserver.model import limits
 from tests.unit.test_fuzz import HOSTILE
 from tests.world import flat, vcpu
@@ -76,7 +76,7 @@ def test_a_limit_is_exact_and_its_refusal_gives_it(make_world, field, most, call
     assert str(most) in str(raised.value)
 
 
-@pytest.mark.parametrize("read", [files.read_fleet, files.read_flavors, files.read_requests])
+@pytest.mark.parametrize("read", [files.read_fleet, detect.read_flavors, files.read_requests])
 def test_a_large_file_is_refused(tmp_path, monkeypatch, read):
     monkeypatch.setattr(limits, "FILE_BYTES", 2**20)
     (path := tmp_path / "file").write_bytes(b" " * (2**20 + 1))

@@ -37,6 +37,7 @@ def load(text: str, max_bytes: int) -> Any:
         mark: Any = error.problem_mark
         problem = " ".join(filter(None, (error.problem, error.context, found_at(text, mark.index))))
         hint = f"; {_TAG_HINT}" if "a tag" in problem else ""
+        hint += "; check the file's no-break spaces" if "\xa0" in text else ""
         raise BadInput(f"line {mark.line + 1}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
@@ -68,6 +69,7 @@ class _Loader(_BaseLoader):
         self.depth -= 1
 
     def resolve(self, kind: type, value: Any, implicit: Any) -> None:
+        """Unlike PyYAML, guess no type: a node has a tag only if the file gives it one."""
         if self.depth > limits.NESTING and kind is not yaml.ScalarNode:
             raise BadInput(TOO_DEEP)
 
@@ -119,12 +121,16 @@ class _AliasLoader(_Loader, yaml.composer.Composer):
             return self._follow_alias(self.get_event())
         if event.tag and event.tag not in _ALLOWED_TAGS:
             _fail(event, f"{quoted(event.tag)} is a YAML tag; {_TAG_HINT}")
-        if not isinstance(event, yaml.ScalarEvent):
+        if isinstance(event, yaml.ScalarEvent):
+            self.size += 1 + len(event.value)
+            node: Any = self.compose_scalar_node(None)  # type: ignore[arg-type]
+        else:
+            self.size += 1
+            self.anchors = {}  # YAML lets an anchor be defined again, but PyYAML would not.
+            self.anchored.pop(event.anchor, None)
             event.tag = None  # This makes PyYAML call `resolve`, which checks the depth.
-        self.size += 1 + len(getattr(event, "value", ""))
-        self.anchors = {}  # YAML lets an anchor be defined again, but PyYAML would not.
-        self.anchored.pop(event.anchor, None)
-        node = self.anchored[event.anchor] = super().compose_node(parent, index)
+            node = super().compose_node(parent, index)
+        self.anchored[event.anchor] = node
         return node
 
     def _follow_alias(self, event: Any) -> Any:

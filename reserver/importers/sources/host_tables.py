@@ -161,9 +161,11 @@ def _split(cell: object, separator: str) -> list[str]:
 
 
 def _is_true(row: Row, column: int | None) -> bool:
-    if column is not None and str(row.cells[column]).lower() not in _TRUE + _FALSE:
+    if column is None:
+        return False
+    if (word := str(row.cells[column]).lower()) not in _TRUE + _FALSE:
         raise row.error(column, f"expected True or False, got {quoted(row.cells[column])}")
-    return column is not None and str(row.cells[column]).lower() in _TRUE
+    return word in _TRUE
 
 
 def _likely_mistakes(hosts: list[HostRow]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from reserver.model.validation import quoted
 # The operator is told this about a root provider that has one of these traits.
 _CAVEATS = {
     "COMPUTE_STATUS_DISABLED": "disabled in Nova, and so here too",
-    "MISC_SHARES_VIA_AGGREGATE": "shared storage or addresses, counted but lent to no other host",
+    "MISC_SHARES_VIA_AGGREGATE": "shared in Placement, but no other host can use it here",
 }
 
 
@@ -139,8 +139,5 @@ def _instance(id: str, raw: object, paths: dict[str, str]) -> dict[str, Any]:
     if unknown := consumer.allocations.keys() - paths.keys():
         raise BadInput(f"{where}: no provider has the uuid {quoted(min(unknown))}")
     shares = {paths[uuid]: share.resources for uuid, share in consumer.allocations.items()}
-    return {
-        "id": id.lower(),
-        "project": consumer.project_id or DEFAULT_PROJECT,
-        "allocations": dict(sorted(shares.items())),
-    }
+    project = consumer.project_id or DEFAULT_PROJECT
+    return {"id": id.lower(), "project": project, "allocations": dict(sorted(shares.items()))}

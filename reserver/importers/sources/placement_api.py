@@ -5,7 +5,7 @@ import os
 import re
 import ssl
 import urllib.parse
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -52,13 +52,14 @@ def read(url: str) -> dict[str, Any]:
             break
         affected = {id for id, c in consumers.items() if not changed.isdisjoint(c.allocations)}
         providers = {id: each for id, each in providers.items() if id not in changed}
-        for found in _in_parallel(client.provider, [listed[id] for id in changed & listed.keys()]):
-            if found:
-                affected.update(found.pop("allocations"))
-                providers[found["uuid"]] = found
-        # One request gives all of a consumer's allocations, even in the middle of a migration.
-        ids = sorted(affected)
-        consumers.update(zip(ids, _in_parallel(client.consumer, ids), strict=True))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for found in pool.map(client.provider, [listed[id] for id in changed & listed.keys()]):
+                if found:
+                    affected.update(found.pop("allocations"))
+                    providers[found["uuid"]] = found
+            # One request gives all of a consumer's allocations, even during a migration.
+            ids = sorted(affected)
+            consumers.update(zip(ids, pool.map(client.consumer, ids), strict=True))
         seen = listed
     if not _is_consistent(providers, consumers.values()):
         raise Unavailable(f"{client.url}: its providers kept changing as it was read; try again")
@@ -75,14 +76,6 @@ def _is_consistent(providers: dict[str, dict[str, Any]], consumers: Iterable[Con
         for consumer in consumers
         for id, allocation in consumer.allocations.items()
     )
-
-
-def _in_parallel(call: Callable[[Any], T], items: list[Any]) -> list[T]:
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        return list(pool.map(call, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Client:
@@ -137,11 +130,12 @@ class _Client:
         if status >= 400:
             raise Unavailable(f"{self.url}: answered HTTP {status}")
         try:
-            return msgspec.convert(json.loads(body)[key] if key else json.loads(body), kind)
+            answer = json.loads(body)
+            return msgspec.convert(answer[key] if key else answer, kind)
         except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
             raise BadInput(not_placement) from None
 
-    # A server may close a kept-alive connection just as it is used again.
+    # The server may have closed any of the idle connections, of which each thread has one.
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(keystoneauth1.exceptions.ConnectFailure),
         stop=tenacity.stop_after_attempt(_THREADS + 1),
@@ -150,19 +144,22 @@ class _Client:
     def _send(self, path: str) -> tuple[int, bytes]:
         url = f"{self.url}/{path}"
         with self._session.get(url, raise_exc=False, log=False, stream=True) as response:
-            return response.status_code, response.raw.read(limits.FILE_BYTES, decode_content=True)
+            body = response.raw.read(limits.FILE_BYTES, decode_content=True)
+            if response.raw.length_remaining:  # urllib3 1.26 does not check this itself.
+                raise urllib3.exceptions.ProtocolError
+            return response.status_code, body
 
 
 class _NotFound(BadInput):
     """The service answered HTTP 404."""
 
 
-def _connection_problem(error: BaseException) -> str:
-    """Describe the root cause only, since the errors around it may quote the server."""
-    while (cause := error.__cause__ or error.__context__) and not isinstance(cause, _NotFound):
-        error = cause
-    if not isinstance(error, OSError):
+def _connection_problem(error: BaseException | None) -> str:
+    """Quote only the socket's own error, since the libraries' errors may quote the server."""
+    if error is None:
         return "its answer was cut short, or is not HTTP"
+    if not isinstance(error, OSError) or type(error).__module__.startswith("requests"):
+        return _connection_problem(error.__cause__ or error.__context__)
     hint = "; set OS_CACERT to the CA's file" if isinstance(error, ssl.CertificateError) else ""
     return f"cannot be reached: {validation.storable(str(error), 200)}{hint}"
 

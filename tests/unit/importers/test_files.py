@@ -151,7 +151,7 @@ def test_a_template_may_serve_thousands_of_hosts(save):
         ("name: a\nkey: \x1b", "line 2: holds the character U+001B"),
         (
             "group:\n  name:\xa0a\n  policy: b",
-            "line 3: not valid YAML: mapping values are not allowed",
+            "no-break space",
         ),
         ("```yaml\nname: a\n```", "at '`'"),
         ('{\n// why\n"ttl": 1}', "line 2, column 1: not valid JSON: Expecting property name"),
