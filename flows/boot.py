@@ -1,85 +1,106 @@
-"""The boot flow: reserve, confirm on the host, commit; or revert.
+"""The flow of a boot: reserve, confirm on the host, and commit; or else revert."""
 
-The reservation's row is the logbook. Each step stores its checkpoint in the same transaction as its
-change, and does nothing if the row shows it done. So a flow is resumed by running it again.
-"""
-
-from typing import Any, Protocol
-
-from taskflow import retry, task
 from taskflow.patterns import linear_flow
 
-from flows.exceptions import TryAnotherHost
-
-
-class Boot(Protocol):
-    """One reservation, held under a lease. Any method may raise one of `flows.signals`."""
-
-    def open(self) -> None:
-        """Give up at once if the reservation is cancelled or past its deadline."""
-
-    def abandon(self, error: str) -> None:
-        """Drop every claim, and end the reservation as reverted."""
-
-    def reserve(self) -> None:
-        """Hold a claim for each instance that has none."""
-
-    def confirm(self) -> None:
-        """Offer the claims, and wait until their hosts have prepared them."""
-
-    def drop_failed(self) -> None:
-        """Give up the claims whose hosts refused or stayed silent."""
-
-    def park_if_goal(self, state: str) -> None:
-        """Suspend here, with no owner, if the caller has asked for no more than this."""
-
-    def commit(self) -> None:
-        """The point of no return."""
-
-    def start(self) -> None:
-        """Tell the hosts to run the guests. Cleanup repeats the order until it is answered."""
-
-
-class Open(task.Task):
-    def execute(self, job: Boot) -> None:
-        job.open()
-
-    def revert(self, job: Boot, flow_failures: dict[str, Any], **_: Any) -> None:
-        job.abandon("; ".join(str(each.exception) for each in flow_failures.values()))
-
-
-class Reserve(task.Task):
-    def execute(self, job: Boot) -> None:
-        job.reserve()
-        job.park_if_goal("reserved")
-
-
-class Confirm(task.Task):
-    def execute(self, job: Boot) -> None:
-        job.confirm()
-        job.park_if_goal("confirmed")
-
-    def revert(self, job: Boot, **_: Any) -> None:
-        job.drop_failed()
-
-
-class Commit(task.Task):
-    def execute(self, job: Boot) -> None:
-        job.commit()
-        job.start()
-
-
-class AnotherHost(retry.Retry):
-    """The deadline and the list of hosts already tried bound the tries, not a count here."""
-
-    def execute(self, history: retry.History) -> int:
-        return len(history) + 1
-
-    def on_failure(self, history: retry.History) -> retry.Decision:
-        return retry.RETRY if history.caused_by(TryAnotherHost, index=-1) else retry.REVERT_ALL
+from flows import steps
+from flows.protocols import Lease
+from reserver.model import ids
+from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
+from reserver.model.rules import claims, instances, reservations
+from reserver.model.storage.records import InstanceRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.text import list_names
 
 
 def flow() -> linear_flow.Flow:
-    one_try = linear_flow.Flow("try", retry=AnotherHost("another-host"))
-    one_try.add(Reserve("reserve"), Confirm("confirm"))
-    return linear_flow.Flow("boot").add(Open("open"), one_try, Commit("commit"))
+    one_try = linear_flow.Flow("try", retry=steps.AnotherHost("another-host"))
+    one_try.add(Reserve("reserve"), steps.Confirm("confirm"))
+    return linear_flow.Flow("boot").add(Begin("begin"), one_try, steps.Commit("commit"))
+
+
+class Begin(steps.Begin):
+    def release(self, unit: UnitOfWork, now: int) -> None:
+        for instance in unit.instances.values():
+            instances.release(unit, instance, now)
+
+
+class Reserve(steps.Reserve):
+    """Creates the instances on the first try, and on later ones replaces the claims that failed."""
+
+    def query(self, unit: UnitOfWork, hints: Hints) -> PlacementQuery | None:
+        request = unit.reservation.spec
+        if unit.reservation.state == "pending":
+            return PlacementQuery.for_boot(request)
+        if unit.reservation.state != "reserved" or not (unplaced := _unplaced(unit)):
+            return None
+        least = max(1, request.least - len(unit.live_claims()))
+        return PlacementQuery(request, len(unplaced), least, exclude=steps.already_tried(unit))
+
+    def hold(
+        self,
+        lease: Lease,
+        query: PlacementQuery,
+        found: Selection | Rejection,
+        unit: UnitOfWork,
+        now: int,
+    ) -> None:
+        reservation, first = unit.reservation, unit.reservation.state == "pending"
+        if isinstance(found, Rejection):
+            if first and now < reservations.queue_end(reservation):
+                reservations.enqueue(reservation, found.reason, now, lease.worker)
+            elif len(unit.live_claims()) >= reservation.request.least:
+                _release_unplaced(unit, now)
+                reservations.note(reservation, now, lease.worker, "going on with fewer instances")
+            elif not _leave_domain(unit, now, lease.worker):
+                steps.reject(lease, found, now)
+            return
+        if first:
+            _create_instances(unit, len(found.placements), now)
+            if reservation.request.queue_for:  # the hold's time starts when it holds something
+                reservation.expires_at = now + lease.timeouts.hold_ms(reservation.request.ttl)
+                reservation.last_error = None
+        claims.hold(unit, _unplaced(unit), found, now)
+        _release_unplaced(unit, now)
+        detail = f"held on {list_names(list(found.routes))}"
+        if first and (placed := len(found.placements)) < query.count:
+            detail += f"; there was room or quota for {placed} of the {query.count} asked for"
+        reservations.note_held(reservation, now, lease.worker, detail)
+
+
+def _unplaced(unit: UnitOfWork) -> list[InstanceRecord]:
+    placed = {claim.instance_id for claim in unit.live_claims()}
+    return [each for each in unit.instances.values() if each.live and each.id not in placed]
+
+
+def _release_unplaced(unit: UnitOfWork, now: int) -> None:
+    for instance in _unplaced(unit):
+        instances.release(unit, instance, now)
+        instance.reason = "no other host had room, and the rest are enough"
+
+
+def _leave_domain(unit: UnitOfWork, now: int, by: str) -> bool:
+    """An affinity gang is pinned by its own claims, so it drops them to try somewhere else."""
+    group, live = unit.reservation.spec.group, unit.live_claims()
+    if not (group and group.policy == "affinity" and live):
+        return False
+    problem = f"is in a {group.domain} with no room for the rest of the gang"
+    for claim in live:
+        claims.drop(claim, now, erase=True, error=problem)
+    reservations.note(unit.reservation, now, by, f"{live[0].host} {problem}")
+    return True
+
+
+def _create_instances(unit: UnitOfWork, count: int, now: int) -> None:
+    reservation, request = unit.reservation, unit.reservation.spec
+    name = request.name or request.key or f"vm-{reservation.id[:8]}"
+    for number in range(1, count + 1):
+        instance = InstanceRecord(
+            id=ids.new(),
+            name=f"{name}-{number}" if request.count > 1 else name,
+            project=reservation.project,
+            reservation_id=reservation.id,
+            spec=request,
+            serial=ids.serial(now),
+        )
+        unit.instances[instance.id] = instance
+    reservation.members = tuple(unit.instances)

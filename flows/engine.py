@@ -19,25 +19,27 @@ from flows.storage import MemoryStorage
 
 
 class Engines:
-    """Engines for one kind of flow, which has no deciders: as many as have ever run at once."""
+    """A pool of engines for one flow, which must have no deciders."""
 
     def __init__(self, build: Callable[[], flow.Flow]) -> None:
         self._build = build
         self._idle: list[_ReusedEngine] = []
-        # Tasks keep no state, so every engine can share the graph, and the ways through it.
+        # Tasks keep no state, so every engine can share the graph, and the paths through it.
         self._flow = build()
         self._compiler = compiler.PatternCompiler(self._flow)
-        self._ways: dict[object, list[Any]] = {}
+        self._paths: dict[object, list[Any]] = {}
 
-    def run(self, job: object) -> None:
-        """Run until the flow succeeds, is reverted or is suspended."""
+    def run(self, store: dict[str, Any]) -> None:
+        """Run until the flow succeeds, is reverted or is suspended. Tasks take their arguments,
+        by name, from the store.
+        """
         with contextlib.suppress(GivenUp, Suspended):
-            self._run(job)
+            self._run(store)
 
-    def _run(self, job: object) -> None:
+    def _run(self, store: dict[str, Any]) -> None:
         idle = self._idle
-        engine = idle.pop() if idle else _ReusedEngine(self._flow, self._compiler, self._ways)
-        engine.storage.begin(job)
+        engine = idle.pop() if idle else _ReusedEngine(self._flow, self._compiler, self._paths)
+        engine.storage.begin(store)
         try:
             for _ in engine.run_iter():
                 pass
@@ -49,15 +51,15 @@ class Engines:
 class StockEngines(Engines):
     """A new, unchanged engine for each run: the reference for the one above."""
 
-    def _run(self, job: object) -> None:
+    def _run(self, store: dict[str, Any]) -> None:
         engine = engines.load(self._build(), engine="serial")
-        engine.storage.inject({"job": job}, transient=True)
+        engine.storage.inject(store, transient=True)
         engine.run()
 
 
 class _ReusedEngine(SerialActionEngine):
-    def __init__(self, flow: flow.Flow, shared: Any, ways: dict[object, list[Any]]) -> None:
-        self._scratch, self._ways = MemoryStorage(flow.name), ways
+    def __init__(self, flow: flow.Flow, shared: Any, paths: dict[object, list[Any]]) -> None:
+        self._memory_storage, self._paths = MemoryStorage(flow.name), paths
         super().__init__(flow, None, None, {"gather_statistics": False})
         self._compiler = shared
         self._task_executor = self._retry_executor = _Inline()
@@ -68,25 +70,25 @@ class _ReusedEngine(SerialActionEngine):
         self._search, selector.iter_next_atoms = selector.iter_next_atoms, self._next_atoms
         builder._waiter = lambda futures, timeout: (futures, set())  # an inline call is done
         built = builder.build({}, gather_statistics=False)
-        self._memory, builder.build = built[1], lambda *args, **options: built
+        self._machine_memory, builder.build = built[1], lambda *args, **options: built
 
     @property
     def storage(self) -> MemoryStorage:
-        return self._scratch
+        return self._memory_storage
 
     def validate(self) -> None:
         """Done once, above: every run has the same arguments."""
 
     def forget(self) -> None:
-        self._scratch.begin(None)
-        self._memory.__init__()
+        self._memory_storage.begin({})
+        self._machine_memory.__init__()
 
     def _next_atoms(self, atom: Any = None) -> Iterator[Any]:
         """taskflow's own answer, remembered: finding it walks the graph once for each atom."""
-        key = (atom, self._scratch.position())
-        if (way := self._ways.get(key)) is None:
-            way = self._ways[key] = [(each, _ALWAYS) for each, _ in self._search(atom)]
-        return iter(way)
+        key = (atom, self._memory_storage.position())
+        if (path := self._paths.get(key)) is None:
+            path = self._paths[key] = [(each, _ALWAYS) for each, _ in self._search(atom)]
+        return iter(path)
 
 
 _ALWAYS = deciders.NoOpDecider()

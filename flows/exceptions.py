@@ -1,8 +1,11 @@
-"""The ways in which a step can end a flow's run."""
+"""The ways in which a step can interrupt its flow."""
 
 
 class TryAnotherHost(Exception):
-    """A host refused or stayed silent. The try is undone, and another begins."""
+    """A host refused or stayed silent. The try is undone, and another begins.
+
+    Its one argument is the failures, by claim id, which the step's undo needs.
+    """
 
 
 class GivenUp(Exception):
@@ -12,5 +15,5 @@ class GivenUp(Exception):
 class Suspended(BaseException):
     """Leave now and undo nothing: the flow is parked, lost its lease, or cannot reach the ledger.
 
-    Not an Exception, because taskflow answers any of those with a revert.
+    It is not an Exception, because taskflow answers any of those with a revert.
     """

@@ -30,10 +30,10 @@ class MemoryStorage:
         self.flow_name = self.flow_uuid = name
         self._atoms: list[str] = []
         self._retries: set[str] = set()
-        self.begin(None)
+        self.begin({})
 
-    def begin(self, job: object) -> None:
-        self._job = job
+    def begin(self, store: Mapping[str, Any]) -> None:
+        self._store = store
         self._flow_state = states.PENDING
         self._states = dict.fromkeys(self._atoms, states.PENDING)
         self._intentions = dict.fromkeys(self._atoms, states.EXECUTE)
@@ -51,23 +51,23 @@ class MemoryStorage:
             self._atoms.append(atom.name)
             if isinstance(atom, retry.Retry):
                 self._retries.add(atom.name)
-        self.begin(None)
+        self.begin({})
 
     def fetch_unsatisfied_args(self, name: str, mapping: Mapping[str, str], **_: Any) -> set[str]:
-        return set(mapping.values()) - {"job"}
+        return set()  # the store comes only with each run
 
     def fetch_mapped_args(self, mapping: Mapping[str, str], **_: Any) -> dict[str, Any]:
-        return dict.fromkeys(mapping, self._job)
+        return {argument: self._store[name] for argument, name in mapping.items()}
 
     def get_flow_state(self) -> str:
         return self._flow_state
 
     def change_flow_state(self, state: str) -> tuple[bool, str]:
         before = self._flow_state
-        moved = states.check_flow_transition(before, state)
-        if moved:
+        changed = states.check_flow_transition(before, state)
+        if changed:
             self._flow_state = state
-        return moved, before
+        return changed, before
 
     def get_atom_uuid(self, name: str) -> str:
         return name

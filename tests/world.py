@@ -23,7 +23,9 @@ from reserver.worker.api import methods
 from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
 from reserver.worker.hosts.agent_reports import AgentReports
-from reserver.worker.operations.reservations import Bookings
+from reserver.worker.operations.admission import NewRequest
+from reserver.worker.operations.operations import Operations
+from reserver.worker.runtime.loop import Loop
 from reserver.worker.runtime.timeouts import Timeouts
 
 _FAST_DISK = "/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -120,10 +122,10 @@ class _Ledger(Ledger):
         self._world, self._worker = world, worker
         self._checked, self._statements = True, world.store.statements
 
-    def read(self, query):
+    def read(self, query, *args):
         if self._worker and self._worker.cut_off:
             raise Unavailable("the connection was cut")
-        return super().read(query)
+        return super().read(query, *args)
 
     def write(self, changes):
         worker = self._worker
@@ -144,6 +146,21 @@ class _Ledger(Ledger):
         return written
 
 
+class _SteppedLoop(Loop):
+    """It has no thread: a caller who waits for it steps the world."""
+
+    def __init__(self, worker):
+        super().__init__(worker.world.seconds)
+        self._worker = worker
+
+    def result_of(self, future):
+        world = self._worker.world
+        world.until(lambda: future.done() or self._worker not in world.workers)
+        if not future.done():
+            raise Unavailable("the worker died")
+        return future.result()
+
+
 class Worker:
     def __init__(self, world, name, sweep_every):
         self.world, self.name = world, name
@@ -151,9 +168,10 @@ class Worker:
         self.writes_twice = False  # as when the connection breaks just after the next commit
         self.before_write = self.after_write = None
         self.ledger = _Ledger(world, self)
-        self.runner = Runner(name, world.settings, world.timeouts, self.ledger, world)
-        self.bookings = Bookings(self.runner)
-        self.api = methods.Api(self.ledger, world.timeouts, self._on_loop)
+        loop = _SteppedLoop(self)
+        self.runner = Runner(name, world.settings, world.timeouts, self.ledger, world, loop)
+        self.operations = Operations(self.runner)
+        self.api = methods.Api(self.ledger, world.timeouts, lambda: self.operations)
         self.client = Client(self)
         if sweep_every:
             self.runner.loop.spawn(lambda: self.runner.keep_sweeping(sweep_every))
@@ -162,15 +180,8 @@ class Worker:
         return methods.call(self.api, context, method, arguments)
 
     def begin(self, work):
-        """Start `work(bookings)` without letting anything run. Gives a future."""
-        return self.runner.loop.submit(lambda: work(self.bookings))
-
-    def _on_loop(self, work):
-        future = self.begin(work)
-        self.world.until(lambda: future.done() or self not in self.world.workers)
-        if not future.done():
-            raise Unavailable("the worker died")
-        return future.result()
+        """Start `work(operations)` without letting anything run. Gives a future."""
+        return self.runner.loop.submit(lambda: work(self.operations))
 
     def die_after(self, state):
         """Crash just after the write that puts a reservation in this state."""
@@ -278,9 +289,9 @@ class World:
     def at_once(self, requests, goal="committed"):
         """Hand the requests to the workers in turn, before any of them can move."""
         for number, raw in enumerate(requests):
-            named = [("request", parse_request(raw))]
+            new = [NewRequest(parse_request(raw), id=ids.new())]
             worker = self.workers[number % len(self.workers)]
-            worker.begin(lambda bookings, n=named: bookings.accept(n, [ids.new()], goal))
+            worker.begin(lambda ops, new=new: ops.reservations.accept(new, goal))
         self.run()
 
     def guests(self, host):

@@ -43,7 +43,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
-    service.api.access.load()
+    service.api.policy.load()
     _serve_metrics(service, settings)
     public = endpoints.WorkerEndpoint(functools.partial(methods.call, service.api), methods.METHODS)
     for_agents = endpoints.ReportEndpoint(AgentReports(service.ledger))

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from reserver.errors import NotFound
 from reserver.ledger import codec, schema
+from reserver.model.kinds import KINDS
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     AgentRecord,
@@ -91,7 +92,7 @@ class Reader:
         return sorted(codec.decode(ClaimRecord, rows), key=lambda claim: claim.number)
 
     def live_claims(self, hosts: Iterable[str]) -> list[ClaimRecord]:
-        """Those that are not dropped, or whose hosts have not heard so."""
+        """Those that are not dropped, or whose hosts have not been told so."""
         return codec.decode(ClaimRecord, self._where(_LIVE_CLAIMS, _c.host, hosts))
 
     def counters(self, scopes: Iterable[str] | None = None) -> Counters:
@@ -130,8 +131,10 @@ class Reader:
     def queued(self, limit: int) -> list[ReservationRecord]:
         """Those that wait for room, oldest first."""
         waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
-        boots = _ALL[ReservationRecord].where(*waiting, _r.kind == "boot")
-        rows = self._connection.execute(boots.limit(limit))
+        may_queue = _r.kind.in_([name for name, kind in KINDS.items() if kind.may_queue])
+        rows = self._connection.execute(
+            _ALL[ReservationRecord].where(*waiting, may_queue).limit(limit)
+        )
         # Sorted here: the database would walk the whole table in that order to find these few.
         return sorted(codec.decode(ReservationRecord, rows), key=lambda each: each.serial)
 
@@ -171,8 +174,10 @@ class Reader:
         return {state: count for state, count in self._connection.execute(query)}  # noqa: C416
 
     def host_conditions(self) -> Iterable[Any]:
-        """Rows of name, cell, agent, fenced and disabled."""
-        return self._connection.execute(sa.select(_h.id, _h.cell, _h.agent, _h.fenced, _h.disabled))
+        """Rows of name, cell, backend, agent, fenced and disabled."""
+        return self._connection.execute(
+            sa.select(_h.id, _h.cell, _h.backend, _h.agent, _h.fenced, _h.disabled)
+        )
 
     def use_by_cell(self) -> list[tuple[str | None, str, int, int]]:
         """Rows of cell, counter name, use and ceiling."""

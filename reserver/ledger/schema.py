@@ -1,4 +1,8 @@
-"""The tables, as the newest migration leaves them. `model.records` says what the columns mean."""
+"""The tables, as the newest migration leaves them.
+
+`model.storage.records` says what the columns mean. Where a field has another name than its column,
+`key` gives the field's.
+"""
 
 from typing import Any
 
@@ -6,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = sa.MetaData()
 
@@ -73,6 +77,7 @@ instances = sa.Table(
     _needs("charges", _JSON),
     _needs("serial", sa.BigInteger),
     _needs("rev", sa.BigInteger),
+    _needs("desired_power", _WORD, server_default="running"),
     sa.Index("instances_name", "name"),
     sa.Index("instances_serial", "serial", "id"),
 )
@@ -96,7 +101,7 @@ claims = sa.Table(
     sa.Column("source", sa.Integer),
     _needs("returned", sa.Boolean, key="must_restart"),
     _needs("unheard", sa.Boolean, key="drop_undelivered"),
-    _needs("imported", sa.Boolean),
+    _needs("imported", sa.Boolean, key="external"),
     sa.Column("doubt", _WORD, key="quarantine"),
     _needs("keep", sa.Boolean, key="keep_disk"),
     sa.Column("found", _WORD, key="reported_state"),
@@ -132,6 +137,7 @@ hosts = sa.Table(
     sa.Column("refusal", sa.Text),
     _needs("unreported", sa.Boolean),
     _needs("strangers", _JSON, key="unknown_guests"),
+    _needs("backend", _WORD, server_default="agent"),
 )
 
 groups = sa.Table(

@@ -1,10 +1,10 @@
-"""The ledger, as the rest of Reserver uses it: read at one moment, write guarded changes."""
+"""The ledger, as the rest of Reserver uses it: read at one moment, and write under guards."""
 
 import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
@@ -19,6 +19,7 @@ from reserver.model.storage.write_set import WriteSet
 if TYPE_CHECKING:
     from reserver.ledger.statements import Statements
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLOCK_SYNC_SECONDS = 5
@@ -32,7 +33,7 @@ class Ledger:
         self.database = database
         self.monotonic = monotonic
         self.notifies = False  # store a notification with each change of state
-        # Each is told, on the writer's thread, the news of every change that has been committed.
+        # Each is called, on the writer's thread, with every change of state that has been stored.
         self.watchers: list[Callable[[StateChange], None]] = []
         self._checked = False
         self._synced: tuple[float, int] | None = None
@@ -48,19 +49,21 @@ class Ledger:
         at, then = self._synced
         return then + int((self.monotonic() - at) * 1000)
 
-    def read(self, query: Callable[[Reader], T]) -> T:
+    def read(
+        self, query: Callable[Concatenate[Reader, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         def run(connection: sa.Connection) -> T:
             reader = Reader(connection, self.database.now_ms)
             if self._synced is None or self.monotonic() - self._synced[0] > _CLOCK_SYNC_SECONDS:
                 then = reader.now()
                 self._synced = (self.monotonic(), then)
-            return query(reader)
+            return query(reader, *args, **kwargs)
 
         self._check()
         return self.database.read(run)
 
     def write(self, write_sets: Sequence[WriteSet]) -> list[bool]:
-        """Whether each change held. They share a transaction where they can."""
+        """Whether each was stored. They share a transaction where they can."""
         from reserver.ledger.commit import commit
 
         self._check()
@@ -69,17 +72,25 @@ class Ledger:
         written = commit(self.database, self._statements, write_sets)
         for watcher in self.watchers:
             for writes in itertools.compress(write_sets, written):
-                for news in writes.state_changes:
-                    watcher(news)
+                for state_change in writes.state_changes:
+                    watcher(state_change)
         return written
 
-    def decide(self, decision: Callable[[Reader], tuple[WriteSet, T]]) -> T:
-        """Read, decide and write; and again, for as long as another writer comes between."""
+    def decide(
+        self,
+        decision: Callable[Concatenate[Reader, P], tuple[WriteSet, T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Read, decide and write. If another writer comes in between, do it all again."""
         for _ in range(_TRIES):
-            writes, result = self.read(decision)
+            writes, result = self.read(decision, *args, **kwargs)
             if not writes or self.write([writes])[0]:
                 return result
-        raise Unavailable("other work keeps changing the same records; nothing changed, try again")
+        raise Unavailable(
+            "other work keeps changing the same records; nothing was changed, so try again"
+        )
 
     def heartbeat(self, agent: str, load: float | None) -> None:
         statements, rows = self._statements, [AgentRecord(id=agent, seen_at=0, load=load)]

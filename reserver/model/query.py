@@ -1,37 +1,91 @@
-"""What the scheduler is asked, and what it answers."""
+"""The question of where instances should go, and its answers.
 
-from collections.abc import Mapping
-from typing import Literal
+A flow writes the query, the host selector adds what the ledger knows, and the scheduler answers it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import msgspec
 
 from reserver.model.specs.host import Allocations, Mappings
-from reserver.model.specs.request import Request
+from reserver.model.specs.request import Request, Resources
+from reserver.model.storage import charges
+from reserver.model.storage.records import ClaimRecord, InstanceRecord, Route
+from reserver.model.storage.write_set import WriteSet
+
+
+class MovingInstance(msgspec.Struct, frozen=True):
+    """An instance that is to move, and where it is now."""
+
+    id: str
+    spec: Request
+    host: str
+    allocations: Allocations
+    domain: str | None
+    planned: str | None = None  # the host to try first
+
+    @classmethod
+    def of(cls, instance: InstanceRecord, source: ClaimRecord, planned: str | None = None) -> Self:
+        where = source.host, source.allocations, source.domain
+        return cls(instance.id, instance.spec, *where, planned)
 
 
 class PlacementQuery(msgspec.Struct, frozen=True):
     """Place up to `count` instances of `request`, and at least `least`.
 
-    The request's own count and min_count are ignored: a second try asks for fewer.
+    The request's own count and min_count are ignored, because a second try asks for fewer.
     """
 
     request: Request
     count: int = 1
     least: int = 1
-    # The members of the request's group, by `Host.domain`.
+    # How many members the request's group has in each domain (see `Host.domain`).
     members: Mapping[str, int] = {}
-    # Hosts that must not be chosen, each with why, as in "was already tried".
+    # Hosts that must not be chosen, each with the reason, such as "was already tried".
     exclude: Mapping[str, str] = {}
-    # A move's own cell, zone and aggregate, which hold as well as the request's.
+    # The place that a move was asked to go to, which binds as well as the request's own.
     within: Request | None = None
+    quota: Resources = {}  # what each instance adds to its project's use
+    moving: Sequence[MovingInstance] = ()  # the instances that must move together
+    resize: bool = False  # the instance may stay on its host
+
+    @classmethod
+    def for_boot(cls, request: Request) -> Self:
+        return cls(request, request.count, request.least, quota=charges.quota_share(request))
+
+    @classmethod
+    def for_move(
+        cls, moving: list[MovingInstance], within: Request, exclude: Mapping[str, str]
+    ) -> Self:
+        return cls(moving[0].spec, exclude=exclude, within=within, moving=moving)
+
+
+class Hints(msgspec.Struct, frozen=True):
+    """What the call that began a flow knew. A resumed flow does without."""
+
+    # Bring the host cache up to date first, so that a batch of requests is placed in its order.
+    exact: bool = False
+    planned: Mapping[str, str] = {}  # the host that a plan gave each instance
 
 
 class Placement(msgspec.Struct, frozen=True):
+    """One instance's host, and its share of the providers there."""
+
     host: str
     allocations: Allocations
     mappings: Mappings
 
 
+class Selection(msgspec.Struct, frozen=True):
+    """Placements that the host cache already counts, and the guards under which to store them."""
+
+    placements: list[Placement]
+    domains: list[str | None]  # where each counts in its group
+    routes: dict[str, Route]
+    guards: WriteSet
+
+
 class Rejection(msgspec.Struct, frozen=True):
-    cause: Literal["no-capacity", "search-limit"]
+    cause: str  # no-capacity, search-limit or quota
     reason: str

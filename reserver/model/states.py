@@ -1,4 +1,4 @@
-"""The two state machines. Each table is the one source of legal moves."""
+"""The three state machines. Each table is the one source of its legal transitions."""
 
 from collections.abc import Mapping
 
@@ -12,18 +12,18 @@ class Machine:
         self.name = name
         self.states = tuple(table)
         self.automaton = machines.FiniteMachine()
-        for state, moves in table.items():
-            self.automaton.add_state(state, terminal=not moves)
-        for state, moves in table.items():
-            for event, end in moves.items():
+        for state, events in table.items():
+            self.automaton.add_state(state, terminal=not events)
+        for state, events in table.items():
+            for event, end in events.items():
                 self.automaton.add_transition(state, end, event)
         self.automaton.default_start_state = self.states[0]
         self.automaton.freeze()
-        self._moves = {(start, event): end for start, event, end in self.automaton}
+        self._transitions = {(start, event): end for start, event, end in self.automaton}
 
     def after(self, state: str, event: str) -> str:
         try:
-            return self._moves[state, event]
+            return self._transitions[state, event]
         except KeyError:
             raise exceptions.NotFound(f"a {state} {self.name} cannot {event}") from None
 
@@ -56,8 +56,24 @@ CLAIM = Machine(
     },
 )
 
+# What an instance's hosts last answered. `InstanceRecord.desired_power` is what is asked of them.
+INSTANCE = Machine(
+    "instance",
+    {
+        "held": {"commit": "starting", "import": "running", "release": "released"},
+        "starting": {
+            "answer": "running",
+            "stop": "moving",
+            "fail": "failed",
+            "release": "released",
+        },
+        "running": {"stop": "moving", "fail": "failed", "release": "released"},
+        "moving": {"answer": "running", "return": "starting", "release": "released"},
+        "failed": {"release": "released"},
+        "released": {"import": "running"},
+    },
+)
+
 ENDED = ("committed", "reverted")
 GOALS = ("reserved", "confirmed", "committed")
-# Claims in these states wait for their host's answer, and their order is sent until it comes.
-OUTBOX = ("offered", "starting", "stopping", "dropping")
 GIVEN_UP = ("dropping", "dropped")

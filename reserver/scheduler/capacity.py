@@ -56,7 +56,7 @@ def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:
     least, most = np.zeros((2, len(snapshot.hosts)), np.int64)
     filtered = bool(attempt.ranking.strategy.filters)
     for alike in _by_topology(snapshot, rows):
-        topology = snapshot.layout_of(alike.item(0))
+        topology = snapshot.topology_of(alike.item(0))
         bounds = CapacityBounds(attempt.ranking.shape, topology)
         slots = np.arange(len(topology.units))[:, None] + snapshot.start[alike]
         free = np.maximum(snapshot.capacity[slots] - snapshot.used[slots], 0)

@@ -1,10 +1,11 @@
 """Puts a worker together."""
 
+import contextlib
 import math
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from reserver.conf import Settings
 from reserver.errors import Unavailable
@@ -17,9 +18,7 @@ from reserver.worker.runtime.timeouts import Timeouts
 if TYPE_CHECKING:
     from reserver.worker.execution.order_sender import AgentLink
     from reserver.worker.execution.runner import Runner
-    from reserver.worker.operations.reservations import Bookings
-
-T = TypeVar("T")
+    from reserver.worker.operations.operations import Operations
 
 
 def open_ledger(settings: Settings) -> Ledger:
@@ -32,7 +31,7 @@ def open_ledger(settings: Settings) -> Ledger:
 class Service:
     """The API, and behind it the flow runner, which starts when first needed.
 
-    Until then neither taskflow nor NumPy is imported, so a command that only looks is quick.
+    Until then neither taskflow nor NumPy is imported, so a command that only reads is quick.
     """
 
     def __init__(
@@ -46,27 +45,29 @@ class Service:
     ) -> None:
         self.name = f"{role}-{settings.host[:200]}-{os.getpid()}"
         self.ledger = ledger
-        self.api = Api(ledger, timeouts, self._on_loop, settings.files)
+        self.api = Api(ledger, timeouts, self.start, settings.files)
         self._settings, self._timeouts = settings, timeouts
         self._link, self._sweep_every = link, sweep_every
         self._lock = threading.Lock()
-        self._started: tuple[Runner, Bookings] | None = None
+        self._started: tuple[Runner, Operations] | None = None
         self._closed = False
 
-    def start(self) -> "tuple[Runner, Bookings]":
+    def start(self) -> "Operations":
         with self._lock:
             if self._closed:
                 raise Unavailable("the worker has stopped")
             if self._started is None:
                 from reserver.worker.execution.runner import Runner
-                from reserver.worker.operations.reservations import Bookings
+                from reserver.worker.operations.operations import Operations
+                from reserver.worker.runtime.loop import Loop
 
-                runner = Runner(
-                    self.name, self._settings, self._timeouts, self.ledger, self._link()
-                )
-                self._started = runner, Bookings(runner)
-                runner.start(self._sweep_every)
-            return self._started
+                loop, link = Loop(self.ledger.monotonic), self._link()
+                runner = Runner(self.name, self._settings, self._timeouts, self.ledger, link, loop)
+                self._started = runner, Operations(runner)
+                if self._sweep_every:
+                    loop.spawn(runner.keep_sweeping, self._sweep_every)
+                loop.start()
+            return self._started[1]
 
     def settle(self) -> None:
         """One pass of cleanup, if anything is due."""
@@ -74,26 +75,23 @@ class Service:
         if self.ledger.read(
             lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1) or r.queued(1)
         ):
-            runner, _ = self.start()
-            runner.call(runner.settle)
+            self.start().settle()
 
     def archive(self) -> bool:
-        """One batch. Whether there may be more."""
+        """Archive one batch, and say whether there may be more."""
         return archive.archive_some(self.ledger, self._timeouts)
 
     def stop_waiting(self) -> None:
         """Answer the calls that are waiting for an outcome with what there is."""
         if self._started:
             runner = self._started[0]
-            runner.loop.post(lambda: runner.loop.set(runner.stopping))
+            runner.loop.post(runner.stopping.set)
 
     def close(self, grace_seconds: float) -> None:
         with self._lock:
             started, self._started, self._closed = self._started, None, True
         if started:
-            started[0].stop(grace_seconds)
+            with contextlib.suppress(Unavailable):
+                started[0].drain(grace_seconds)
+            started[0].loop.stop()
         self.ledger.close()
-
-    def _on_loop(self, work: Callable[["Bookings"], T]) -> T:
-        runner, bookings = self.start()
-        return runner.call(lambda: work(bookings))

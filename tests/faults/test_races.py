@@ -133,6 +133,6 @@ def test_a_flow_that_has_parked_unseen_writes_nothing_more(make_world):
     worker.before_write = park_twice_and_late
     other = world.add_worker(None)
     world.client.reserve(vcpu(key="k", ttl=1), wait=False)
-    worker.runner.loop.set(worker.runner.stopping)  # so that it does not sweep
+    worker.runner.stopping.set()  # so that it does not sweep
     world.run()
     assert other.client.show("k").state == "reserved"

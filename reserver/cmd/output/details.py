@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from reserver.cmd.output import charts, humanize
 from reserver.cmd.output.terminal import Row, TextOutput
+from reserver.model.kinds import MOVING
 from reserver.model.messages.results import Imported, Instance, Reservation, Waiting
 from reserver.model.specs.host import totals
 from reserver.model.states import GIVEN_UP
@@ -33,7 +34,7 @@ def show_reservation(out: TextOutput, reservation: Reservation) -> None:
 
 def rollback_reason(reservation: Reservation) -> str | None:
     """If a move or resize was committed but its guest then failed to start, return the error."""
-    if reservation.kind == "boot" or reservation.state != "committed":
+    if reservation.kind not in MOVING or reservation.state != "committed":
         return None
     last_claims = {claim.instance: claim for claim in reservation.claims}.values()
     errors = (f"{c.host} {c.error}" for c in last_claims if c.error and c.state in GIVEN_UP)

@@ -1,16 +1,15 @@
 """The three-part answer of a move or an evacuation: as planned, and as it ended."""
 
+from reserver.model.kinds import KINDS
 from reserver.model.messages.results import Moved, Moves, NotMoved, Reservation, Step
 from reserver.model.states import GIVEN_UP
-
-_STEPS = ("reserve", "check", "stop", "confirm", "commit", "start", "drop")
 
 
 def job(moves: list[Moved]) -> tuple[Step, ...]:
     """The steps of one reservation, whose instances take each step together."""
     return tuple(
         Step(op, each.instance, each.from_ if op in ("stop", "drop") else each.to)
-        for op in _STEPS
+        for op in KINDS["move"].steps
         for each in moves
     )
 

@@ -1,4 +1,4 @@
-"""How an operator's word settles what a restore left in doubt."""
+"""How an operator's commit, cancel or retry ends the quarantine of a disputed claim."""
 
 from reserver.model.rules import claims, quarantine, reconcile, reservations
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
@@ -6,21 +6,23 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 
 
 def overrule(unit: UnitOfWork, now: int, by: str) -> None:
-    """The ledger goes on from here, in a way that never puts two guests on one disk."""
+    """Let the ledger go on from what it has, in a way that never puts two guests on one disk."""
     for id, instance in unit.instances.items():
-        doubts = {each.quarantine for each in unit.claims[id] if each.quarantine}
-        if not doubts or quarantine.DUPLICATED in doubts:
+        reasons = {each.quarantine for each in unit.claims[id] if each.quarantine}
+        if not reasons or quarantine.DUPLICATED in reasons:
             continue
         if instance.move:
             _catch_up(unit, instance, now, by)
         for claim in unit.claims[id]:
             new = not (claim.started or claim.inherit)
-            if (claim.quarantine == quarantine.DISPUTED or new) and not belies_fence(unit, claim):
-                quarantine.lift_unproven(claim, now)
+            if (claim.quarantine == quarantine.DISPUTED or new) and not contradicts_fence(
+                unit, claim
+            ):
+                quarantine.lift_unconfirmed(claim, now)
 
 
-def belies_fence(unit: UnitOfWork, claim: ClaimRecord) -> bool:
-    """Only unfencing its host, or fencing it again, settles this."""
+def contradicts_fence(unit: UnitOfWork, claim: ClaimRecord) -> bool:
+    """Its host is fenced, yet reports it active. Only `unfence`, or a new fence, settles that."""
     return (
         bool(claim.quarantine)
         and claim.reported_state in quarantine.ACTIVE
@@ -41,7 +43,9 @@ def would_restart(unit: UnitOfWork) -> bool:
 def would_boot(unit: UnitOfWork) -> bool:
     """Whether committing would start a guest that may have been committed, and moved, before."""
     return any(
-        each.quarantine and quarantine.is_new(each) and each.reported_state not in quarantine.ACTIVE
+        each.quarantine
+        and quarantine.awaits_first_commit(each)
+        and each.reported_state not in quarantine.ACTIVE
         for each in unit.all_claims()
     )
 
@@ -49,7 +53,7 @@ def would_boot(unit: UnitOfWork) -> bool:
 def cost_of_cancel(unit: UnitOfWork) -> str:
     """The end of a sentence that offers to cancel a hold, so as to keep a copy of one member."""
     held = sum(each.state == "held" for each in unit.instances.values())
-    return ", which removes the guests of the gang's others" if held > 1 else ""
+    return ", which also removes the guests of the gang's other members" if held > 1 else ""
 
 
 def undecided(unit: UnitOfWork) -> str | None:
@@ -66,23 +70,25 @@ def undecided(unit: UnitOfWork) -> str | None:
 def vanished(unit: UnitOfWork, instance_id: str) -> bool:
     """Whether it once ran, and every host that should have its guest says that it has none."""
     left = [each for each in unit.claims[instance_id] if each.state != "dropped"]
-    # With `keep`, a copy had its disk, which it may well boot from again.
+    # With `keep_disk`, a copy has used its disk, and it may still be able to boot from that.
     return any(c.started for c in left) and all(
         c.reported_state == "missing" and not c.keep_disk for c in left
     )
 
 
 def _catch_up(unit: UnitOfWork, instance: InstanceRecord, now: int, by: str) -> None:
-    home = reconcile.source(unit, instance)
-    tries = [each for each in reconcile.destinations(unit, instance) if each.state != "dropped"]
-    if any(each.reported_state in quarantine.ACTIVE for each in tries):
+    old = reconcile.source(unit, instance)
+    new_claims = [
+        each for each in reconcile.destinations(unit, instance) if each.state != "dropped"
+    ]
+    if any(each.reported_state in quarantine.ACTIVE for each in new_claims):
         # The move went on after the backup, so the source must wait for the destination.
-        quarantine.lift_unproven(home, now)
+        quarantine.lift_unconfirmed(old, now)
         reconcile.stop_source(unit, instance, now)
         # Another guest has its disk, so it has stopped. Asking a silent host would undo the move.
-        if home.state == "stopping" and home.reported_state not in quarantine.ACTIVE:
-            claims.transition(home, "answer", now)
-    elif home.quarantine and (home.state, home.reported_state) == ("stopped", "running"):
-        reason = f"the move was undone after the backup: the guest runs on {home.host}"
+        if old.state == "stopping" and old.reported_state not in quarantine.ACTIVE:
+            claims.transition(old, "answer", now)
+    elif old.quarantine and (old.state, old.reported_state) == ("stopped", "running"):
+        reason = f"the move was undone after the backup: the guest runs on {old.host}"
         reservations.give_up(unit.reservation, "cancelled", reason, now, by)
         reconcile.turn_back(unit, instance, now)

@@ -1,6 +1,7 @@
-"""After a restore the ledger may be older than its hosts, so it doubts every claim it knows.
+"""After a restore the ledger may be older than its hosts, so every claim goes into quarantine.
 
-No order is sent for an instance in doubt, and its reservation does not expire.
+A claim leaves it when its host's report agrees with it, or when an operator decides (`disputes`).
+Until then its reservation does not expire, and `outbox.may_order` holds back its instance's orders.
 """
 
 from collections.abc import Iterable
@@ -10,14 +11,16 @@ from reserver.model.messages.orders import Guest, GuestState
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord
 
-UNREPORTED = "unreported"
+# Why a claim is in quarantine. The values are stored in the ledger.
+UNREPORTED = "unreported"  # it waits for a report
 DISPUTED = "disputed"  # its host's report contradicts it
 DUPLICATED = "rivalled"  # a guest that the ledger does not know is a copy of its instance
-NEVER = 2**53  # as a due time: not to be sent, but still to be found among the unsettled
-ACTIVE = ("prepared", "running")  # a guest that is using its disk
 
-# What a host may show for a claim, if nothing has happened to it since the backup. A guest that was
-# stopped for a move never agrees: the move may have ended anywhere.
+NEVER = 2**53  # a due time that never comes, but keeps the claim in lists of what is unsettled
+ACTIVE = ("prepared", "running")  # the states in which a guest uses its disk
+
+# What a host may report for a claim, if nothing has happened to it since the backup. A guest that
+# was stopped for a move never agrees, because the move may have ended anywhere.
 _AGREES = {
     "held": ("missing", "prepared"),
     "offered": ("missing", "prepared"),
@@ -32,72 +35,67 @@ def any_in(claims: Iterable[ClaimRecord]) -> bool:
     return any(each.quarantine for each in claims)
 
 
-def is_new(claim: ClaimRecord) -> bool:
-    """A boot's claim that still waits for its commit."""
+def awaits_first_commit(claim: ClaimRecord) -> bool:
     return not (claim.started or claim.inherit or claim.state in GIVEN_UP)
 
 
-def cast(claim: ClaimRecord) -> None:
-    if claim.state != "dropped" and not claim.imported:
+def enter(claim: ClaimRecord) -> None:
+    if claim.state != "dropped" and claim.backend.reports:
         claim.quarantine, claim.due_at, claim.error = UNREPORTED, NEVER, None
         claim.reported_state = "unknown"
 
 
-def hear(claim: ClaimRecord, guest: GuestState, now: int, *, fenced: bool, blind: bool) -> None:
-    """`blind`: some host has not reported."""
+def compare(claim: ClaimRecord, guest: GuestState, now: int, fenced: bool, all_in: bool) -> None:
+    """Compare the claim with its host's report. `all_in` says that every host has reported."""
     if claim.quarantine == DUPLICATED:
         return
-    claim.reported_state = guest
+    claim.reported_state, claim.quarantine = guest, DISPUTED
+    never_seen = guest == "missing" and awaits_first_commit(claim)
     if guest not in _AGREES.get(claim.state, ()):
-        claim.error = f"the restored ledger has it {claim.state}, but the guest is {guest}"
+        claim.error = f"the restored ledger says the claim is {claim.state}, "
+        claim.error += f"but the guest is {guest}"
     elif fenced and guest in ACTIVE and claim.state not in GIVEN_UP:
-        claim.error = f"the restored ledger has the host fenced, but the guest is {guest}"
-    elif guest == "missing" and claim.keep_disk and is_new(claim):
+        claim.error = f"the restored ledger says the host is fenced, but the guest is {guest}"
+    elif never_seen and claim.keep_disk:
         claim.error = "the guest is missing, but a copy of it has run and may have left it a disk"
-    elif guest == "missing" and blind and is_new(claim):
-        claim.quarantine, claim.error = (
-            UNREPORTED,
-            "its guest may be on a host that has not reported",
-        )
-        return
+    elif never_seen and not all_in:
+        claim.quarantine = UNREPORTED
+        claim.error = "its guest may be on a host that has not reported"
     else:
-        lift(claim, now, there=guest != "missing")
-        return
-    claim.quarantine = DISPUTED
+        _lift(claim, now, guest_exists=guest != "missing")
 
 
-def rivals(unknown_guests: Iterable[Guest]) -> dict[str, Guest]:
-    """The unknown guests that are using their disks, by instance."""
+def duplicates(unknown_guests: Iterable[Guest]) -> dict[str, Guest]:
+    """The unknown guests that are using their disks, by the id of their instance."""
     return {each.instance: each for each in unknown_guests if each.state in ACTIVE}
 
 
-def rival(claims: list[ClaimRecord], host: str, guest: Guest) -> None:
+def note_duplicate(claims: list[ClaimRecord], host: str, guest: Guest) -> None:
     for claim in claims:
-        cast(claim)
+        enter(claim)
         if claim.quarantine:
             claim.quarantine, claim.keep_disk = DUPLICATED, True
             claim.error = f"{host} has a {guest.state} copy of it that the ledger does not know"
 
 
-def end_rivalry(claims: list[ClaimRecord]) -> None:
+def forget_duplicate(claims: list[ClaimRecord]) -> None:
     for claim in claims:
         if claim.quarantine == DUPLICATED:
-            cast(claim)
+            enter(claim)
 
 
-def lift(claim: ClaimRecord, now: int, *, there: bool) -> None:
-    """`there`: the guest is taken to be on its host."""
-    if not (there or claim.started or claim.inherit):
-        # It may have been committed and moved since. Its old disk is not this claim's to erase.
+def lift_unconfirmed(claim: ClaimRecord, now: int) -> None:
+    """End the quarantine without the host's agreement. Another guest may then have the disk."""
+    if claim.quarantine:
+        claim.keep_disk = True
+        # A move's destination is left out: if it cannot start, the guest goes back to its source.
+        claim.must_restart |= claim.state == "running" or not claim.inherit
+        _lift(claim, now, guest_exists=True)
+
+
+def _lift(claim: ClaimRecord, now: int, *, guest_exists: bool) -> None:
+    if not (guest_exists or claim.started or claim.inherit):
+        # It may have been committed and moved since, so its old disk is not its own to erase.
         claim.disk = ids.new()
     claim.quarantine, claim.error = None, None
     claim.due_at = now if claim.state in ("starting", "running", "dropping") else None
-
-
-def lift_unproven(claim: ClaimRecord, now: int) -> None:
-    """On someone's word, and not its host's: so another guest may have its disk, or its room."""
-    if claim.quarantine:
-        claim.keep_disk = True
-        # Not a move's destination: if that cannot start, the guest has its source to go back to.
-        claim.must_restart |= claim.state == "running" or not claim.inherit
-        lift(claim, now, there=True)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reserver.model.rules import claims, quarantine
+from reserver.model.rules import claims, instances, quarantine
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -11,11 +11,11 @@ def settle(unit: UnitOfWork, now: int) -> None:
     fenced = any(route.fenced for route in unit.routes.values())
     for instance in unit.instances.values():
         if fenced:
-            _stand_in(unit, instance, now)
+            _answer_for_fenced(unit, instance, now)
         if instance.move and not quarantine.any_in(unit.claims[instance.id]):
             _advance(unit, instance, now)
             if fenced:
-                _stand_in(unit, instance, now)
+                _answer_for_fenced(unit, instance, now)
 
 
 def turn_back(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
@@ -29,11 +29,12 @@ def turn_back(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
 def stop_source(unit: UnitOfWork, instance: InstanceRecord, now: int) -> bool:
     """Order the moving instance's guest stopped, unless that is already done."""
     assert instance.move is not None
-    home = source(unit, instance)
-    if home.state not in ("running", "starting"):
+    old = source(unit, instance)
+    if old.state not in ("running", "starting"):
         return False
-    claims.transition(home, "stop", now)
-    home.inherit, home.awaited_by, instance.state = True, instance.move.reservation, "moving"
+    claims.transition(old, "stop", now)
+    old.inherit, old.awaited_by = True, instance.move.reservation
+    instances.transition(instance, "stop")
     return True
 
 
@@ -47,15 +48,15 @@ def destinations(unit: UnitOfWork, instance: InstanceRecord) -> list[ClaimRecord
     return [each for each in unit.claims[instance.id] if each.reservation_id == id]
 
 
-def _stand_in(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
-    """A fence is an operator's word that the host is off, and stands for its answers."""
+def _answer_for_fenced(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
+    """A fenced host is off, so its guests count as stopped and its drops as answered."""
     for claim in unit.claims[instance.id]:
         route = unit.routes.get(claim.host)
         waits = (claim.due_at or claim.state == "stopping") and not claim.quarantine
         if not (waits and route and route.fenced):
             continue
-        # The word must still stand when this is written.
-        unit.extra_writes.check_version(HostRecord, claim.host).version = route.version
+        # The host must still be fenced when this is written.
+        unit.extra_writes.check_version(HostRecord, claim.host, route.version)
         if claim.state == "starting" and claim in destinations(unit, instance):
             claims.drop(claim, now, erase=False, error="was fenced before it started the guest")
         if claim.state in ("stopping", "dropping"):
@@ -66,21 +67,22 @@ def _stand_in(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
 
 def _advance(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
     assert instance.move is not None
-    home, tries = source(unit, instance), destinations(unit, instance)
+    old, new_claims = source(unit, instance), destinations(unit, instance)
     if not instance.live:
-        for claim in tries:
+        for claim in new_claims:
             claims.drop(claim, now, erase=False)
         instance.move = None
         return
-    if any(each.state == "running" for each in tries):
-        claims.drop(home, now, erase=False, error=f"replaced by {instance.move.reservation}")
+    if any(each.state == "running" for each in new_claims):
+        claims.drop(old, now, erase=False, error=f"replaced by {instance.move.reservation}")
         instance.spec, instance.move = instance.move.spec or instance.spec, None
         return
-    if any(each.started and each.state in ("dropping", "dropped") for each in tries):
+    if any(each.started and each.state in ("dropping", "dropped") for each in new_claims):
         turn_back(unit, instance, now)
-    # A paused guest already locks its disk, so nothing less than every drop's answer will do.
-    if instance.move.returning and all(each.state == "dropped" for each in tries):
-        if home.state in ("stopping", "stopped"):
-            claims.transition(home, "start", now)
-            home.must_restart, instance.state = True, "starting"
+    # A paused guest already locks its disk, so every destination must have answered its drop.
+    if instance.move.returning and all(each.state == "dropped" for each in new_claims):
+        if old.state in ("stopping", "stopped"):
+            claims.transition(old, "start", now)
+            instances.transition(instance, "return")
+            old.must_restart = True
         instance.move = None

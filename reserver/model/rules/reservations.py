@@ -1,6 +1,7 @@
 """The rules for a reservation's state, history and lease."""
 
 from reserver.model import ids
+from reserver.model.kinds import KINDS, MOVING
 from reserver.model.specs.request import Request
 from reserver.model.states import ENDED, GOALS, RESERVATION
 from reserver.model.storage.records import Event, ReservationRecord
@@ -48,6 +49,13 @@ def transition(reservation: ReservationRecord, event: str, now: int, by: str, de
         reservation.quiet_since = now
 
 
+def note_held(reservation: ReservationRecord, now: int, by: str, detail: str) -> None:
+    if reservation.state == "pending":
+        transition(reservation, "reserve", now, by, detail)
+    else:
+        note(reservation, now, by, detail)
+
+
 def undecided(reservation: ReservationRecord) -> bool:
     return reservation.state not in ("reverting", *ENDED)
 
@@ -57,7 +65,15 @@ def parked(reservation: ReservationRecord) -> bool:
 
 
 def queued(reservation: ReservationRecord) -> bool:
-    return (reservation.kind, reservation.state, reservation.owner) == ("boot", "pending", None)
+    unowned = reservation.state == "pending" and reservation.owner is None
+    return unowned and KINDS[reservation.kind].may_queue
+
+
+def enqueue(reservation: ReservationRecord, reason: str, now: int, by: str) -> None:
+    if reservation.last_error is None:
+        note(reservation, now, by, f"queued: {reason}")
+    reservation.last_error = reason
+    park(reservation)
 
 
 def queue_end(reservation: ReservationRecord) -> int:
@@ -75,20 +91,34 @@ def give_up(reservation: ReservationRecord, cause: str, reason: str, now: int, b
         transition(reservation, "revert", now, by, f"{cause}: {reason}")
 
 
+def give_up_if_futile(unit: UnitOfWork, now: int, by: str) -> None:
+    """Give up if the deadline has passed, or if there is nothing left to move."""
+    reservation = unit.reservation
+    if overdue(reservation, now):
+        reason = f"the deadline passed while it was {reservation.state}"
+        last_error = f"; {reservation.last_error}" if reservation.last_error else ""
+        give_up(reservation, "expired", reason + last_error, now, by)
+    if reservation.kind in MOVING and not unit.moving_instances():
+        done = KINDS[reservation.kind].done
+        reason = f"its instance was released, or failed, before it could be {done}"
+        give_up(reservation, "cancelled", reason, now, by)
+
+
 def finish_revert(unit: UnitOfWork, now: int, by: str) -> None:
     hosts = sorted({each.host for each in unit.own_claims() if each.state == "dropping"})
-    detail = f"still counted until they answer: {list_names(hosts)}" if hosts else "nothing is held"
+    counted = f"room stays counted until these hosts answer: {list_names(hosts)}"
+    detail = counted if hosts else "nothing is held"
     transition(unit.reservation, "finish", now, by, detail)
 
 
 def take(reservation: ReservationRecord, now: int, by: str, lease_ms: int) -> None:
-    """Become the owner. The new token fences off whoever had it."""
+    """Become the owner. The new fencing token makes the last owner's writes fail."""
     reservation.owner, reservation.due_at = by, now + lease_ms
     reservation.fencing_token += 1
 
 
 def let_go(reservation: ReservationRecord, until: int) -> None:
-    """Leave it with no owner. The new token fences off the last one too."""
+    """Leave it with no owner. The new fencing token makes the last owner's writes fail."""
     reservation.owner, reservation.due_at = None, until
     reservation.fencing_token += 1
 
@@ -103,4 +133,4 @@ def park(reservation: ReservationRecord) -> None:
 def raise_goal(reservation: ReservationRecord, goal: str, now: int, by: str) -> None:
     if undecided(reservation) and GOALS.index(goal) > GOALS.index(reservation.goal):
         reservation.goal = goal
-        note(reservation, now, by, f"asked to be {goal}")
+        note(reservation, now, by, f"its goal is now {goal}")

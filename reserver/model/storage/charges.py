@@ -52,7 +52,7 @@ def quota_share(request: Request) -> Resources:
 
 
 def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charges:
-    """A host is charged until it answers the drop. Quota and groups follow the ledger at once."""
+    """A host is charged until it answers the drop. Quota and group slots are freed at once."""
     charges: Charges = {}
     for claim in claims:
         if claim.state == "dropped":

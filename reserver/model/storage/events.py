@@ -1,4 +1,4 @@
-"""A change that others may want to hear of, and its versioned notification."""
+"""A change of state, and the versioned notification that announces it."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ VERSION = "1.0"
 class StateChange(NamedTuple):
     record: ReservationRecord | InstanceRecord
     old_state: str | None
-    home: ClaimRecord | None = None  # an instance's
+    claim: ClaimRecord | None = None  # an instance's current one
 
     def notification(self, now: int) -> NotificationRecord:
         record = self.record
@@ -36,8 +36,8 @@ class StateChange(NamedTuple):
         else:
             what = "instance"
             data |= {"name": record.name, "reservation": record.reservation_id}
-            data["host"] = self.home and self.home.host
-            data["allocations"] = self.home.allocations if self.home else {}
+            data["host"] = self.claim and self.claim.host
+            data["allocations"] = self.claim.allocations if self.claim else {}
         payload = {
             "reserver_object.namespace": "reserver",
             "reserver_object.name": f"{what.title()}Payload",

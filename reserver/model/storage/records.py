@@ -4,10 +4,11 @@ A field that holds a tuple or dict is replaced, never changed in place: a change
 comparing a record with a shallow copy of it.
 """
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
+from reserver.model.backends import AGENT, BACKENDS, EXTERNAL, Backend
 from reserver.model.messages.orders import Guest
 from reserver.model.specs.host import Allocations, Host, Mappings, Provider
 from reserver.model.specs.request import Group, Request
@@ -32,7 +33,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
 
 
 class ReservationRecord(Record, kw_only=True):
-    """Also the logbook of the reservation's flow."""
+    """It is also the logbook of the reservation's flow."""
 
     project: str
     key: str | None
@@ -52,7 +53,7 @@ class ReservationRecord(Record, kw_only=True):
     last_error: str | None = None
     history: tuple[Event, ...] = ()
     owner: str | None = None
-    fencing_token: int = 0  # the fencing token: raised whenever the owner changes
+    fencing_token: int = 0  # raised whenever the owner changes
     # When anyone may take it: the end of the lease, or of its parking. None once it has ended.
     due_at: int | None = None
     # Once it has ended: since when nothing is known to have happened. The archive goes by this.
@@ -65,15 +66,14 @@ class ReservationRecord(Record, kw_only=True):
 
 
 class Move(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An instance's one move or resize, from when it is accepted until the guest has one home."""
+    """An instance's one move or resize, from when it is accepted until it has one claim again."""
 
     reservation: str
     source: int  # the number of the claim that it leaves
     spec: Request | None = None  # the new size, once a resize holds it
     returning: bool = False
-    throttled_hosts: tuple[str, ...] = msgspec.field(
-        default=(), name="lanes"
-    )  # the hosts on which it counts as in flight
+    # The hosts on which the move throttle counts it as in flight.
+    throttled_hosts: tuple[str, ...] = msgspec.field(default=(), name="lanes")
 
 
 class InstanceRecord(Record, kw_only=True):
@@ -84,6 +84,7 @@ class InstanceRecord(Record, kw_only=True):
     reservation_id: str
     spec: Request
     state: str = "held"
+    desired_power: Literal["running", "stopped"] = "running"  # what its guest is ordered to be
     reason: str | None = None
     move: Move | None = None
     charges: Charges = {}
@@ -109,14 +110,12 @@ class ClaimRecord(Record, kw_only=True):
     erase: bool = False
     replaces: str | None = None  # the claim on the same host that a resize in place succeeds
     source: int | None = None  # the number of the claim that a move leaves for this one
-    must_restart: bool = False  # a move or a restore came back to it: start it until that works
-    drop_undelivered: bool = False  # dropped on a fence's word: its host has still to be told
-    imported: bool = False  # another scheduler's: counted, and never the subject of an order
-    quarantine: str | None = None  # see model.doubt
-    keep_disk: bool = False  # it was in doubt, so another guest may have its disk: never erase that
-    reported_state: str | None = (
-        None  # its guest's state after a restore, or "unknown" until reported
-    )
+    must_restart: bool = False  # a move or a restore came back to it, so a failed start is repeated
+    drop_undelivered: bool = False  # it was dropped while its host was fenced, and was not told
+    external: bool = False  # another scheduler placed it, possibly on the host of an agent
+    quarantine: str | None = None  # see rules.quarantine
+    keep_disk: bool = False  # after a restore another guest may have its disk, so never erase it
+    reported_state: str | None = None  # of its guest after a restore; at first "unknown"
     started: bool = False  # its reservation was committed
     state: str = "held"
     version: int = 0  # of its order
@@ -126,12 +125,15 @@ class ClaimRecord(Record, kw_only=True):
     resends: int = 0
     error: str | None = None
 
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[EXTERNAL if self.external else AGENT]
+
 
 class VersionedRecord(Record, kw_only=True):
-    """A row that claims pass through without colliding with each other.
+    """A host or a group. A claim is stored only if its version is unchanged since it was chosen.
 
-    A claim checks `shape` and raises `rev`. An edit checks `shape` (and `rev`, if it depends on
-    the claims), and renews `shape`.
+    An edit renews `version`. A claim only raises `rev`, so two claims that both fit never conflict.
     """
 
     version: int
@@ -149,6 +151,7 @@ class HostRecord(VersionedRecord, kw_only=True):
     rack: str | None
     aggregates: tuple[str, ...]
     epoch: str
+    backend: str = AGENT
     agent: str | None = None
     fenced: bool = False
     disabled: bool = False
@@ -156,10 +159,8 @@ class HostRecord(VersionedRecord, kw_only=True):
     refusals: int = 0
     refused_at: int | None = None
     refusal: str | None = None
-    unreported: bool = False  # since a restore: it may have guests that nobody has heard of
-    unknown_guests: tuple[
-        Guest, ...
-    ] = ()  # guests in its last report that the ledger does not know
+    unreported: bool = False  # it has not reported since a restore, so it may have any guest
+    unknown_guests: tuple[Guest, ...] = ()  # in its last report, but not in the ledger
 
     def spec(self) -> Host:
         return Host(self.id, self.tree, self.cell, self.zone, self.rack, self.aggregates)
@@ -206,7 +207,7 @@ class DaemonRecord(Record, kw_only=True):
 
 
 class RepairRecord(Record, kw_only=True):
-    """One row, which every `audit --fix` raises, so that two cannot both mend one drift."""
+    """One row, which every `audit --fix` raises, so that two cannot both repair one drift."""
 
     rev: int
 
@@ -219,7 +220,7 @@ class AgentRecord(Record, kw_only=True):
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):
-    """How to give a host an order. It is read no later than the claim that the order is about."""
+    """Where and how to send a host's orders. It is read no later than the claims to be ordered."""
 
     cell: str | None
     agent: str | None

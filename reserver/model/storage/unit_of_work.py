@@ -1,7 +1,7 @@
 """A working copy of some of the ledger's records, which knows what has changed in it."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
@@ -16,13 +16,20 @@ from reserver.model.storage.records import (
 )
 from reserver.model.storage.write_set import WriteSet
 
+T = TypeVar("T")
+# A function that changes a unit of work, given the time. After a conflict it is applied again.
+Rule = Callable[["UnitOfWork", int], T]
+
+
+class Conflict(Exception):
+    """A write failed one of its guards, because another writer came first."""
+
 
 class UnitOfWork:
     """Instances with all their claims, and perhaps the reservation that they belong to.
 
-    Rules change the records freely. `change` turns the difference into one guarded write, so a
-    decision made on a copy that has gone stale is never stored. After a failed write the case is
-    spoilt, and must be read again.
+    Rules change the records freely. `write_set` turns the difference into one guarded write, so a
+    decision made on a stale copy is never stored. After a failed write the unit must be read again.
     """
 
     def __init__(
@@ -37,6 +44,7 @@ class UnitOfWork:
         self.claims: dict[str, list[ClaimRecord]] = {id: [] for id in self.instances}
         self.routes = routes or {}
         self.extra_writes = WriteSet()  # guards and rows to go with the next write
+        self.leased = False  # guard the next write on the reservation, even if that is unchanged
         self._stored: dict[str, Record] = {id: i.__copy__() for id, i in self.instances.items()}
         for claim in claims:
             self.claims[claim.instance_id].append(claim)
@@ -71,17 +79,23 @@ class UnitOfWork:
         return [each for each in self.all_claims() if each.reservation_id == id]
 
     def awaited_claims(self) -> list[ClaimRecord]:
-        """The claims that it answers for: its own, unless a move has them, and those it stopped."""
+        """The claims whose answers it waits for: its own, and those that it stopped for a move."""
         id = self.reservation.id
         return [each for each in self.all_claims() if each.awaited_by == id]
 
-    def live_claims(self) -> list[ClaimRecord]:
-        """The claims that it made and has not given up."""
-        return [each for each in self.own_claims() if each.state not in GIVEN_UP]
+    def live_claims(self, state: str | None = None) -> list[ClaimRecord]:
+        """The claims that it made and has not given up, or only those of them in one state."""
+        return [
+            c for c in self.own_claims() if c.state not in GIVEN_UP and state in (None, c.state)
+        ]
 
-    def write_set(self, *, fenced: bool = False) -> WriteSet:
-        """What to write. `fenced`: guard the write on the reservation even if that is the same."""
+    def moving_instances(self) -> list[InstanceRecord]:
+        id = self.reservation.id
+        return [i for i in self.instances.values() if i.move and i.move.reservation == id]
+
+    def write_set(self) -> WriteSet:
         writes, self.extra_writes = self.extra_writes, WriteSet()
+        leased, self.leased = self.leased, False
         stored = self._stored
         for id, instance in self.instances.items():
             changed = [each for each in self.claims[id] if each != stored.get(each.id)]
@@ -91,13 +105,13 @@ class UnitOfWork:
                 was = stored.get(id)
                 for record in (instance, *changed):
                     self._write(record, writes)
-                self._tell(was, instance, writes)
+                self._note_transition(was, instance, writes)
         reservation = self._reservation
-        if reservation and ((fenced and writes) or reservation != stored.get(reservation.id)):
+        if reservation and ((leased and writes) or reservation != stored.get(reservation.id)):
             reservation.rev += 1
             was = stored.get(reservation.id)
             self._write(reservation, writes)
-            self._tell(was, reservation, writes)
+            self._note_transition(was, reservation, writes)
         return writes
 
     def recount(self) -> WriteSet:
@@ -108,7 +122,9 @@ class UnitOfWork:
         writes.unguarded, writes.state_changes = ("",), []
         return writes
 
-    def _tell(self, was: Any, record: ReservationRecord | InstanceRecord, writes: WriteSet) -> None:
+    def _note_transition(
+        self, was: Any, record: ReservationRecord | InstanceRecord, writes: WriteSet
+    ) -> None:
         old_state = getattr(was, "state", None)
         if old_state != record.state:
             live = (c for c in self.claims.get(record.id, ()) if c.state not in GIVEN_UP)

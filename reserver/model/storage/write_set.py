@@ -11,10 +11,10 @@ RecordKey = tuple[type[VersionedRecord], str]
 
 
 class VersionCheck(msgspec.Struct, gc=False):
-    """A claim's way through a gate."""
+    """Raises the `rev` of a host or group, provided that it still has this version."""
 
-    version: int | None = None  # what the gate's must be; None to free something
-    blame: str | None = None  # a host's refusal or silence
+    version: int | None = None  # None passes any version, as when room is freed
+    blame: str | None = None  # a refusal or silence to count against the host
 
 
 class Edit(msgspec.Struct, gc=False):
@@ -24,7 +24,7 @@ class Edit(msgspec.Struct, gc=False):
 
 
 class WriteSet(msgspec.Struct):
-    """Every write is a Change, and many can share a transaction.
+    """It is stored whole or not at all, and many can share a transaction.
 
     An update of a reservation or instance holds only if the row's `rev` is one less than the new.
     """
@@ -38,7 +38,7 @@ class WriteSet(msgspec.Struct):
     ceilings: dict[CounterKey, int] = {}
     unused_counters: list[CounterKey] = []  # counters to delete, unless in use
     state_changes: list[StateChange] = []
-    # Prefixes of the scopes whose counters this change may raise past their ceilings.
+    # Prefixes of the scopes whose counters this write may raise past their ceilings.
     unguarded: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
@@ -62,10 +62,17 @@ class WriteSet(msgspec.Struct):
                 else:
                     deltas.pop(key, None)
 
-    def check_version(self, kind: type[VersionedRecord], id: str) -> VersionCheck:
-        return self.version_checks.setdefault((kind, id), VersionCheck())
+    def check_version(
+        self, kind: type[VersionedRecord], id: str, version: int | None = None
+    ) -> VersionCheck:
+        check = self.version_checks.setdefault((kind, id), VersionCheck())
+        check.version = check.version if version is None else version
+        return check
 
     def edit(self, record: VersionedRecord, *, alone: bool = False) -> None:
-        """Write the gate, and turn back the claims chosen before. `alone`: fail if any passed."""
+        """Write the record under a new version, so that claims chosen before it are not stored.
+
+        With `alone`, the edit itself fails if any claim has been stored since the record was read.
+        """
         self.edits.append(Edit(record, record.version, record.rev if alone else None))
         record.version = ids.number()

@@ -114,7 +114,7 @@ class NearestHostFinder:
 
     def _examine(self, row: int) -> Diagnosis:
         snapshot, shape, strategy = self._snapshot, self._shape, self._strategy
-        topology, free = snapshot.layout_of(row), snapshot.free(row)
+        topology, free = snapshot.topology_of(row), snapshot.free(row)
         sizes, pairs = snapshot.capacities(row), len(shape.needs) * len(topology.nodes)
         solves = itertools.count(step=1 + pairs // _PAIRS_PER_SOLVE)
 

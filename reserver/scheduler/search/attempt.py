@@ -72,7 +72,7 @@ class Attempt:
 
     def solve(self, row: int, instances: int) -> list[Placement] | None:
         """Find room for this many more instances on one host, without charging them."""
-        topology, free = self.snapshot.layout_of(row), self.snapshot.free(row)
+        topology, free = self.snapshot.topology_of(row), self.snapshot.free(row)
         state = (topology, instances, *free)
         if state not in self._failures:
             work_limit = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_QUERY - self._work))
@@ -120,7 +120,7 @@ class Attempt:
         missing = self.query.count - len(self.placed)
         for name, placements in by_host.items():
             row = self.snapshot.rows[name]
-            if len(self.snapshot.layout_of(row).nodes) == 1:
+            if len(self.snapshot.topology_of(row).nodes) == 1:
                 continue
             while missing and not (self.members and self.members.is_full(row)):
                 self._charge(placements, -1)

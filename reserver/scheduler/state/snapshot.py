@@ -100,7 +100,7 @@ class Snapshot:
     def charge(self, name: str, allocations: Allocations, sign: int = 1) -> None:
         """Add to the host's use, or take from it. Unknown paths and classes are ignored."""
         row = self.rows[name]
-        slots, start, used = self.layout_of(row).slots, self.start.item(row), self.used
+        slots, start, used = self.topology_of(row).slots, self.start.item(row), self.used
         for path, resources in allocations.items():
             root, slash, below = path.partition("/")
             for resource, amount in resources.items():
@@ -119,7 +119,7 @@ class Snapshot:
             self.status[row], self.avoided[row], self.load[row] = condition
             self._touch(row)
 
-    def layout_of(self, row: int) -> Topology:
+    def topology_of(self, row: int) -> Topology:
         return self.topologies[self.topology.item(row)]
 
     def free(self, row: int) -> list[int]:
@@ -172,7 +172,7 @@ class Snapshot:
 
     def _run(self, row: int) -> slice:
         start = self.start.item(row)
-        return slice(start, start + len(self.layout_of(row).units))
+        return slice(start, start + len(self.topology_of(row).units))
 
     def _intern(self, tree: Provider) -> tuple[Topology, list[int]]:
         if id(tree) not in self._trees:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from reserver.errors import BadInput
+from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
 from reserver.model.messages import results
@@ -22,13 +23,14 @@ from reserver.worker.api.arguments import Name, Names, Note, Page, Wait, checked
 from reserver.worker.hosts import inventory
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
+from reserver.worker.operations import flavors as flavor_table
+from reserver.worker.operations.admission import NewRequest
 from reserver.worker.queries import describe, lookup, overview
 from reserver.worker.runtime.timeouts import Timeouts
 
 if TYPE_CHECKING:
-    from reserver.worker.operations.reservations import Bookings
-
-T = TypeVar("T")
+    from reserver.worker.operations.operations import Operations
+    from reserver.worker.operations.waiter import Outcome
 
 # Within oslo.messaging's default timeout of 60 s.
 _LONGEST_WAIT_SECONDS = 50
@@ -41,66 +43,57 @@ class Api:
         self,
         ledger: Ledger,
         timeouts: Timeouts,
-        on_loop: Callable[[Callable[[Bookings], T]], T],
+        operations: Callable[[], Operations],
         files: Sequence[str] = (),
     ) -> None:
-        """`on_loop` runs a function on the flow runner's loop, and gives its result."""
-        self._ledger, self._timeouts = ledger, timeouts
-        self.access = policy.Access(files, METHODS)
-        self._on_loop: Callable[[Callable[[Bookings], Any]], Any] = on_loop
+        """`operations` is called only by the methods that need flows, and may start their loop."""
+        self._ledger, self._timeouts, self._operations = ledger, timeouts, operations
+        self.policy = policy.Policy(files, METHODS)
 
     def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
-        return self._accept(request, "committed", wait, token)
+        return self._create(request, "committed", wait, token)
 
     def reserve(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
-        return self._accept(request, "reserved", wait, token)
+        return self._create(request, "reserved", wait, token)
 
     def confirm(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
-        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "confirmed"))
+        return self._raise_goal(id, project, "confirmed", wait)
 
     def commit(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
-        return self._drive(id, project, wait, lambda b, id: b.raise_goal(id, "committed"))
+        return self._raise_goal(id, project, "committed", wait)
 
     def cancel(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> dict[str, Any]:
-        who = policy.caller.get().name
-        return self._drive(id, project, wait, lambda b, id: b.cancel(id, who, reason))
+        seconds, id = _seconds(wait), self._reservation_id(id, project)
+        self._operations().reservations.cancel(id, policy.caller.get().name, reason)
+        return self._wait(id, seconds)
 
     def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
-        return self._drive(id, project, wait, lambda b, id: None)
+        return self._wait(self._reservation_id(id, project), _seconds(wait))
 
     def retry(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> results.Reservation:
         id, seconds = self._reservation_id(id, project), _seconds(wait, _ROUND_SECONDS)
-        who = policy.caller.get().name
-        unit = self._on_loop(lambda bookings: bookings.retry(id, seconds, who, reason))
+        unit = self._operations().reservations.retry(id, seconds, policy.caller.get().name, reason)
         return describe.reservation(unit, self._ledger.now(), self._timeouts)
 
     def extend(self, id: Name, ttl: Any, project: Name | None = None) -> results.Reservation:
         ttl, id = validation.seconds(ttl, "ttl"), self._reservation_id(id, project)
-        unit = self._on_loop(lambda bookings: bookings.extend(id, ttl))
+        unit = self._operations().reservations.extend(id, ttl)
         return describe.reservation(unit, self._ledger.now(), self._timeouts)
 
     def check(self, requests: builtins.list[Any], first: int = 1) -> None:
         """Raise what `submit` would, and change nothing."""
-        named = _parse_all(requests, validation.whole(first, "first"))
-        for each in self._ledger.read(lambda reader: admission.look_up(reader, named)):
+        new = _parse_all(requests, validation.whole(first, "first"), "")
+        for each in self._ledger.read(admission.look_up, new):
             admission.passed(each)
 
     def submit(self, requests: builtins.list[Any], token: Name | None = None) -> builtins.list[str]:
         """Boot them all, and give their ids once they are placed or refused."""
-        named, token = _parse_all(requests, 1), token or ids.new()
-        new_ids = [ids.derived(r.project, token, i) for i, (_, r) in enumerate(named)]
-        request_id = policy.caller.get().request_id
-
-        def submit(bookings: Bookings) -> builtins.list[str]:
-            accepted = bookings.accept(named, new_ids, "committed", request_id)
-            bookings.watch.placement(accepted)
-            return accepted
-
-        return self._on_loop(submit)
+        new = _parse_all(requests, 1, token or ids.new())
+        return self._operations().reservations.submit(new)
 
     def wait_many(
         self, ids: Names, wait: Wait = True, project: Name | None = None
@@ -109,17 +102,15 @@ class Api:
         seconds = _seconds(wait)
         if project:
             self.show_many(ids, project)
-        return self._on_loop(lambda bookings: bookings.watch.states(ids, seconds))
+        return self._operations().waiter.states(ids, seconds)
 
     def show(self, id: Name, project: Name | None = None) -> results.Reservation:
-        return self._ledger.read(lambda r: lookup.reservation(r, id, project, self._timeouts))
+        return self._ledger.read(lookup.reservation, id, project, self._timeouts)
 
     def show_many(
         self, ids: Names, project: Name | None = None
     ) -> builtins.list[results.Reservation]:
-        return self._ledger.read(
-            lambda reader: lookup.reservations(reader, ids, self._timeouts, project)
-        )
+        return self._ledger.read(lookup.reservations, ids, self._timeouts, project)
 
     def list(
         self,
@@ -137,7 +128,7 @@ class Api:
         filters: dict[str, Any] = {"state": state, "host": host, "cell": cell, "project": project}
         timeouts = self._timeouts
         if stuck:
-            return self._ledger.read(lambda r: lookup.stuck(r, after, limit, timeouts, **filters))
+            return self._ledger.read(lookup.stuck, after, limit, timeouts, **filters)
         return self._ledger.read(
             lambda r: lookup.reservations(
                 r, r.reservation_ids(after, limit, unsettled=unsettled, **filters), timeouts
@@ -146,13 +137,13 @@ class Api:
 
     def explain(self, request: Any) -> results.Explanation:
         spec = self._spec(request)
-        return self._on_loop(lambda bookings: bookings.explain(spec))
+        return self._operations().explainer.explain(spec)
 
     def capacity(self, request: Any, by: Name | None = None) -> results.Capacity:
         if by not in (None, "cell", "zone", "rack"):
             raise BadInput(f"by: expected cell, zone or rack, got {by!r}")
         spec = self._spec(request)
-        return self._on_loop(lambda bookings: bookings.capacity(spec, by))
+        return self._operations().explainer.capacity(spec, by)
 
     def instance_list(
         self,
@@ -174,8 +165,8 @@ class Api:
         self, id: Name, wait: Wait = True, project: Name | None = None
     ) -> results.Instance:
         seconds = _seconds(wait, _ROUND_SECONDS)
-        id = self._ledger.read(lambda reader: lookup.instance_id(reader, id, project))
-        unit = self._on_loop(lambda bookings: bookings.release(id, seconds))
+        id = self._ledger.read(lookup.instance_id, id, project)
+        unit = self._operations().instances.release(id, seconds)
         return describe.instance(unit, unit.instances[id])
 
     def instance_move(
@@ -189,7 +180,7 @@ class Api:
         project: Name | None = None,
         token: Name | None = None,
     ) -> results.Moves:
-        """Gives its answer once every destination is held. The moves go on by themselves."""
+        """It answers once every destination is held. The moves go on by themselves."""
         found = self._ledger.read(lambda r: {lookup.instance_id(r, id, project): 1 for id in ids})
         within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
         return self._move([*found], within, None if plan else "committed", token, [])
@@ -203,10 +194,10 @@ class Api:
         token: Name | None = None,
     ) -> dict[str, Any]:
         amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
-        id = self._ledger.read(lambda reader: lookup.instance_id(reader, id, project))
+        id = self._ledger.read(lookup.instance_id, id, project)
         new_id = ids.derived(id, token) if token else ids.new()
-        request_id = policy.caller.get().request_id
-        return self._outcome(seconds, lambda b: b.moves.resize(id, amounts, new_id, request_id))
+        self._operations().moves.resize(id, amounts, new_id, policy.caller.get().request_id)
+        return self._wait(new_id, seconds)
 
     def evacuate(
         self,
@@ -219,19 +210,17 @@ class Api:
         if plan and hold:
             raise BadInput("plan: changes nothing, so it cannot go with hold")
         within = Request(ttl=None if ttl is None else validation.seconds(ttl, "ttl"))
-        residents = self._ledger.read(lambda reader: lookup.residents(reader, hosts))
+        residents = self._ledger.read(lookup.residents, hosts)
         if not plan:
-            self._ledger.decide(lambda reader: inventory.disable_for_evacuation(reader, hosts))
-            residents = self._ledger.read(lambda reader: lookup.residents(reader, hosts))
+            self._ledger.decide(inventory.disable_for_evacuation, hosts)
+            residents = self._ledger.read(lookup.residents, hosts)
         goal = None if plan else "reserved" if hold else "committed"
         return self._move(residents, within, goal, token, hosts)
 
     def fleet_import(self, fleet: Any, dry_run: bool = False) -> results.Imported:
         parsed = parse_fleet(fleet)
         imported = parse_external_instances(fleet, parsed)
-        return self._ledger.decide(
-            lambda reader: inventory.import_fleet(reader, parsed, imported, dry_run)
-        )
+        return self._ledger.decide(inventory.import_fleet, parsed, imported, dry_run)
 
     def fleet_export(self) -> dict[str, Any]:
         return self._ledger.read(lookup.fleet)
@@ -244,52 +233,52 @@ class Api:
         )
 
     def host_show(self, name: Name) -> results.Host:
-        return self._ledger.read(lambda reader: lookup.host(reader, name, self._timeouts))
+        return self._ledger.read(lookup.host, name, self._timeouts)
 
     def host_enable(self, name: Name) -> results.Host:
-        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, False, None))
+        self._ledger.decide(inventory.set_disabled, name, False, None)
         return self.host_show(name)
 
     def host_disable(self, name: Name, reason: Note | None = None) -> results.Host:
-        self._ledger.decide(lambda reader: inventory.set_disabled(reader, name, True, reason))
+        self._ledger.decide(inventory.set_disabled, name, True, reason)
         return self.host_show(name)
 
     def host_fence(self, name: Name) -> results.Host:
-        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, True))
-        claims = self._ledger.read(lambda reader: reader.live_claims([name]))
+        self._ledger.decide(inventory.set_fenced, name, True)
+        claims = self._ledger.read(Reader.live_claims, [name])
         if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
-            self._on_loop(lambda bookings: bookings.apply_fence(waiting))
+            self._operations().instances.apply_fence(waiting)
         return self.host_show(name)
 
     def host_unfence(self, name: Name) -> results.Host:
-        self._ledger.decide(lambda reader: inventory.set_fenced(reader, name, False))
+        self._ledger.decide(inventory.set_fenced, name, False)
         return self.host_show(name)
 
     def host_delete(self, name: Name) -> results.Host:
         last = self.host_show(name)
-        self._ledger.decide(lambda reader: inventory.delete(reader, name))
+        self._ledger.decide(inventory.delete, name)
         return last
 
     def quota_set(self, project: Name, limits: Any) -> results.Quota:
-        writes = quotas.quota_change(validation.name(project, "project"), limits)
+        writes = quotas.set_limits(validation.name(project, "project"), limits)
         self._ledger.write([writes])
         return self.quota_show(project)
 
     def quota_show(self, project: Name | None = None) -> results.Quota:
-        return self._ledger.read(lambda reader: quotas.quota(reader, project or DEFAULT_PROJECT))
+        return self._ledger.read(quotas.quota, project or DEFAULT_PROJECT)
 
     def flavor_import(self, flavors: Any, dry_run: bool = False) -> results.Imported:
         parsed = parse_flavors(flavors)
-        return self._ledger.decide(lambda r: quotas.import_flavors(r, parsed, dry_run))
+        return self._ledger.decide(flavor_table.import_flavors, parsed, dry_run)
 
     def flavor_list(self) -> builtins.list[results.Flavor]:
-        return self._ledger.read(quotas.flavors)
+        return self._ledger.read(flavor_table.flavors)
 
     def flavor_show(self, name: Name) -> results.Flavor:
-        return self._ledger.read(lambda reader: quotas.flavor(reader, name))
+        return self._ledger.read(flavor_table.flavor, name)
 
     def overview(self) -> results.Overview:
-        return self._ledger.read(lambda reader: overview.overview(reader, self._timeouts))
+        return self._ledger.read(overview.overview, self._timeouts)
 
     def audit(self, fix: bool = False) -> results.Audit:
         return audit.audit(self._ledger, fix)
@@ -303,43 +292,35 @@ class Api:
         leaving: builtins.list[str],
     ) -> results.Moves:
         name, request_id = token or ids.new(), policy.caller.get().request_id
-        return self._on_loop(
-            lambda b: b.moves.begin(instance_ids, within, goal, name, leaving, request_id)
-        )
+        return self._operations().moves.begin(instance_ids, within, goal, name, leaving, request_id)
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""
-        named = [("request", msgspec.structs.replace(parse_request(raw), key=None))]
-        spec = admission.passed(self._ledger.read(lambda r: admission.look_up(r, named))[0])
+        new = [NewRequest(msgspec.structs.replace(parse_request(raw), key=None))]
+        spec = admission.passed(self._ledger.read(admission.look_up, new)[0])
         assert isinstance(spec, Request)
         return spec
 
     def _reservation_id(self, text: str, project: str | None) -> str:
-        return self._ledger.read(lambda reader: lookup.reservation_id(reader, text, project))
+        return self._ledger.read(lookup.reservation_id, text, project)
 
-    def _accept(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
+    def _create(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
         request, seconds = parse_request(raw), _seconds(wait)
         id = ids.derived(request.project, token) if token else ids.new()
-        named, request_id = [("request", request)], policy.caller.get().request_id
-        return self._outcome(seconds, lambda b: b.accept(named, [id], goal, request_id)[0])
+        new = NewRequest(request, "request", id, policy.caller.get().request_id)
+        return self._reply(self._operations().reservations.create(new, goal, seconds))
 
-    def _drive(
-        self, text: str, project: str | None, wait: float, act: Callable[[Bookings, str], object]
-    ) -> dict[str, Any]:
+    def _raise_goal(self, text: str, project: str | None, goal: str, wait: float) -> dict[str, Any]:
         seconds, id = _seconds(wait), self._reservation_id(text, project)
+        self._operations().reservations.raise_goal(id, goal)
+        return self._wait(id, seconds)
 
-        def drive(bookings: Bookings) -> str:
-            act(bookings, id)
-            return id
+    def _wait(self, id: str, seconds: float) -> dict[str, Any]:
+        return self._reply(self._operations().waiter.wait([id], seconds)[0])
 
-        return self._outcome(seconds, drive)
-
-    def _outcome(self, seconds: float, act: Callable[[Bookings], str]) -> dict[str, Any]:
-        unit, done = self._on_loop(
-            lambda bookings: bookings.watch.wait([act(bookings)], seconds)[0]
-        )
-        view = describe.reservation(unit, self._ledger.now(), self._timeouts)
-        return msgspec.structs.asdict(view) | {"done": done}
+    def _reply(self, outcome: Outcome) -> dict[str, Any]:
+        result = describe.reservation(outcome.unit, self._ledger.now(), self._timeouts)
+        return msgspec.structs.asdict(result) | {"done": outcome.done}
 
 
 METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
@@ -349,7 +330,7 @@ def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, An
     """Check the arguments, make the call, and give the result as plain values."""
     function = getattr(Api, method)
     policy.caller.set(policy.Caller.of(context))
-    project, confined = api.access.project_of(context, method)
+    project, confined = api.policy.project_of(context, method)
     arguments = checked(function, arguments)
     if project:
         arguments = policy.scoped(arguments, takes(function, "project"), project, confined)
@@ -362,7 +343,11 @@ def _seconds(wait: float, most: float = _LONGEST_WAIT_SECONDS) -> float:
     return min(validation.seconds(wait, "wait", zero=True), most)
 
 
-def _parse_all(requests: builtins.list[Any], first: int) -> builtins.list[admission.Named]:
+def _parse_all(requests: builtins.list[Any], first: int, token: str) -> builtins.list[NewRequest]:
     validation.at_most(len(requests), "requests", limits.BATCH)
-    names = (f"request {number}" for number in range(first, first + len(requests)))
-    return [(name, parse_request(raw, name)) for name, raw in zip(names, requests, strict=True)]
+    request_id, new = policy.caller.get().request_id, []
+    for index, raw in enumerate(requests):
+        request = parse_request(raw, where := f"request {first + index}")
+        id = ids.derived(request.project, token, index) if token else ""
+        new.append(NewRequest(request, where, id, request_id))
+    return new

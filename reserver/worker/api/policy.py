@@ -1,4 +1,4 @@
-"""Who may make which call. The bus is the trust boundary: a context is taken at its word."""
+"""Who may make which call. The bus is the trust boundary: a request context is believed."""
 
 import contextlib
 import contextvars
@@ -51,14 +51,14 @@ def default_rules(methods: Sequence[str]) -> dict[str, str]:
     return {f"reserver:{name}": rule for name, rule in rules.items()}
 
 
-class Access:
+class Policy:
     def __init__(self, files: Sequence[str], methods: Sequence[str]) -> None:
         self._files, self._methods = files, methods
         self._lock = threading.Lock()
 
     def project_of(self, context: dict[str, Any], method: str) -> tuple[str | None, bool]:
         """The caller's project, and whether it is confined to that. Raises if it may not call."""
-        # A blank project is a service's slip, and must not make its user the operator.
+        # A blank project is a service's mistake, and must not make its user the operator.
         if all(context.get(each) in (None, []) for each in _IDENTITY):
             return None, False  # it names nobody: the operator's own command line, say
         project = context.get("project_id") or context.get("project") or context.get("tenant")

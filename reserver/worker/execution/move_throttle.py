@@ -10,31 +10,29 @@ from reserver.worker.runtime.loop import Loop, Signal
 
 class MoveThrottle:
     def __init__(self, loop: Loop, per_host: int) -> None:
-        self.per_host = per_host
-        self._loop = loop
-        self._busy: collections.Counter[str] = collections.Counter()
-        self._waiting: dict[Signal, set[str]] = {}
-        self._holding: dict[Signal, set[str]] = {}
+        self.per_host, self._loop = per_host, loop
+        self._in_flight: collections.Counter[str] = collections.Counter()
+        self._waiting: dict[object, tuple[set[str], Signal]] = {}
+        self._admitted: dict[object, set[str]] = {}
 
-    def enter(self, hosts: set[str]) -> Signal:
-        """The signal is set when every one of the hosts has a lane for this move."""
-        turn = Signal()
-        if not self._grant(turn, hosts):
-            self._waiting[turn] = hosts
+    def enter(self, move: object, hosts: set[str]) -> Signal:
+        """The signal is set when every one of the hosts can take this move."""
+        self._waiting[move] = hosts, (turn := Signal(self._loop))
+        self._admit(move)
         return turn
 
-    def leave(self, turn: Signal) -> None:
-        self._waiting.pop(turn, None)
-        freed = self._holding.pop(turn, set())
-        self._busy.subtract(freed)
-        for other, hosts in list(self._waiting.items()) if freed else ():
-            if not freed.isdisjoint(hosts) and self._grant(other, hosts):
-                del self._waiting[other]
+    def leave(self, move: object) -> None:
+        self._waiting.pop(move, None)
+        if freed := self._admitted.pop(move, None):
+            self._in_flight.subtract(freed)
+            for other, (hosts, _) in list(self._waiting.items()):
+                if not freed.isdisjoint(hosts):
+                    self._admit(other)
 
-    def _grant(self, turn: Signal, hosts: set[str]) -> bool:
-        if any(self._busy[each] >= self.per_host for each in hosts):
-            return False
-        self._busy.update(hosts)
-        self._holding[turn] = hosts
-        self._loop.set(turn)
-        return True
+    def _admit(self, move: object) -> None:
+        hosts, turn = self._waiting[move]
+        if all(self._in_flight[each] < self.per_host for each in hosts):
+            del self._waiting[move]
+            self._in_flight.update(hosts)
+            self._admitted[move] = hosts
+            turn.set()

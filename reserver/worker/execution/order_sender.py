@@ -1,44 +1,56 @@
-"""Carries orders to hosts, and repeats those of the outbox until they are answered."""
+"""Sends orders to the hosts' agents, and sends them again until they are answered."""
 
 import collections
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
+from flows import protocols
+from flows.protocols import Failures, Judge, OpenRecord, Verdict
 from reserver.model import validation
 from reserver.model.messages.orders import Answer, Order
-from reserver.model.rules import claims, quarantine, reconcile
+from reserver.model.rules import outbox
 from reserver.model.storage.records import ClaimRecord, Route
 from reserver.model.storage.unit_of_work import UnitOfWork
-from reserver.worker.runtime.batched_ledger import BatchedLedger, OpenRecord
-from reserver.worker.runtime.loop import Loop, Signal
+from reserver.worker.runtime.batched_ledger import BatchedLedger
+from reserver.worker.runtime.loop import Batch, Signal, Stage
 from reserver.worker.runtime.timeouts import Timeouts
 
 LOG = logging.getLogger(__name__)
 
 _ORDERS_IN_A_MESSAGE = 500
-_QUICK_RESENDS = 2  # an order of an old epoch is sent again at once, this many times
+_QUICK_RESENDS = 2  # so many orders of an old epoch are sent again without waiting for cleanup
+_STOP_BACK_OFFS = 3  # the pause between orders to stop doubles only so often: the guest is down
 
 
 class AgentLink(Protocol):
     def send(
         self, route: Route, orders: list[Order], reply: Callable[[list[Answer] | str], None]
     ) -> None:
-        """Never waits. From any thread, `reply` gets the answers or why there are none."""
+        """It never waits. `reply` gets the answers, or why there are none, on any thread."""
 
 
 class PendingOrders:
-    """Some orders on their way, and what has come back."""
+    """The orders that were sent together for one record, and the replies so far."""
 
-    def __init__(self, orders: list[Order]) -> None:
-        self.orders = {each.claim: each for each in orders}
+    def __init__(self, claims: list[ClaimRecord], resends: int, complete: Signal) -> None:
+        self.versions = {each.id: each.version for each in claims}
+        self.resends, self.complete = resends, complete
+        self.sent = 0  # the others' orders were held back
         self.replies: dict[str, Answer | str] = {}
-        self.complete = Signal()
+
+    @property
+    def stale(self) -> bool:
+        return any(not isinstance(r, str) and r.outcome == "stale" for r in self.replies.values())
 
     def answer(self, claim: ClaimRecord) -> Answer | None:
+        """The answer to the claim's current order."""
         reply = self.replies.get(claim.id)
-        return reply if isinstance(reply, Answer) and reply.outcome != "stale" else None
+        if isinstance(reply, Answer) and reply.version == claim.version:
+            return None if reply.outcome == "stale" else reply
+        return None
 
     def reached(self, claim: ClaimRecord) -> bool:
         return isinstance(self.replies.get(claim.id), Answer)
@@ -48,94 +60,114 @@ class PendingOrders:
         reply = self.replies.get(claim.id, "no answer")
         return validation.storable(reply if isinstance(reply, str) else reply.reason or "not yet")
 
-    @property
-    def stale(self) -> bool:
-        return any(not isinstance(r, str) and r.outcome == "stale" for r in self.replies.values())
+
+_Outgoing = tuple[Route, Order, PendingOrders]
 
 
 class OrderSender:
-    def __init__(
-        self, desk: BatchedLedger, loop: Loop, link: AgentLink, timeouts: Timeouts
-    ) -> None:
-        self._desk, self._loop, self._link, self._timeouts = desk, loop, link, timeouts
-        self._unheard: set[str | None] = set()  # agents, so that an outage is logged once
-        self._post = loop.batch(self._send_all)
+    def __init__(self, ledger: BatchedLedger, link: AgentLink, timeouts: Timeouts) -> None:
+        self._ledger, self._loop, self._link, self._timeouts = ledger, ledger.loop, link, timeouts
+        self._silent_agents: set[str | None] = set()  # so that an outage is logged once
+        self._outgoing = Batch(self._loop, Stage.SEND, self._send_by_agent)
 
-    def send(self, unit: UnitOfWork, to_order: Iterable[ClaimRecord]) -> PendingOrders:
-        orders = [claims.order(unit, each) for each in to_order]
-        parcel = PendingOrders(orders)
-        self._post.many([(unit.routes[each.host], each, parcel) for each in orders])
-        if not orders:
-            self._loop.set(parcel.complete)
-        return parcel
+    def send(self, record: OpenRecord, claims: list[ClaimRecord], judge: Judge) -> Failures:
+        """Send the claims' orders, wait for the answers, and store what `judge` makes of them.
 
-    def book(self, unit: UnitOfWork, now: int) -> set[str]:
-        """Take on the claims that are due. Cleanup sends them only if `deliver` never reports."""
-        reconcile.settle(unit, now)
-        due = [c for c in unit.all_claims() if c.due_at is not None and c.due_at <= now]
-        for claim in due:
-            claim.due_at = now + self._timeouts.lease_ms
-        return {c.id for c in due if not quarantine.any_in(unit.claims[c.instance_id])}
+        That is repeated for the claims that `judge` names, until it names none or finds a failure.
+        """
+        for resends in itertools.count():
+            orders = self._post(record.unit, claims, resends)
+            record.wait(self._timeouts.order_seconds, orders.complete)
+            claims, failures = record.write(functools.partial(judge, orders))
+            if failures or not claims:
+                break
+            if orders.stale or any(orders.versions.get(c.id) == c.version for c in claims):
+                claims = self._back_off(record, orders, claims)
+        return failures
 
-    def deliver(self, file: OpenRecord, booked: set[str]) -> None:
-        """Send these claims' orders, then any that the answers call for."""
-        while due := [c for c in file.unit.all_claims() if c.id in booked and c.due_at is not None]:
-            parcel = self.send(file.unit, due)
-            self._loop.wait(parcel.complete, self._timeouts.order_seconds)
-            booked = file.edit(functools.partial(self._record, parcel))
-            if booked and parcel.stale:
-                file.reload()  # for the new epoch
+    def deliver(self, record: OpenRecord, due: Collection[str]) -> None:
+        """Send the orders that `outbox.take_due` gave, and any that follow from their answers.
 
-    def deliver_later(self, instance_id: str, booked: set[str]) -> None:
-        self._loop.spawn(lambda: self.deliver(self._desk.open_instance(instance_id), booked))
+        No flow waits for these. Those that go unanswered are left for cleanup to send again.
+        """
+        if claims := [c for c in record.unit.all_claims() if c.id in due and c.due_at is not None]:
+            self.send(record, claims, self._record_answers)
+
+    def deliver_later(self, instance_id: str, due: Collection[str]) -> None:
+        self._loop.spawn(lambda: self.deliver(self._ledger.open_instance(instance_id), due))
 
     def resend(self, instance_id: str) -> None:
-        file = self._desk.open_instance(instance_id)
-        self.deliver(file, file.edit(self.book))
+        record = self._ledger.open_instance(instance_id)
+        self.deliver(record, record.write(self.take_due))
 
-    def _record(self, parcel: PendingOrders, unit: UnitOfWork, now: int) -> set[str]:
+    def take_due(self, unit: UnitOfWork, now: int) -> set[str]:
+        return outbox.take_due(unit, now, self._timeouts.lease_ms)
+
+    def _post(self, unit: UnitOfWork, claims: list[ClaimRecord], resends: int) -> PendingOrders:
+        orders = outbox.issue(unit, (each for each in claims if not unit.routes[each.host].fenced))
+        pending = PendingOrders(claims, resends, Signal(self._loop))
+        pending.sent = len(orders)
+        self._outgoing.many([(unit.routes[each.host], each, pending) for each in orders])
+        if not orders:
+            pending.complete.set()
+        return pending
+
+    def _back_off(
+        self, record: OpenRecord, last: PendingOrders, claims: list[ClaimRecord]
+    ) -> list[ClaimRecord]:
+        """Pause before an order is repeated, and give the claims that still need it."""
+        states, timeouts = {each.id: each.state for each in claims}, self._timeouts
+        # There is no need to pause after a timeout, or after a first order of an old epoch.
+        if last.complete.is_set and (last.resends or not last.stale):
+            stops = "stopping" in states.values()
+            doublings = min(last.resends, _STOP_BACK_OFFS) if stops else last.resends
+            record.wait(min(timeouts.back_off_ms(doublings) / 2000, timeouts.order_seconds))
+        record.reload()  # the host's epoch or agent may have changed
+        return [each for each in record.unit.all_claims() if states.get(each.id) == each.state]
+
+    def _record_answers(
+        self, orders: protocols.PendingOrders, unit: UnitOfWork, now: int
+    ) -> Verdict:
         for claim in list(unit.all_claims()):
-            order = parcel.orders.get(claim.id)
-            if order is None or order.version != claim.version or claim.quarantine:
+            if orders.versions.get(claim.id) != claim.version or not outbox.may_order(unit, claim):
                 continue
-            if answer := parcel.answer(claim):
-                claims.answered(unit, claim, answer, now)
-            if claim.due_at is not None and order.version == claim.version:
-                stale = answer is None and parcel.reached(claim)
+            version = claim.version
+            if answer := orders.answer(claim):
+                outbox.record_answer(unit, claim, answer, now)
+            if claim.due_at is not None and claim.version == version:
+                stale = answer is None and orders.reached(claim)
                 quick = stale and claim.resends < _QUICK_RESENDS
                 claim.due_at = now if quick else now + self._timeouts.back_off_ms(claim.resends)
                 claim.resends += 1
                 if answer is None:
-                    claim.error = parcel.problem(claim)
-        return self.book(unit, now)
+                    claim.error = orders.problem(claim)
+        due = self.take_due(unit, now)
+        return [each for each in unit.all_claims() if each.id in due], {}
 
-    def _send_all(self, items: list[tuple[Route, Order, PendingOrders]]) -> list[None]:
-        """One message for all that is for one agent."""
+    def _send_by_agent(self, outgoing: list[_Outgoing]) -> list[None]:
         by_agent = collections.defaultdict(list)
-        for item in items:
-            by_agent[item[0].cell, item[0].agent].append(item)
+        for each in outgoing:
+            by_agent[each[0].cell, each[0].agent].append(each)
         for same in by_agent.values():
             for start in range(0, len(same), _ORDERS_IN_A_MESSAGE):
                 sent = same[start : start + _ORDERS_IN_A_MESSAGE]
                 orders = [order for _, order, _ in sent]
-                self._link.send(sent[0][0], orders, functools.partial(self._replied, sent))
-        return [None] * len(items)
+                self._link.send(sent[0][0], orders, functools.partial(self._post_reply, sent))
+        return [None] * len(outgoing)
 
-    def _replied(
-        self, sent: list[tuple[Route, Order, PendingOrders]], reply: list[Answer] | str
-    ) -> None:
-        def hand_out() -> None:
-            agent = sent[0][0].agent
-            if not isinstance(reply, str):
-                if agent in self._unheard:
-                    self._unheard.remove(agent)
-                    LOG.info("agent %s answers again", agent)
-            elif agent not in self._unheard:
-                self._unheard.add(agent)
-                LOG.warning("orders for host %s go unanswered: %s", sent[0][1].host, reply)
-            for index, (_, order, parcel) in enumerate(sent):
-                parcel.replies[order.claim] = reply if isinstance(reply, str) else reply[index]
-                if len(parcel.replies) == len(parcel.orders):
-                    self._loop.set(parcel.complete)
+    def _post_reply(self, sent: list[_Outgoing], reply: list[Answer] | str) -> None:
+        """This alone runs on the link's thread."""
+        self._loop.post(functools.partial(self._take_reply, sent, reply))
 
-        self._loop.post(hand_out)
+    def _take_reply(self, sent: list[_Outgoing], reply: list[Answer] | str) -> None:
+        agent, unanswered = sent[0][0].agent, isinstance(reply, str)
+        if unanswered and agent not in self._silent_agents:
+            self._silent_agents.add(agent)
+            LOG.warning("orders for host %s go unanswered: %s", sent[0][1].host, reply)
+        elif not unanswered and agent in self._silent_agents:
+            self._silent_agents.remove(agent)
+            LOG.info("agent %s answers again", agent)
+        for index, (_, order, pending) in enumerate(sent):
+            pending.replies[order.claim] = reply if isinstance(reply, str) else reply[index]
+            if len(pending.replies) == pending.sent:
+                pending.complete.set()

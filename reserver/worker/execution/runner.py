@@ -1,189 +1,174 @@
-"""Runs one flow for each reservation that this process owns, and takes up what is due."""
+"""Runs one flow for each reservation that this process owns, and takes up what is overdue."""
 
 import collections
 import contextlib
-import functools
+import importlib
 import logging
-import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple
 
-import flows.boot
-import flows.move
 from flows.engine import Engines
 from reserver.conf import Settings
 from reserver.errors import NotFound, Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits
+from reserver.model.kinds import KINDS
+from reserver.model.query import Hints
 from reserver.model.rules import reservations
 from reserver.model.states import ENDED
-from reserver.model.storage.unit_of_work import UnitOfWork
-from reserver.worker.boot import BootJob
+from reserver.model.storage.unit_of_work import Rule, UnitOfWork
+from reserver.worker.execution.lease import Lease
 from reserver.worker.execution.move_throttle import MoveThrottle
 from reserver.worker.execution.order_sender import AgentLink, OrderSender
-from reserver.worker.execution.wait_queue import Queue
-from reserver.worker.job import Job
-from reserver.worker.lease import Tools
-from reserver.worker.move import MoveJob
+from reserver.worker.execution.wait_queue import WaitQueue
 from reserver.worker.queries import diagnosis
 from reserver.worker.runtime.batched_ledger import BatchedLedger, OpenRecord
-from reserver.worker.runtime.loop import Loop, Signal
+from reserver.worker.runtime.loop import Loop, Signal, on_loop
 from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.scheduling.host_selector import HostSelector
 
 LOG = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# A sweep looks at many, and takes few: otherwise every daemon would fight over the same rows.
-_SWEEP_SIGHT, _SWEEP_BATCH = 1000, 100
+# A sweep reads many rows and takes few of them, or every daemon would fight over the same ones.
+_SWEEP_READS, _SWEEP_TAKES = 1000, 100
 _BACKLOG_SECONDS = 0.05
+_NO_HINTS = Hints()
+
+
+class Job(NamedTuple):
+    """One run of a reservation's flow."""
+
+    lease: Lease
+    placed: Signal  # its first selection of hosts has been stored
+    ended: Signal
 
 
 class Runner:
-    """Workers, the cleanup daemon and embedded commands each have one.
-
-    `start`, `call` and `stop` are for other threads; the rest runs on the loop.
-    """
+    """Each worker, cleanup daemon and embedded command has one. It runs on the loop."""
 
     def __init__(
-        self, name: str, settings: Settings, timeouts: Timeouts, ledger: Ledger, link: AgentLink
+        self,
+        name: str,
+        settings: Settings,
+        timeouts: Timeouts,
+        ledger: Ledger,
+        link: AgentLink,
+        loop: Loop,
     ) -> None:
-        self.ledger = ledger
-        self.loop = loop = Loop(ledger.monotonic)
-        desk = BatchedLedger(ledger, loop)
-        placer = HostSelector(ledger, loop, settings, timeouts)
-        courier, lanes = (
-            OrderSender(desk, loop, link, timeouts),
-            MoveThrottle(loop, settings.per_host),
-        )
-        self.tools = Tools(name, timeouts, loop, desk, placer, courier, lanes)
+        self.name, self.timeouts, self.ledger, self.loop = name, timeouts, ledger, loop
+        self.records = BatchedLedger(ledger, loop)
+        self.selector = HostSelector(ledger, loop, settings, timeouts)
+        self.sender = OrderSender(self.records, link, timeouts)
+        self.queue = WaitQueue(self)
         self.jobs: dict[str, Job] = {}
         # The states of the last few whose flows ended here with nothing left to wait for.
         self.ended: collections.OrderedDict[str, str] = collections.OrderedDict()
-        self.queue = Queue(ledger, self.tools, self.take)
-        self.stopping = Signal()
-        self._engines: dict[type[Job], Engines] = {
-            BootJob: Engines(flows.boot.flow),
-            MoveJob: Engines(flows.move.flow),
+        self.stopping = Signal(loop)
+        self._throttle = MoveThrottle(loop, settings.per_host)
+        self._engines = {
+            name: Engines(importlib.import_module(f"flows.{name}").flow)
+            for name in {kind.flow for kind in KINDS.values()}
         }
         self._sweeping: set[str] = set()
-        self._stopped = False
-        self._thread = threading.Thread(target=self._serve, name="flows", daemon=True)
 
-    def start(self, sweep_every: float | None) -> None:
-        self._thread.start()
-        if sweep_every:
-            self.loop.submit(functools.partial(self.keep_sweeping, sweep_every))
+    def lease_ms(self) -> int:
+        return self.timeouts.lease_under_load_ms(self.records.write_ms)
 
-    def call(self, work: Callable[[], T]) -> T:
-        future = self.loop.submit(work)
-        while True:
-            with contextlib.suppress(TimeoutError):
-                return future.result(timeout=1)
-            if not self._thread.is_alive() and not future.done():
-                raise Unavailable("the worker has stopped")
-
-    def stop(self, grace_seconds: float) -> None:
-        """Let the flows finish, and hand back the leases of those that do not."""
-        with contextlib.suppress(Unavailable):
-            self.call(functools.partial(self._drain, grace_seconds))
-        self.loop.post(lambda: setattr(self, "_stopped", True))
-        self._thread.join()
-
-    def run(self, job: Job) -> Job:
-        """Run the flow of a reservation whose lease has just been stored."""
-        id = job.reservation.id
-        self.jobs[id] = job
-
-        def run() -> None:
-            try:
-                self._engines[type(job)].run(job)
-                self._remember(job)
-            except Exception:
-                job.intact = False
-                raise
-            finally:
-                job.close()
-                if self.jobs.get(id) is job:
-                    del self.jobs[id]
-
-        job.ended = self.loop.spawn(run)
+    def run(self, record: OpenRecord, hints: Hints = _NO_HINTS) -> Job:
+        """Start the flow of a reservation whose lease has just been stored."""
+        lease, placed = Lease(self.name, self.timeouts, record), Signal(self.loop)
+        job = Job(lease, placed, self.loop.spawn(self._run, lease, placed, hints))
+        self.jobs[lease.reservation.id] = job
         return job
 
-    def take(self, file: OpenRecord, should: Callable[[UnitOfWork, int], bool]) -> Job | None:
-        """Apply a rule, and if it says so take the lease in the same write and run the flow."""
+    def take(self, record: OpenRecord, rule: Rule[bool]) -> Job | None:
+        """Apply a rule. If it gives True, take the lease in the same write and start the flow."""
 
         def take(unit: UnitOfWork, now: int) -> bool:
-            if wanted := should(unit, now):
-                tools = self.tools
-                reservations.take(unit.reservation, now, tools.name, tools.lease_ms())
+            if wanted := rule(unit, now):
+                reservations.take(unit.reservation, now, self.name, self.lease_ms())
             return wanted
 
-        if not file.edit(take):
-            return None
-        return self.run(
-            (BootJob if file.unit.reservation.kind == "boot" else MoveJob)(self.tools, file)
-        )
+        return self.run(record) if record.write(take) else None
 
     def sweep(self) -> list[Signal]:
         """Start on what is due: lapsed leases, expired holds and unanswered orders."""
         now = self.ledger.now()
-        limit = _SWEEP_SIGHT + len(self._sweeping)
+        limit = _SWEEP_READS + len(self._sweeping)
         lapsed, unanswered = self.ledger.read(
             lambda r: (r.due_reservations(now, limit), r.due_instances(now, limit))
         )
-        resend = self.tools.courier.resend
-        return [self._once(id, self._resume) for id in self._share(lapsed)] + [
-            self._once(id, resend) for id in self._share(unanswered)
-        ]
-
-    def settle(self) -> None:
-        """One pass of cleanup: start on all that is due, and wait for it."""
-        while True:
-            started = self.sweep()
-            for ended in started:
-                self.loop.join(ended)
-            if len(started) < _SWEEP_BATCH:
-                break
-        for job in self.queue.look(now=True):
-            self.loop.join(job.ended)
+        return self._take_up(lapsed, self._resume) + self._take_up(unanswered, self.sender.resend)
 
     def keep_sweeping(self, seconds: float) -> None:
         while not self.stopping.is_set:
             try:
                 started = self.sweep()
-                self.queue.look()
+                self.queue.wake()
             except Exception as error:
                 LOG.warning("cannot sweep: %s", error, exc_info=not isinstance(error, Unavailable))
                 started = []
-            backlog = len(started) >= _SWEEP_BATCH
-            self.loop.wait(self.stopping, min(seconds, _BACKLOG_SECONDS) if backlog else seconds)
+            backlog = len(started) >= _SWEEP_TAKES
+            self.stopping.wait(min(seconds, _BACKLOG_SECONDS) if backlog else seconds)
 
-    def _share(self, due: list[str]) -> list[str]:
-        free = [id for id in due if id not in self.jobs and id not in self._sweeping]
-        if len(free) > _SWEEP_BATCH:
-            free.sort(key=lambda id: ids.derived(self.tools.name, id))
-        return free[:_SWEEP_BATCH]
+    @on_loop
+    def settle(self) -> None:
+        """One pass of cleanup: start on all that is due, and wait for it."""
+        while True:
+            started = self.sweep()
+            for ended in started:
+                ended.wait()
+            if len(started) < _SWEEP_TAKES:
+                break
+        for job in self.queue.wake(now=True):
+            job.ended.wait()
 
-    def _remember(self, job: Job) -> None:
-        unit, reservation = job.file.unit, job.reservation
-        final = job.intact and reservation.state in ENDED
-        if final and diagnosis.has_outcome(unit, self.ledger.now(), self.tools.timeouts):
-            self.ended[reservation.id] = reservation.state
+    @on_loop
+    def drain(self, seconds: float) -> None:
+        """Let the flows finish, and hand back the leases of those that do not."""
+        self.stopping.set()
+        until = self.loop.monotonic() + seconds
+        while self.loop.spawned > 1 and self.loop.monotonic() < until:
+            self.loop.sleep(0.002)
+        for ended in [self.loop.spawn(self._hand_back, job.lease) for job in self.jobs.values()]:
+            ended.wait(5)
+
+    def _run(self, lease: Lease, placed: Signal, hints: Hints) -> None:
+        id, flow = lease.reservation.id, KINDS[lease.reservation.kind].flow
+        store = {"lease": lease, "placed": placed, "hints": hints}
+        store |= {"selector": self.selector, "sender": self.sender, "throttle": self._throttle}
+        try:
+            self._engines[flow].run(store)
+            self._remember(lease)
+        except Exception:
+            lease.all_stored = False
+            raise
+        finally:
+            placed.set()
+            self._throttle.leave(lease)
+            if id in self.jobs and self.jobs[id].lease is lease:
+                del self.jobs[id]
+
+    def _remember(self, lease: Lease) -> None:
+        final = lease.all_stored and lease.reservation.state in ENDED
+        if final and diagnosis.has_outcome(lease.unit, self.ledger.now(), self.timeouts):
+            self.ended[lease.reservation.id] = lease.reservation.state
             if len(self.ended) > limits.FLOWS:
                 self.ended.popitem(last=False)
 
-    def _once(self, id: str, job: Callable[[str], object]) -> Signal:
-        def run() -> None:
+    def _take_up(self, due: list[str], work: Callable[[str], None]) -> list[Signal]:
+        def run(id: str) -> None:
             try:
                 with contextlib.suppress(NotFound):
-                    job(id)
+                    work(id)
             finally:
                 self._sweeping.discard(id)
 
-        self._sweeping.add(id)
-        return self.loop.spawn(run)
+        free = [id for id in due if id not in self.jobs and id not in self._sweeping]
+        if len(free) > _SWEEP_TAKES:  # each daemon then takes a different part
+            free = sorted(free, key=lambda id: ids.derived(self.name, id))[:_SWEEP_TAKES]
+        self._sweeping.update(free)
+        return [self.loop.spawn(run, id) for id in free]
 
     def _resume(self, id: str) -> None:
         def lapsed(unit: UnitOfWork, now: int) -> bool:
@@ -192,29 +177,15 @@ class Runner:
                 return False
             if reservation.owner:
                 detail = f"taken over from {reservation.owner}, whose lease lapsed"
-                reservations.note(reservation, now, self.tools.name, detail)
+                reservations.note(reservation, now, self.name, detail)
             return True
 
-        if job := self.take(self.tools.desk.open(id), lapsed):
-            self.loop.join(job.ended)
+        if job := self.take(self.records.open(id), lapsed):
+            job.ended.wait()
 
-    def _serve(self) -> None:
-        self.loop.run_until(lambda: self._stopped)
-        self.loop.abandon()
-
-    def _drain(self, seconds: float) -> None:
-        self.loop.set(self.stopping)
-        until = self.loop.monotonic() + seconds
-        while self.loop.jobs > 1 and self.loop.monotonic() < until:
-            self.loop.sleep(0.002)
-        handing = [functools.partial(self._hand_back, job) for job in self.jobs.values()]
-        for ended in [self.loop.spawn(each) for each in handing]:
-            self.loop.wait(ended, 5)
-
-    def _hand_back(self, job: Job) -> None:
+    def _hand_back(self, lease: Lease) -> None:
         def hand_back(unit: UnitOfWork, now: int) -> None:
-            reservation = unit.reservation
-            if reservation.owner and reservation.fencing_token == job.fencing_token:
-                reservations.let_go(reservation, now)
+            if unit.reservation.owner and unit.reservation.fencing_token == lease.fencing_token:
+                reservations.let_go(unit.reservation, now)
 
-        self.tools.desk.open(job.reservation.id).edit(hand_back)
+        self.records.open(lease.reservation.id).write(hand_back)

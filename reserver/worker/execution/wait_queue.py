@@ -1,65 +1,67 @@
 """Requests that wait for room. They are parked, with no owner, and any worker may wake them."""
 
 import functools
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from reserver.ledger.store import Ledger
+from reserver.ledger.reader import Reader
 from reserver.model import limits
+from reserver.model.query import PlacementQuery, Selection
 from reserver.model.rules import reservations
 from reserver.model.specs.request import Request
 from reserver.model.storage.unit_of_work import UnitOfWork
-from reserver.worker.job import Job
-from reserver.worker.lease import Tools
 from reserver.worker.runtime.batched_ledger import OpenRecord
 from reserver.worker.runtime.loop import Signal
-from reserver.worker.scheduling.selection_batch import Selection, SelectionBatch, Wish, first_wish
+from reserver.worker.scheduling.selection_batch import SelectionBatch
+
+if TYPE_CHECKING:
+    from reserver.worker.execution.runner import Job, Runner
 
 # Looking at the queue takes at most a tenth of the time, however long it is.
 _PAUSE_RATIO = 10
 
-Take = Callable[[OpenRecord, Callable[[UnitOfWork, int], bool]], Job | None]
 
-
-class Queue:
-    def __init__(self, ledger: Ledger, tools: Tools, take: Take) -> None:
+class WaitQueue:
+    def __init__(self, runner: "Runner") -> None:
         self.length = 0  # when last seen
-        self._ledger, self._tools, self._take = ledger, tools, take
+        self._runner = runner
         self._looking: Signal | None = None
-        self._rested_at = 0.0
+        self._next_look = 0.0
 
-    def look(self, *, now: bool = False) -> list[Job]:
-        """Wake those that fit, oldest first, and give their jobs once they have chosen."""
-        loop = self._tools.loop
+    def wake(self, *, now: bool = False) -> list["Job"]:
+        """Start the flows of those that fit, oldest first, and wait until they hold their room."""
+        loop = self._runner.loop
         if self._looking:
-            loop.join(self._looking)
+            self._looking.wait()
             return []
-        if not now and loop.monotonic() < self._rested_at:
+        if not now and loop.monotonic() < self._next_look:
             return []
-        self._looking, began = Signal(), loop.monotonic()
+        self._looking, began = Signal(loop), loop.monotonic()
         try:
             return self._wake()
         finally:
-            loop.set(self._looking)
+            self._looking.set()
             self._looking = None
-            self._rested_at = loop.monotonic() + min(10, (loop.monotonic() - began) * _PAUSE_RATIO)
+            self._next_look = loop.monotonic() + min(10, (loop.monotonic() - began) * _PAUSE_RATIO)
 
-    def _wake(self) -> list[Job]:
-        tools = self._tools
-        queued = self._ledger.read(lambda reader: reader.queued(limits.QUEUED))
+    def _wake(self) -> list["Job"]:
+        runner = self._runner
+        queued = runner.ledger.read(Reader.queued, limits.QUEUED)
         self.length = len(queued)
         if not queued:
             return []
-        wishes = {each.id: first_wish(each.spec) for each in queued}
-        fitting = tools.placer.rehearse(list(wishes.values()), functools.partial(_fitting, wishes))
+        queries = {each.id: PlacementQuery.for_boot(each.spec) for each in queued}
+        fitting = runner.selector.rehearse(
+            [*queries.values()], functools.partial(_fitting, queries)
+        )
         jobs = []
-        for unit in tools.desk.reservations.many(fitting):
-            # One by one, so that they choose in the order in which they were rehearsed.
-            if unit and (job := self._take(OpenRecord(tools.desk, unit), _still_queued)):
+        for unit in runner.records.reservations.many(fitting):
+            # One by one, so that they select hosts in the order in which they were rehearsed.
+            if unit and (job := runner.take(OpenRecord(runner.records, unit), _still_queued)):
                 jobs.append(job)
         for job in jobs:
-            tools.loop.join(job.placed)
+            job.placed.wait()
         return jobs
 
 
@@ -67,16 +69,16 @@ def _still_queued(unit: UnitOfWork, now: int) -> bool:
     return reservations.queued(unit.reservation)
 
 
-def _fitting(wishes: dict[str, Wish], round: SelectionBatch) -> list[str]:
-    """Each takes its room before the next is asked, so two workers would wake the same ones."""
+def _fitting(queries: dict[str, PlacementQuery], batch: SelectionBatch) -> list[str]:
+    """Each takes its room before the next is tried, so two workers would wake the same ones."""
     fitting: list[str] = []
-    refused: list[Request] = []
-    for id, wish in wishes.items():
-        alike = replace(wish.request, key=None, name=None, ttl=None, queue_for=None)
-        if alike in refused[-100:]:
+    rejected: list[Request] = []
+    for id, query in queries.items():
+        alike = replace(query.request, key=None, name=None, ttl=None, queue_for=None)
+        if alike in rejected[-100:]:
             continue
-        if isinstance(round.choose(wish), Selection):
+        if isinstance(batch.select(query), Selection):
             fitting.append(id)
         else:
-            refused.append(alike)
+            rejected.append(alike)
     return fitting

@@ -1,15 +1,15 @@
 """The ledger's side of an agent's registration and reports. A report frees and fails nothing."""
 
 import collections
-import functools
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
-from reserver.model.rules import claims, quarantine
+from reserver.model.rules import claims, outbox, quarantine
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, HostRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.hosts import inventory, unknown_guests
 
@@ -23,7 +23,7 @@ class AgentReports:
     def register(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         # The epoch is renewed before the claims are read, so no order of the new epoch is older
         # than what the reply shows.
-        self._ledger.decide(functools.partial(_renew_epochs, agent, reports))
+        self._ledger.decide(_renew_epochs, agent, reports)
         return self._reply(agent, reports, restarted=True)
 
     def report(self, agent: str, reports: list[Report]) -> list[ReportReply]:
@@ -38,7 +38,7 @@ class AgentReports:
         return replies
 
 
-def _renew_epochs(agent: str, reports: list[Report], reader: Reader) -> tuple[WriteSet, None]:
+def _renew_epochs(reader: Reader, agent: str, reports: list[Report]) -> tuple[WriteSet, None]:
     writes, known = WriteSet(), reader.records(HostRecord, (each.host for each in reports))
     for report in reports:
         if record := known.get(report.host):
@@ -50,7 +50,7 @@ def _renew_epochs(agent: str, reports: list[Report], reader: Reader) -> tuple[Wr
 
 
 class _Comparison:
-    """Some hosts' reports, against the ledger at one moment."""
+    """Compares some hosts' reports with the ledger as it is at one moment."""
 
     def __init__(self, reader: Reader, reports: list[Report], restarted: bool) -> None:
         self._reader, self._reports, self._restarted = reader, reports, restarted
@@ -59,7 +59,7 @@ class _Comparison:
         self._guests = {(r.host, g.claim): g for r in reports if r.host in hosts for g in r.guests}
         known = {each.id: each for each in reader.live_claims(hosts)}
         known |= reader.records(ClaimRecord, {id for _, id in self._guests} - known.keys())
-        self._claims = [c for c in known.values() if c.host in hosts and not c.imported]
+        self._claims = [c for c in known.values() if c.host in hosts and c.backend.reports]
         self._unknown_guests: dict[str, list[Guest]] = {name: [] for name in hosts}
         self._gone: dict[str, list[Guest]] = {name: [] for name in hosts}
         unknown = [(h, id) for h, id in self._guests if id not in known or known[id].host != h]
@@ -73,11 +73,11 @@ class _Comparison:
         self._again: set[str] = set()
 
     def run(self) -> tuple[list[WriteSet], list[ReportReply]]:
-        doubted = [each for each in self._claims if each.quarantine]
+        quarantined = [each for each in self._claims if each.quarantine]
         trusted = [(c, self._guests.get((c.host, c.id))) for c in self._claims if not c.quarantine]
         to_halt = [claim for claim, guest in trusted if guest and _must_halt(claim, guest)]
         to_resend = [(claim, guest) for claim, guest in trusted if self._must_resend(claim, guest)]
-        concerned = {c.instance_id for c in (*doubted, *to_halt, *(c for c, _ in to_resend))}
+        concerned = {c.instance_id for c in (*quarantined, *to_halt, *(c for c, _ in to_resend))}
         units = self._reader.instance_units(sorted(concerned))
 
         def working(claim: ClaimRecord) -> ClaimRecord:
@@ -86,47 +86,50 @@ class _Comparison:
         orders: dict[str, list[Order]] = collections.defaultdict(list)
         for claim in to_halt:
             if claim.instance_id in units:
-                orders[claim.host].append(claims.order(units[claim.instance_id], claim))
+                orders[claim.host] += outbox.issue(units[claim.instance_id], [claim])
         for claim, guest in to_resend:
             if claim.instance_id in units:
-                self._resend(working(claim), guest)
-        unreported = set(self._reader.unreported_hosts() if doubted else ())
-        for claim in doubted:
+                self._resend(units[claim.instance_id], working(claim), guest)
+        unreported = set(self._reader.unreported_hosts() if quarantined else ())
+        for claim in quarantined:
             if claim.instance_id in units:
-                self._hear(working(claim), unreported)
+                self._compare(working(claim), unreported)
         # First, so that a copy of an instance outweighs another host's agreement about it.
-        write_sets = [self._note_strangers(), *(unit.write_set() for unit in units.values())]
+        write_sets = [self._note_unknown_guests(), *(unit.write_set() for unit in units.values())]
         write_sets = [each for each in write_sets if each]
-        return write_sets, [self._standing(r.host, tuple(orders[r.host])) for r in self._reports]
+        return write_sets, [self._reply_for(r.host, tuple(orders[r.host])) for r in self._reports]
 
     def _must_resend(self, claim: ClaimRecord, guest: Guest | None) -> bool:
         if self._hosts[claim.host].fenced:
             return False
         if claim.due_at is not None:
-            # The host is back, so there is no need to sit out the back-off.
+            # The host is back, so there is no need to wait for the end of the back-off.
             return claim.due_at > self._now and (self._restarted or claim.resends > 0)
         if claim.drop_undelivered or claim.state == "starting":
             return True  # a fence had ended the wait
         return claim.state in ("prepared", "running") and (not guest or guest.state != claim.state)
 
-    def _resend(self, claim: ClaimRecord, guest: Guest | None) -> None:
+    def _resend(self, unit: UnitOfWork, claim: ClaimRecord, guest: Guest | None) -> None:
+        idle = claim.state == "running" and claim.due_at is None
+        if idle and guest and guest.state == unit.instances[claim.instance_id].desired_power:
+            return
         # Any other report may have been made before the guest's last order.
         certain = self._restarted or (guest is not None and guest.version == claim.version)
         if certain and claim.due_at is None and claim.state in ("prepared", "running"):
             claim.error = f"its guest is {guest.state if guest else 'missing'}"
-        claim.due_at = self._now
+        claims.schedule(claim, self._now)
 
-    def _hear(self, claim: ClaimRecord, unreported: set[str]) -> None:
+    def _compare(self, claim: ClaimRecord, unreported: set[str]) -> None:
         if claim.host not in self._current:
             self._again.add(claim.host)
             return
         guest, fenced = self._guests.get((claim.host, claim.id)), self._hosts[claim.host].fenced
         found = guest.state if guest else "missing"
-        quarantine.hear(claim, found, self._now, fenced=fenced, blind=bool(unreported))
+        quarantine.compare(claim, found, self._now, fenced, all_in=not unreported)
         if claim.quarantine == quarantine.UNREPORTED and unreported <= self._current:
             self._again.add(claim.host)  # it waits only for these reports to be stored
 
-    def _note_strangers(self) -> WriteSet:
+    def _note_unknown_guests(self) -> WriteSet:
         seen = [(host, tuple(self._unknown_guests[name])) for name, host in self._hosts.items()]
         seen = [
             (host, guests)
@@ -139,7 +142,7 @@ class _Comparison:
         current = [each for each in seen if each[0].id in self._current]
         return unknown_guests.note(self._reader, current) if current else WriteSet()
 
-    def _standing(self, name: str, orders: tuple[Order, ...]) -> ReportReply:
+    def _reply_for(self, name: str, orders: tuple[Order, ...]) -> ReportReply:
         if host := self._hosts.get(name):
             gone = tuple(each.claim for each in self._gone[name])
             return ReportReply(name, host.epoch, host.fenced, orders, gone, name in self._again)
@@ -147,5 +150,5 @@ class _Comparison:
 
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:
-    stopped = claims.WANTED.get(claim.state) == "stopped"
+    stopped = claim.state in ("stopping", "stopped")
     return claim.state in GIVEN_UP or (stopped and guest.state in quarantine.ACTIVE)

@@ -1,8 +1,8 @@
-"""Brings the imported instances of some hosts in line with a fleet file."""
+"""Brings the external instances of some hosts in line with a fleet file."""
 
 from reserver.errors import BadInput
 from reserver.model import ids
-from reserver.model.rules import claims, reservations
+from reserver.model.rules import claims, instances, reservations
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import totals
 from reserver.model.specs.request import Request
@@ -12,12 +12,12 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 
 
 def follow(unit: UnitOfWork, externals: list[ExternalInstance], hosts: set[str], now: int) -> int:
-    """How many were added, changed or released. The case has all that these hosts hold."""
+    """How many were added, changed or released. The unit has all that these hosts hold."""
     listed, touched = {each.id for each in externals}, 0
     for id, instance in unit.instances.items():
         live = [each for each in unit.claims[id] if each.state not in GIVEN_UP]
-        if id not in listed and live and all(c.imported and c.host in hosts for c in live):
-            claims.release(unit, instance, now)
+        if id not in listed and live and all(c.external and c.host in hosts for c in live):
+            instances.release(unit, instance, now)
             touched += 1
     return touched + sum(_bring_in(unit, each, now) for each in externals)
 
@@ -25,7 +25,7 @@ def follow(unit: UnitOfWork, externals: list[ExternalInstance], hosts: set[str],
 def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
     spec = Request(project=external.project, resources=totals(external.allocations))
     own = unit.claims.setdefault(external.id, [])
-    if external.id in unit.instances and not any(each.imported for each in own):
+    if external.id in unit.instances and not any(each.external for each in own):
         raise BadInput(f"instances: {external.id} is one of Reserver's own")
     instance = unit.instances.get(external.id) or _add(unit, external, spec, now)
     if instance.project != external.project:
@@ -36,10 +36,12 @@ def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
     held = {each.host: each.allocations for each in own if each.state not in GIVEN_UP}
     if (held, instance.name) == (shares, name):
         return False
-    instance.name, instance.spec, instance.state = name, spec, "running"
+    instance.name, instance.spec = name, spec
+    if instance.state != "running":
+        instances.transition(instance, "import")
     for claim in own:
         claims.drop(claim, now, erase=False)
-    # The host with most of it comes first, and so counts as its home.
+    # The host with most of it comes first, and so is shown as its host.
     for host in sorted(shares, key=lambda host: -len(totals(shares[host]))):
         own.append(
             ClaimRecord(
@@ -55,7 +57,7 @@ def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
                 disk=instance.id,
                 state="running",
                 started=True,
-                imported=True,
+                external=True,
                 since=now,
             )
         )

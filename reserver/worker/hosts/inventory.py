@@ -7,6 +7,7 @@ from reserver.errors import Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages import results
+from reserver.model.rules import claims as claim_rules
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import Host
 from reserver.model.specs.request import Request
@@ -19,7 +20,7 @@ from reserver.model.text import list_names
 from reserver.worker.hosts import external_instances, restore, unknown_guests
 from reserver.worker.queries.lookup import host_record
 
-_OFF_TRAIT, _OFF_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
+_NOVA_DISABLED_TRAIT, _NOVA_DISABLED_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
 
 
 def add(writes: WriteSet, host: Host) -> HostRecord:
@@ -47,26 +48,26 @@ def import_fleet(
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
-    upheaved = {h.name: h for h in changed if _upheaves(records[h.name].spec(), h)}
-    concerned = {claim.instance_id for claim in reader.live_claims(upheaved)}
+    restructured = {h.name: h for h in changed if _affects_claims(records[h.name].spec(), h)}
+    concerned = {claim.instance_id for claim in reader.live_claims(restructured)}
     if imported is not None:
-        concerned |= {c.instance_id for c in reader.live_claims(records) if c.imported}
+        concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
     unit, touched = reader.unit_of(concerned | {each.id for each in imported or ()}), 0
     if imported is not None:
         touched = external_instances.follow(
             unit, imported, {each.name for each in hosts}, reader.now()
         )
-    _carry_claims(unit, upheaved, reader.now())
+    _carry_claims(unit, restructured, reader.now())
     writes = unit.write_set()
-    for (_, name), check_version in writes.version_checks.items():
+    for (_, name), check in writes.version_checks.items():
         if name in records:
-            check_version.version = records[name].version  # or it may have been deleted since
+            check.version = records[name].version  # or it may have been deleted since
     writes.unguarded = ("",)  # an import records what is, even past a ceiling
     warnings = tuple(_overfull(reader, changed, writes))
     for host in added:
         add(writes, host)
     for host in changed:
-        _update(writes, records[host.name], host, alone=host.name in upheaved)
+        _update(writes, records[host.name], host, alone=host.name in restructured)
     names = [tuple(each.name for each in list_names) for list_names in (added, changed)]
     result = results.Imported(
         names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings, touched
@@ -80,7 +81,7 @@ def set_disabled(
     record, writes = host_record(reader, name), WriteSet()
     record.disabled, record.disabled_reason = disabled, reason
     if not disabled:
-        record.refusals = 0  # the operator's word that it is well again
+        record.refusals = 0  # the operator says that it is well again
     writes.edit(record)
     return writes, None
 
@@ -129,10 +130,10 @@ def delete(reader: Reader, name: str) -> tuple[WriteSet, None]:
 
 
 def _follow_nova(record: HostRecord, old: tuple[str, ...], new: tuple[str, ...]) -> None:
-    """Only when the trait comes or goes, so that an operator's own word stands."""
-    if _OFF_TRAIT in new and _OFF_TRAIT not in old and not record.disabled:
-        record.disabled, record.disabled_reason = True, _OFF_REASON
-    elif _OFF_TRAIT not in new and record.disabled_reason == _OFF_REASON:
+    """Only when the trait comes or goes, so that an operator's own choice stands."""
+    if _NOVA_DISABLED_TRAIT in new and _NOVA_DISABLED_TRAIT not in old and not record.disabled:
+        record.disabled, record.disabled_reason = True, _NOVA_DISABLED_REASON
+    elif _NOVA_DISABLED_TRAIT not in new and record.disabled_reason == _NOVA_DISABLED_REASON:
         record.disabled, record.disabled_reason = False, None
 
 
@@ -159,7 +160,7 @@ def _set_ceilings(writes: WriteSet, host: Host) -> None:
         writes.ceilings[charges.HOST + host.name, name] = ceiling
 
 
-def _upheaves(old: Host, new: Host) -> bool:
+def _affects_claims(old: Host, new: Host) -> bool:
     moved = (old.cell, old.zone, old.rack) != (new.cell, new.zone, new.rack)
     return moved or not _counters(old).keys() <= _counters(new).keys()
 
@@ -173,7 +174,7 @@ def _update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> No
     record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
     record.refusals = 0  # they were about the old figures
     writes.edit(record, alone=alone)
-    # The edit raises the host's rev, and renews the shape that a passage would check.
+    # The edit raises the host's rev, and renews the version that a check would compare.
     writes.version_checks.pop((HostRecord, host.name), None)
 
 
@@ -214,7 +215,7 @@ def _reshape(unit: UnitOfWork, host: Host, claims: list[ClaimRecord], now: int) 
     for id, (allocations, mappings) in moved.items():
         claim = by_id[id]
         claim.allocations, claim.mappings = allocations, mappings
-        # A newer order, so that the agent's books follow too.
+        # A newer order, so that the agent's own count follows too.
         claim.version += 1
-        if claim.state in ("prepared", "running") and not (claim.imported or claim.quarantine):
-            claim.due_at = now
+        if claim.state in ("prepared", "running"):
+            claim_rules.schedule(claim, now)

@@ -1,6 +1,4 @@
-"""Makes a ledger from an old backup safe to run, and lets a fence end the doubt that follows."""
-
-import functools
+"""Puts a ledger that was restored from a backup into quarantine, and lets a fence end that."""
 
 from reserver.errors import BadInput
 from reserver.ledger.reader import Reader
@@ -17,7 +15,7 @@ _HOSTS_AT_ONCE = 200
 
 
 def restored(ledger: Ledger) -> results.Restored:
-    """`reserver db restored`. Safe to run again, should it be cut short."""
+    """`reserver db restored`. It is safe to run again if it is cut short."""
     claims, fenced = 0, list[str]()
     names = sorted(ledger.read(lambda reader: reader.host_revs()))
     if not names:
@@ -26,45 +24,44 @@ def restored(ledger: Ledger) -> results.Restored:
             "so it is not the one that was restored"
         )
     for start in range(0, len(names), _HOSTS_AT_ONCE):
-        part = ledger.decide(functools.partial(_suspend, names[start : start + _HOSTS_AT_ONCE]))
+        part = ledger.decide(_quarantine, names[start : start + _HOSTS_AT_ONCE])
         claims += part.claims
         fenced += part.fenced
     return results.Restored(len(names), claims, tuple(fenced))
 
 
 def host_is_off(reader: Reader, host: HostRecord) -> WriteSet:
-    """Only a word given since the restore counts: a fence in the backup may have been lifted."""
-    doubted = {each.instance_id for each in reader.live_claims([host.id]) if each.quarantine}
-    unit, now = unknown_guests.disregard(reader, host, doubted), reader.now()
+    """Only a fence given since the restore counts: one in the backup may have been lifted."""
+    quarantined = {each.instance_id for each in reader.live_claims([host.id]) if each.quarantine}
+    unit, now = unknown_guests.disregard(reader, host, quarantined), reader.now()
     # That this host is off does not say where its guests have gone.
-    blind = set(reader.unreported_hosts()) - {host.id}
+    unreported = set(reader.unreported_hosts()) - {host.id}
     for claim in unit.all_claims():
         if claim.host != host.id or claim.quarantine in (None, quarantine.DUPLICATED):
             continue
-        if blind:
-            quarantine.cast(claim)  # what it last reported no longer holds
+        if unreported:
+            quarantine.enter(claim)  # what it last reported no longer holds
         else:
-            quarantine.lift_unproven(claim, now)
+            quarantine.lift_unconfirmed(claim, now)
     return unit.write_set()
 
 
-def blind_spot(reader: Reader) -> str | None:
+def why_not_to_start(reader: Reader) -> str | None:
     """Why a guest that is not seen to run may not be started: it may be running elsewhere."""
     if hosts := reader.unreported_hosts():
         return (
             "the guest may be on a host that has not reported since the restore "
-            f"({list_names(hosts)}): "
-            "start its agent, or fence it once it is surely off"
+            f"({list_names(hosts)}): start its agent, or fence it once it is surely off"
         )
     return None
 
 
-def _suspend(names: list[str], reader: Reader) -> tuple[WriteSet, results.Restored]:
+def _quarantine(reader: Reader, names: list[str]) -> tuple[WriteSet, results.Restored]:
     live = reader.live_claims(names)
     unit, there = reader.unit_of({each.instance_id for each in live}), set(names)
     own = [each for each in unit.all_claims() if each.host in there]
     for claim in own:
-        quarantine.cast(claim)
+        quarantine.enter(claim)
     writes, records = unit.write_set(), reader.records(HostRecord, names)
     for record in records.values():
         # Versions have gone backwards, so agents must forget the ones that they have seen.

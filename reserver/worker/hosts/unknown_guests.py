@@ -11,28 +11,30 @@ from reserver.model.storage.write_set import WriteSet
 
 
 def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -> WriteSet:
-    """Store each host's list, and hold still every instance of which one of them is a copy.
+    """Store each host's list, and quarantine every instance of which one of them is a copy.
 
-    It is one change, because only the stored list says which instances to let go again.
+    It is one write, because only the stored list says whose quarantine to end later.
     """
     lists = list(seen)
-    before = {id for host, _ in lists for id in quarantine.rivals(host.unknown_guests)}
-    rivals = {id: (h.id, g) for h, guests in lists for id, g in quarantine.rivals(guests).items()}
+    before = {id for host, _ in lists for id in quarantine.duplicates(host.unknown_guests)}
+    active = {
+        id: (h.id, g) for h, guests in lists for id, g in quarantine.duplicates(guests).items()
+    }
     copied = {
         g.instance
         for h, guests in lists
         if h.unreported or h.unknown_guests != guests
         for g in guests
     }
-    unit = reader.unit_of(sorted(before | rivals.keys() | copied))
+    unit = reader.unit_of(sorted(before | active.keys() | copied))
     for id, instance in unit.instances.items():
         if id in copied:  # even a stopped copy has a disk
             for claim in unit.claims[id]:
                 claim.keep_disk |= bool(claim.quarantine)
-        if id in rivals and instance.live:
-            quarantine.rival(unit.claims[id], *rivals[id])
-        elif id in before and id not in rivals:
-            quarantine.end_rivalry(unit.claims[id])
+        if id in active and instance.live:
+            quarantine.note_duplicate(unit.claims[id], *active[id])
+        elif id in before and id not in active:
+            quarantine.forget_duplicate(unit.claims[id])
     writes = unit.write_set()
     for host, guests in lists:
         if host.unreported or host.unknown_guests != guests:
@@ -42,9 +44,9 @@ def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -
 
 
 def disregard(reader: Reader, host: HostRecord, instance_ids: set[str]) -> UnitOfWork:
-    """The case of these instances, and of those that the host's strangers no longer hold still."""
-    rivalled = quarantine.rivals(host.unknown_guests)
-    unit = reader.unit_of(instance_ids | rivalled.keys())
-    for id in rivalled:
-        quarantine.end_rivalry(unit.claims.get(id, []))
+    """These instances, with those that had a duplicate on the host, which is now forgotten."""
+    duplicated = quarantine.duplicates(host.unknown_guests)
+    unit = reader.unit_of(instance_ids | duplicated.keys())
+    for id in duplicated:
+        quarantine.forget_duplicate(unit.claims.get(id, []))
     return unit

@@ -6,6 +6,7 @@ import msgspec
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model.kinds import KINDS
 from reserver.model.rules import reservations
 from reserver.model.storage import charges
 from reserver.model.storage.records import ArchiveRecord
@@ -45,7 +46,7 @@ def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> 
         (writes.updates if reservation.id in earlier else writes.inserts).append(
             ArchiveRecord(id=reservation.id, project=reservation.project, at=now, document=document)
         )
-        if reservation.kind == "boot":
+        if KINDS[reservation.kind].creates_instances:
             writes.deletes += [*unit.instances.values(), *unit.all_claims()]
         write_sets.append(writes)
     return write_sets
@@ -67,13 +68,13 @@ def _quiet_since(unit: UnitOfWork, now: int) -> int:
     # An instance is archived with its boot, so a boot also waits for the claims of later moves.
     own = (
         list(unit.all_claims())
-        if reservation.kind == "boot"
+        if KINDS[reservation.kind].creates_instances
         else unit.own_claims() + unit.awaited_claims()
     )
     if any(each.state != "dropped" or each.drop_undelivered for each in own):
         return now
     for instance in unit.instances.values():
         disk_is_kept = instance.state == "failed" and not unit.claims[instance.id][-1].erase
-        if reservation.kind == "boot" and disk_is_kept:
+        if KINDS[reservation.kind].creates_instances and disk_is_kept:
             return now  # Only a release erases that disk, so the instance must stay until then.
     return max([reservation.since, *(each.since for each in own)])

@@ -102,7 +102,7 @@ def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterat
                 counter = counters[scope].get(name)
                 if counter is None or counter.ceiling != capacity:
                     repair = WriteSet(ceilings={(scope, name): capacity})
-                    repair.check_version(HostRecord, host.id).version = host.version
+                    repair.check_version(HostRecord, host.id, host.version)
                     stored = f"has a limit of {counter.ceiling}" if counter else "is missing"
                     detail = f"its counter {stored}, but the inventory's capacity is {capacity}"
                     yield Finding("ceiling-drift", charges.label(scope, name), detail), repair

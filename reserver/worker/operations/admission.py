@@ -1,5 +1,7 @@
 """Whether a request is new, a repeat of one already accepted, or bad input."""
 
+from typing import NamedTuple
+
 from reserver.errors import BadInput
 from reserver.ledger.reader import Reader
 from reserver.model.specs import flavor
@@ -8,24 +10,30 @@ from reserver.model.storage import charges
 from reserver.model.storage.records import FlavorRecord, ReservationRecord
 from reserver.worker.scheduling import server_groups
 
-# A request, and the name that an error gives it.
-Named = tuple[str, Request]
+
+class NewRequest(NamedTuple):
+    request: Request
+    where: str = "request"  # what an error calls it
+    id: str = ""  # its reservation's, unless it is a repeat
+    request_id: str | None = None  # from the context of the call
+
+
 # The id of the reservation that it repeats; or, if new, the request with its flavor applied.
 Verdict = str | Request | BadInput
 
 
-def look_up(reader: Reader, named: list[Named]) -> list[Verdict]:
-    requests = [request for _, request in named]
+def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
+    requests = [each.request for each in new]
     by_key = reader.by_keys({(each.project, each.key) for each in requests if each.key})
     earlier = reader.records(ReservationRecord, by_key.values())
     flavors = reader.records(FlavorRecord, {each.flavor for each in requests if each.flavor})
-    memberships = server_groups.read(reader, requests)
+    groups = server_groups.read(reader, requests)
 
     def judge(where: str, request: Request) -> Verdict:
         if id := by_key.get((request.project, request.key or "")):
-            return differs(where, request, earlier[id].request) or id
+            return _differs(where, request, earlier[id].request) or id
         rule = request.group
-        if conflict := rule and memberships[charges.group_id(request)].conflict(rule):
+        if conflict := rule and groups[charges.group_id(request)].conflict(rule):
             return BadInput(f"{where}.group: {conflict}")
         if not request.flavor:
             return request
@@ -36,7 +44,7 @@ def look_up(reader: Reader, named: list[Named]) -> list[Verdict]:
         except BadInput as error:
             return error
 
-    return [judge(*each) for each in named]
+    return [judge(each.where, each.request) for each in new]
 
 
 def passed(verdict: Verdict) -> str | Request:
@@ -45,7 +53,16 @@ def passed(verdict: Verdict) -> str | Request:
     return verdict
 
 
-def differs(where: str, request: Request, earlier: Request) -> BadInput | None:
+def refuse_clashing_keys(new: list[NewRequest]) -> None:
+    first: dict[tuple[str, str], Request] = {}
+    for request, where, *_ in new:
+        if request.key:
+            earlier = first.setdefault((request.project, request.key), request)
+            if error := _differs(where, request, earlier):
+                raise error
+
+
+def _differs(where: str, request: Request, earlier: Request) -> BadInput | None:
     if request == earlier:
         return None
     fields = [f for f in Request.__struct_fields__ if getattr(request, f) != getattr(earlier, f)]

@@ -1,4 +1,4 @@
-"""Begins moves, resizes and evacuations. It runs on the runner's loop."""
+"""Plans moves, resizes and evacuations, and starts their flows."""
 
 import functools
 import itertools
@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
+from reserver.model.kinds import KINDS
 from reserver.model.messages import move_results, results
+from reserver.model.query import Hints, MovingInstance, PlacementQuery, Rejection
 from reserver.model.rules import reservations
 from reserver.model.specs.request import Request, Resources, parse_request
 from reserver.model.states import GIVEN_UP
@@ -18,11 +20,9 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import host_command
 from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
-from reserver.worker.move import MoveJob, mover, wish_for
 from reserver.worker.queries import diagnosis, lookup
-from reserver.worker.runtime.batched_ledger import OpenRecord
+from reserver.worker.runtime.loop import on_loop
 from reserver.worker.scheduling import move_planner
-from reserver.worker.scheduling.selection_batch import No
 
 # The moves of one reservation, or why some instances do not move.
 Outcome = tuple[str | None, list[results.Moved]] | list[results.NotMoved]
@@ -30,8 +30,9 @@ Outcome = tuple[str | None, list[results.Moved]] | list[results.NotMoved]
 
 class Moves:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._tools = runner, runner.tools
+        self._runner, self._records, self.loop = runner, runner.records, runner.loop
 
+    @on_loop
     def begin(
         self,
         instance_ids: list[str],
@@ -41,114 +42,109 @@ class Moves:
         leaving: list[str],
         request_id: str | None = None,
     ) -> results.Moves:
-        """Plan the moves; and with a `goal`, store them and wait until they hold their places."""
-        begun_before = functools.partial(_begun_with, token, len(instance_ids) + 16)
-        earlier = self._runner.ledger.read(begun_before) if goal else []
+        """Plan the moves. With a `goal`, also store them, and wait until they hold their room."""
+        ledger = self._runner.ledger
+        earlier = ledger.read(_begun_with, token, len(instance_ids) + 16) if goal else []
         taken = {unit.reservation.id for unit in earlier}
         numbered = (ids.derived("move", token, number) for number in itertools.count())
         names = (each for each in numbered if each not in taken)
         outcomes = [_outcome(unit) for unit in earlier]
         begun = {id for unit in earlier for id in unit.reservation.members}
-        units, barred = self._runner.ledger.read(
-            functools.partial(self._look, [id for id in instance_ids if id not in begun])
-        )
-        wishes, exclude = [], dict.fromkeys(leaving, "is being evacuated")
+        units, blocked = ledger.read(self._read, [id for id in instance_ids if id not in begun])
+        queries, exclude = [], dict.fromkeys(leaving, "is being evacuated")
         for id, unit in units.items():
-            if reason := _obstacle(unit, unit.instances[id], barred, leaving):
+            if reason := _obstacle(unit, unit.instances[id], blocked, leaving):
                 outcomes.append([results.NotMoved(id, reason)])
             else:
-                wishes.append(
-                    wish_for([mover(unit.instances[id], _home(unit, id))], within, exclude)
-                )
-        to_begin = []
-        for wish, answer in self._tools.placer.rehearse(
-            wishes, functools.partial(move_planner.plan, wishes)
-        ):
-            if isinstance(answer, No):
-                outcomes.append([results.NotMoved(m.instance, answer.reason) for m in wish.movers])
+                moving = MovingInstance.of(unit.instances[id], _current_claim(unit, id))
+                queries.append(PlacementQuery.for_move([moving], within, exclude))
+        to_begin, plan = [], functools.partial(move_planner.plan, queries)
+        for query, found in self._runner.selector.rehearse(queries, plan):
+            if isinstance(found, Rejection):
+                outcomes.append([results.NotMoved(each.id, found.reason) for each in query.moving])
                 continue
-            pairs = zip(wish.movers, answer.placements, strict=True)
-            moved = [results.Moved(m.instance, m.host, placed.host) for m, placed in pairs]
+            pairs = zip(query.moving, found.placements, strict=True)
+            moved = [results.Moved(each.id, each.host, placed.host) for each, placed in pairs]
             if goal is None:
                 outcomes.append((None, moved))
             else:
                 members = [units[each.instance] for each in moved]
-                unit = self._new_case(next(names), "move", within, goal, members)
+                unit = self._new_unit(next(names), "move", within, goal, members)
                 unit.reservation.request_id = request_id
                 to_begin.append((unit, moved))
         return _answer(outcomes + self._store(to_begin))
 
+    @on_loop
     def resize(
         self, instance_id: str, resources: Resources, id: str, request_id: str | None = None
-    ) -> str:
-        desk = self._tools.desk
-        while not desk.reservations(id):  # it is there if this call is a repeat
-            units, barred = self._runner.ledger.read(functools.partial(self._look, [instance_id]))
+    ) -> None:
+        while not self._records.reservations(id):  # it is there if this call is a repeat
+            units, blocked = self._runner.ledger.read(self._read, [instance_id])
             if instance_id not in units:
                 raise NotFound(f"no instance has the id {instance_id!r}")
             instance = units[instance_id].instances[instance_id]
             spec = _resized(instance.spec, resources)
-            if reason := _obstacle(units[instance_id], instance, barred, []):
+            if reason := _obstacle(units[instance_id], instance, blocked, []):
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
-            unit = self._new_case(id, "resize", spec, "committed", [units[instance_id]])
+            unit = self._new_unit(id, "resize", spec, "committed", [units[instance_id]])
             unit.reservation.request_id = request_id
-            if desk.begin([unit])[0]:
-                self._runner.run(MoveJob(self._tools, OpenRecord(desk, unit)))
-                break
-        return id
+            if record := self._records.insert([unit])[0]:
+                self._runner.run(record)
+                return
 
-    def _look(
-        self, instance_ids: list[str], reader: Reader
+    def _read(
+        self, reader: Reader, instance_ids: list[str]
     ) -> tuple[dict[str, UnitOfWork], dict[str, str]]:
         """The instances, and why nothing may now leave some of their hosts."""
         units = reader.instance_units(instance_ids)
         records = reader.records(HostRecord, {host for c in units.values() for host in c.routes})
-        silent = lookup.unreachable(reader, list(records.values()), self._tools.timeouts)
-        barred = {
+        silent = lookup.unreachable(reader, list(records.values()), self._runner.timeouts)
+        blocked = {
             host: f"host {host} is silent, so its guest may still be running: once the host is "
             f"surely off, run `{host_command('fence', host)}`"
             for host in silent
         }
         fenced = [each.id for each in records.values() if each.fenced]
-        if fenced and (reason := restore.blind_spot(reader)):
-            barred |= dict.fromkeys(fenced, reason)
-        return units, barred
+        if fenced and (reason := restore.why_not_to_start(reader)):
+            blocked |= dict.fromkeys(fenced, reason)
+        return units, blocked
 
-    def _new_case(
+    def _new_unit(
         self, id: str, kind: str, request: Request, goal: str, members: list[UnitOfWork]
     ) -> UnitOfWork:
-        tools, now = self._tools, self._tools.desk.now()
+        runner, now = self._runner, self._records.now()
         instances = [each for unit in members for each in unit.instances.values()]
-        ttl = request.ttl if kind == "move" else None
-        reservation = reservations.new(id, kind, request, goal, now, tools.timeouts.hold_ms(ttl))
+        # The request of a resize is the instance's own, so its ttl is that of the boot.
+        ttl = None if KINDS[kind].changes_size else request.ttl
+        reservation = reservations.new(id, kind, request, goal, now, runner.timeouts.hold_ms(ttl))
         reservation.project, reservation.key = instances[0].project, None
         reservation.members = tuple(each.id for each in instances)
-        reservations.accept(reservation, now, tools.name, tools.lease_ms())
+        reservations.accept(reservation, now, runner.name, runner.lease_ms())
         claims = [claim for unit in members for claim in unit.all_claims()]
         routes = {host: route for unit in members for host, route in unit.routes.items()}
         unit = UnitOfWork(reservation, instances, claims, routes)
         for instance in instances:
-            instance.move = Move(id, _home(unit, instance.id).number)
+            instance.move = Move(id, _current_claim(unit, instance.id).number)
         return unit
 
     def _store(self, planned: list[tuple[UnitOfWork, list[results.Moved]]]) -> list[Outcome]:
-        tools, jobs = self._tools, []
+        jobs = []
         outcomes: list[Outcome] = []
-        stored = tools.desk.begin([unit for unit, _ in planned])
-        for (unit, moved), written in zip(planned, stored, strict=True):
-            if written:
+        stored = self._records.insert([unit for unit, _ in planned])
+        for (_, moved), record in zip(planned, stored, strict=True):
+            if record:
                 hosts = {each.instance: each.to for each in moved}
-                jobs.append(self._runner.run(MoveJob(tools, OpenRecord(tools.desk, unit), hosts)))
+                jobs.append(self._runner.run(record, Hints(planned=hosts)))
             else:
-                reason = "it changed while the move was planned; ask again"
+                reason = "it changed while the move was being planned, so try again"
                 outcomes.append([results.NotMoved(each.instance, reason) for each in moved])
         for job in jobs:
-            tools.loop.join(job.placed)
-        units = tools.desk.reservations.many([job.reservation.id for job in jobs])
+            job.placed.wait()
+        units = self._records.reservations.many([job.lease.reservation.id for job in jobs])
         return outcomes + [_outcome(unit) for unit in units if unit]
 
 
-def _begun_with(token: str, step: int, reader: Reader) -> list[UnitOfWork]:
+def _begun_with(reader: Reader, token: str, step: int) -> list[UnitOfWork]:
     """The reservations that this call made, if it is a repeat."""
     found: list[UnitOfWork] = []
     for first in itertools.count(0, step):
@@ -160,34 +156,37 @@ def _begun_with(token: str, step: int, reader: Reader) -> list[UnitOfWork]:
     return found
 
 
-def _home(unit: UnitOfWork, instance_id: str) -> ClaimRecord:
+def _current_claim(unit: UnitOfWork, instance_id: str) -> ClaimRecord:
     return next(each for each in unit.claims[instance_id] if each.state not in GIVEN_UP)
 
 
 def _obstacle(
-    unit: UnitOfWork, instance: InstanceRecord, barred: dict[str, str], leaving: list[str]
+    unit: UnitOfWork, instance: InstanceRecord, blocked: dict[str, str], leaving: list[str]
 ) -> str | None:
     if not instance.live:
         return f"it is {instance.state}"
-    if unit.claims[instance.id][0].imported:
+    if not unit.claims[instance.id][0].backend.takes_orders:
         return "it was imported: move it with the scheduler that placed it, and import again"
     if instance.state == "held":
         return f"it is only held: commit or cancel reservation {instance.reservation_id}"
-    if doubted := [each for each in unit.claims[instance.id] if each.quarantine]:
-        remedy = diagnosis.fence_again(unit, doubted) or "see reserver audit"
-        return f"the ledger was restored, and is in doubt about it: {remedy}"
-    if instance.move and leaving and _home(unit, instance.id).host not in leaving:
-        return f"it is on its way here: cancel reservation {instance.move.reservation}, or wait"
+    if quarantined := [each for each in unit.claims[instance.id] if each.quarantine]:
+        remedy = (
+            diagnosis.fence_again(unit, quarantined) or "`reserver audit` says what it waits for"
+        )
+        return f"it is in quarantine, because the ledger was restored from a backup: {remedy}"
+    if instance.move and leaving and _current_claim(unit, instance.id).host not in leaving:
+        move = instance.move.reservation
+        return f"it is on its way to the host being evacuated: cancel reservation {move}, or wait"
     if instance.move:
-        return f"it has one move at a time, and {instance.move.reservation} has not ended"
-    home = _home(unit, instance.id)
-    if leaving and home.host not in leaving:
-        return f"it has meanwhile gone to {home.host}"
-    if home.host in barred:
-        return barred[home.host]
-    if home.state != "running" and not (unit.routes[home.host].fenced or home.must_restart):
+        return f"it can have one move at a time, and {instance.move.reservation} has not ended"
+    claim = _current_claim(unit, instance.id)
+    if leaving and claim.host not in leaving:
+        return f"it has meanwhile gone to {claim.host}"
+    if claim.host in blocked:
+        return blocked[claim.host]
+    if claim.state != "running" and not (unit.routes[claim.host].fenced or claim.must_restart):
         return "it is still starting"
-    if any(c.state == "dropping" and c.id == home.replaces for c in unit.claims[instance.id]):
+    if any(c.state == "dropping" and c.id == claim.replaces for c in unit.claims[instance.id]):
         return "its host has not yet answered the last step of its last resize"
     return None
 

@@ -72,7 +72,7 @@ def host(
     timeouts: Timeouts,
 ) -> results.Host:
     capacity = totals(record.spec().capacity())
-    silent = host_status.silent(agent, now, timeouts.down_ms)
+    silent = host_status.silent(record.backend, agent, now, timeouts.down_ms)
     avoided = host_status.avoided_until(record) > now
     reasons = []
     if record.fenced:

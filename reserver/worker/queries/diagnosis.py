@@ -1,5 +1,6 @@
 """Tells an operator what a reservation waits for, what happens next, and which command helps."""
 
+from reserver.model.kinds import KINDS
 from reserver.model.messages import results
 from reserver.model.rules import disputes, quarantine, reservations
 from reserver.model.storage.records import ClaimRecord
@@ -85,7 +86,7 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
         )
         stuck = now - since >= timeouts.order_seconds * 1000 and reservation.last_error is not None
         command = host_command("fence", stopping[0].host) if stuck else None
-    elif owner and reservation.kind != "boot" and reservation.state == "reserved":
+    elif owner and "check" in KINDS[reservation.kind].steps and reservation.state == "reserved":
         down = any(each.state == "stopped" for each in unit.awaited_claims())
         what = "other moves on its source or destination host to finish"
         then = "the guest keeps running until then, and is then stopped and moved"
@@ -151,7 +152,7 @@ def _waits_after_restore(unit: UnitOfWork, quarantined: list[ClaimRecord]) -> re
             "reservation again; or leave the duplicate running outside Reserver's control with "
             f"`reserver {keep}`{disputes.cost_of_cancel(unit)}"
         )
-    elif disputes.belies_fence(unit, first):
+    elif disputes.contradicts_fence(unit, first):
         command = host_command("unfence", first.host)
     elif disputes.vanished(unit, first.instance_id):
         then += (

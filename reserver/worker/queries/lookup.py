@@ -144,7 +144,7 @@ def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -
     return {
         h.id
         for h in unfenced
-        if host_status.silent(agents.get(h.agent or ""), now, timeouts.down_ms)
+        if host_status.silent(h.backend, agents.get(h.agent or ""), now, timeouts.down_ms)
     }
 
 

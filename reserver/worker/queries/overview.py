@@ -26,8 +26,8 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         collections.Counter
     )
     silent = []
-    for name, cell, agent, fenced, disabled in reader.host_conditions():
-        is_silent = host_status.silent(agents.get(agent or ""), now, timeouts.down_ms)
+    for name, cell, backend, agent, fenced, disabled in reader.host_conditions():
+        is_silent = host_status.silent(backend, agents.get(agent or ""), now, timeouts.down_ms)
         status = host_status.status(fenced, disabled, is_silent)
         statuses[cell][status] += 1
         if status == "silent":

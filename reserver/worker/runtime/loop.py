@@ -6,14 +6,17 @@ flow waits for nobody, a thousand share a transaction, and a run is repeatable.
 """
 
 import collections
+import contextlib
+import enum
 import functools
 import heapq
 import itertools
 import logging
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from greenlet import getcurrent, greenlet
 
@@ -21,24 +24,58 @@ from reserver.errors import NotFound, Unavailable
 
 LOG = logging.getLogger(__name__)
 
+P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
 
+class Stage(enum.IntEnum):
+    """The order in which the batches run in each turn of the loop.
+
+    Correctness depends on WRITE and READ coming before REHEARSE and SELECT. The host cache counts
+    a selection before it is stored. By the time that hosts are next selected, each earlier
+    selection has been stored, or its flow has lost the race, read again and told the cache.
+    """
+
+    WRITE = enum.auto()
+    READ = enum.auto()
+    REHEARSE = enum.auto()
+    SELECT = enum.auto()
+    SEND = enum.auto()
+    ADMIT = enum.auto()
+
+
 class Signal:
-    """Set once, on the loop's thread."""
+    """Like a `threading.Event`, for the greenlets of one loop. It is set once."""
 
-    __slots__ = ("is_set", "sleepers")
+    __slots__ = ("_loop", "_sleepers", "is_set")
 
-    def __init__(self) -> None:
-        self.is_set = False
-        self.sleepers: list[list[greenlet]] = []
+    def __init__(self, loop: "Loop") -> None:
+        self.is_set, self._loop = False, loop
+        self._sleepers: list[list[greenlet]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        self._loop.ready.extend((each.pop(), None) for each in self._sleepers if each)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        if not self.is_set and (seconds is None or seconds > 0):
+            # Whichever comes first, the signal or the timer, empties this list.
+            sleeper = [getcurrent()]
+            self._sleepers = [each for each in self._sleepers if each] + [sleeper]
+            if seconds is not None:
+                self._loop.wake_after(seconds, sleeper)
+            self._loop.give_way()
+        return self.is_set
 
 
 class Batch(Generic[T, R]):
-    def __init__(self, loop: "Loop", work: Callable[[list[T]], Sequence[R]]) -> None:
-        self._loop, self._work = loop, work
+    """`work` gets the items of all the greenlets that wait, and gives one result for each."""
+
+    def __init__(self, loop: "Loop", stage: Stage, work: Callable[[list[T]], Sequence[R]]) -> None:
+        self._loop, self.stage, self._work = loop, stage, work
         self.waiting: list[tuple[greenlet, Sequence[T]]] = []
+        loop.batches = sorted([*loop.batches, self], key=lambda batch: batch.stage)
 
     def __call__(self, item: T) -> R:
         return self.many([item])[0]
@@ -65,83 +102,92 @@ class Batch(Generic[T, R]):
             start += len(items)
 
 
+def on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """Let any thread call the method. It runs on its object's `loop`, and the caller waits."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.loop.call(functools.partial(method, self, *args, **kwargs))
+
+    return call
+
+
 class Loop:
-    """Only `submit` and `post` may be called from other threads."""
+    """Other threads may use `start`, `stop`, `call`, `submit` and `post`, and nothing else."""
 
     def __init__(self, monotonic: Callable[[], float]) -> None:
         self.monotonic = monotonic
         self.ready: collections.deque[tuple[Any, Any]] = collections.deque()
-        self.jobs = 0
+        self.batches: list[Batch[Any, Any]] = []
+        self.spawned = 0  # the greenlets that have not ended
         self._live: set[Any] = set()
-        self._batches: list[Batch[Any, Any]] = []
         self._timers: list[tuple[float, int, list[greenlet]]] = []
         self._order = itertools.count()
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._hub: Any = None
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="flows", daemon=True)
 
-    def batch(self, work: Callable[[list[T]], Sequence[R]]) -> Batch[T, R]:
-        """Batches run in the order in which they were made."""
-        self._batches.append(batch := Batch(self, work))
-        return batch
+    def start(self) -> None:
+        self._thread.start()
 
-    def spawn(self, job: Callable[[], object]) -> Signal:
-        """Start a job. The signal is set when it ends."""
-        ended = Signal()
+    def stop(self) -> None:
+        self.post(functools.partial(setattr, self, "_stopped", True))
+        self._thread.join()
 
-        def run(_: None) -> None:
-            try:
-                job()
-            except (Unavailable, NotFound) as error:  # the latter, if it was archived meanwhile
-                LOG.warning("%s", error)
-            except Exception:
-                LOG.exception("a job failed")
-            finally:
-                self.jobs -= 1
-                self._live.discard(getcurrent())
-                self.set(ended)
+    def call(self, work: Callable[[], T]) -> T:
+        return work() if getcurrent() in self._live else self.result_of(self.submit(work))
 
-        self.jobs += 1
-        self.ready.append((run, None))
-        return ended
-
-    def submit(self, job: Callable[[], T]) -> "Future[T]":
+    def submit(self, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
 
         def run() -> None:
             try:
-                future.set_result(job())
+                future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
 
         self.post(functools.partial(self.spawn, run))
         return future
 
+    def result_of(self, future: "Future[T]") -> T:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return future.result(timeout=1)
+            if not self._thread.is_alive() and not future.done():
+                raise Unavailable("the worker has stopped")
+
     def post(self, callback: Callable[[], object]) -> None:
         self._posted.put(callback)
+
+    def spawn(self, work: Callable[..., object], *arguments: object) -> Signal:
+        """Start a greenlet. The signal is set when it ends."""
+        ended = Signal(self)
+
+        def run(_: None) -> None:
+            try:
+                work(*arguments)
+            except (Unavailable, NotFound) as error:  # the latter, if it was archived meanwhile
+                LOG.warning("%s", error)
+            except Exception:
+                LOG.exception("some work on the flow loop failed")
+            finally:
+                self.spawned -= 1
+                self._live.discard(getcurrent())
+                ended.set()
+
+        self.spawned += 1
+        self.ready.append((run, None))
+        return ended
 
     def give_way(self) -> Any:
         return self._hub.switch()
 
-    def wait(self, signal: Signal, seconds: float) -> bool:
-        if not signal.is_set and seconds > 0:
-            # Whichever comes first, the signal or the timer, empties this list.
-            sleeper = [getcurrent()]
-            signal.sleepers = [each for each in signal.sleepers if each] + [sleeper]
-            heapq.heappush(self._timers, (self.monotonic() + seconds, next(self._order), sleeper))
-            self.give_way()
-        return signal.is_set
-
-    def join(self, signal: Signal) -> None:
-        if not signal.is_set:
-            signal.sleepers.append([getcurrent()])
-            self.give_way()
+    def wake_after(self, seconds: float, sleeper: list[greenlet]) -> None:
+        heapq.heappush(self._timers, (self.monotonic() + seconds, next(self._order), sleeper))
 
     def sleep(self, seconds: float) -> None:
-        self.wait(Signal(), seconds)
-
-    def set(self, signal: Signal) -> None:
-        signal.is_set = True
-        self.ready.extend((each.pop(), None) for each in signal.sleepers if each)
+        Signal(self).wait(seconds)
 
     def turn(self) -> None:
         """Take what has arrived, and run each batch once."""
@@ -153,34 +199,31 @@ class Loop:
             if sleeper := heapq.heappop(self._timers)[2]:
                 self.ready.append((sleeper.pop(), None))
         self._resume()
-        for batch in self._batches:
+        for batch in self.batches:
             if batch.waiting:
                 batch.run()
                 self._resume()
 
     def idle_seconds(self) -> float | None:
         """How long until there is work for a turn; None if only a `post` can bring any."""
-        if self.ready or not self._posted.empty() or any(each.waiting for each in self._batches):
+        if self.ready or not self._posted.empty() or any(each.waiting for each in self.batches):
             return 0
         while self._timers and not self._timers[0][2]:
             heapq.heappop(self._timers)
         return max(0, self._timers[0][0] - self.monotonic()) if self._timers else None
 
-    def run_until(self, done: Callable[[], bool]) -> None:
-        while not done():
-            if (idle := self.idle_seconds()) != 0:
-                try:
-                    callback = self._posted.get(timeout=idle)
-                except queue.Empty:
-                    pass
-                else:
-                    callback()
-            self.turn()
-
     def abandon(self) -> None:
-        """End every job where it stands, as the end of the process would. Nothing is written."""
+        """End every greenlet where it stands, as a crash would. Nothing is written."""
         while self._live:
             self._live.pop().throw()
+
+    def _run(self) -> None:
+        while not self._stopped:
+            if (idle := self.idle_seconds()) != 0:
+                with contextlib.suppress(queue.Empty):
+                    self._posted.get(timeout=idle)()
+            self.turn()
+        self.abandon()
 
     def _resume(self) -> None:
         ready = self.ready

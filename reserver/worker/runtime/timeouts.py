@@ -1,4 +1,4 @@
-"""The waits that follow from the settings."""
+"""The timeouts that follow from the settings."""
 
 import dataclasses
 from typing import Self
@@ -37,6 +37,10 @@ class Timeouts:
 
     def hold_ms(self, ttl: float | None) -> int:
         return ms(ttl) if ttl else self.ttl_ms
+
+    def lease_under_load_ms(self, write_ms: int) -> int:
+        """It is longer while writes are slow, or daemons would keep taking each other's work."""
+        return min(4 * self.lease_ms, max(self.lease_ms, 4 * write_ms))
 
     def back_off_ms(self, resends: int) -> int:
         return min(250 << min(resends, 10), _LONGEST_BACK_OFF_MS, self.confirm_ms)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable
 
 from reserver.ledger.reader import Reader
+from reserver.model.backends import AGENT, BACKENDS
 from reserver.model.rules import host_status
 from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, HostRecord, Route
@@ -18,7 +19,7 @@ _UNKNOWN = 0
 
 
 class HostCache:
-    """Every write that bears on a host raises its `rev`. So if the sum of the revs here equals the
+    """Every write that affects a host raises its `rev`. So if the sum of the revs here equals the
     ledger's, no write has been missed, in whatever order they committed.
     """
 
@@ -28,26 +29,26 @@ class HostCache:
         self._down_ms, self._late_ms = timeouts.down_ms, timeouts.late_ms
         self._revs: dict[str, int] = {}
         self._rev_sum = 0
-        self._doubted: set[str] = set()
+        self._invalid: set[str] = set()
         self._read_at: int | None = None
         self._exact_at = 0
-        self._barred: dict[str, str] = {}
+        self._closed: dict[str, str] = {}  # the status of those that are fenced or disabled
         self._avoided: dict[str, int] = {}
         self._served: dict[str | None, set[str]] = collections.defaultdict(set)
         self._agents: dict[str | None, tuple[bool, bool, float | None]] = {}  # silent, late, load
         self._suspected: dict[str | None, int] = {}  # cells, and since when
 
     @property
-    def in_doubt(self) -> bool:
-        return bool(self._doubted) or self._read_at is None
+    def has_invalid_hosts(self) -> bool:
+        return bool(self._invalid) or self._read_at is None
 
-    def doubt(self, hosts: Iterable[str]) -> None:
-        """These were charged in the snapshot, but perhaps not in the ledger."""
+    def invalidate(self, hosts: Iterable[str]) -> None:
+        """Read these again before the next selection, because the snapshot may be wrong there."""
         for host in hosts:
-            self._doubted.add(host)
+            self._invalid.add(host)
             self._set_rev(host, _UNKNOWN)
 
-    def wrote(self, hosts: Iterable[str]) -> None:
+    def note_stored(self, hosts: Iterable[str]) -> None:
         """The snapshot's charges on these are now stored too, so they need not be read back."""
         for host in hosts:
             if self._revs.get(host):
@@ -57,7 +58,7 @@ class HostCache:
         """Rank the cell's hosts last, until one of its agents reports."""
         if cell not in self._suspected:
             self._suspected[cell] = now
-            self._judge_cell(cell)
+            self._update_cell(cell)
 
     def refresh(self, reader: Reader, exact: bool) -> bool:
         """Catch up, and say whether the snapshot is now known to be exact."""
@@ -66,14 +67,14 @@ class HostCache:
         if exact:
             self._follow_agents(reader.agents(), now)
         since = None if self._read_at is None else self._read_at - _LATE_MS
-        self._load(reader, self._doubted | self._differing(reader.host_revs(since)), now)
+        self._load(reader, self._invalid | self._differing(reader.host_revs(since)), now)
         if exact and reader.host_rev_sum() != self._rev_sum:
             revs = reader.host_revs()
             self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
         for host in [host for host, until in self._avoided.items() if until <= now]:
             del self._avoided[host]
-            self._judge(host)
-        self._doubted.clear()
+            self._update_status(host)
+        self._invalid.clear()
         self._read_at = now
         if exact:
             self._exact_at = now
@@ -96,8 +97,10 @@ class HostCache:
             if any(each.agent not in self._agents for each in records.values() if each.agent):
                 self._follow_agents(reader.agents(), now)
             for name in chunk:
-                if name not in records:
+                if name not in records or not BACKENDS[records[name].backend].takes_orders:
                     self._remove(name)
+                    if name in records:
+                        self._set_rev(name, records[name].rev)  # for the sum
                     continue
                 record, used = records[name], charges.host_use(name, counters[charges.HOST + name])
                 if name in self.routes and self.routes[name].version == record.version:
@@ -111,17 +114,17 @@ class HostCache:
         self._forget(name)
         self.routes[name] = record.route()
         self._served[record.agent].add(name)
-        if status := host_status.barred(record):
-            self._barred[name] = status
+        if record.fenced or record.disabled:
+            self._closed[name] = host_status.status(record.fenced, record.disabled, False)
         if (until := host_status.avoided_until(record)) > now:
             self._avoided[name] = until
         self._set_rev(name, record.rev)
-        self._judge(name)
+        self._update_status(name)
 
     def _forget(self, name: str) -> None:
         if route := self.routes.pop(name, None):
             self._served[route.agent].discard(name)
-        self._barred.pop(name, None)
+        self._closed.pop(name, None)
         self._avoided.pop(name, None)
 
     def _remove(self, name: str) -> None:
@@ -133,25 +136,25 @@ class HostCache:
     def _follow_agents(self, agents: dict[str, AgentRecord], now: int) -> None:
         for name, agent in agents.items():
             late = self._down_ms is not None and now - agent.seen_at > self._late_ms
-            state = (host_status.silent(agent, now, self._down_ms), late, agent.load)
+            state = (host_status.silent(AGENT, agent, now, self._down_ms), late, agent.load)
             if self._agents.get(name) != state:
                 self._agents[name] = state
                 for host in self._served[name]:
-                    self._judge(host)
+                    self._update_status(host)
             if self._suspected and agent.seen_at > min(self._suspected.values()):
                 for cell in {self.routes[host].cell for host in self._served[name]}:
                     if cell in self._suspected and agent.seen_at > self._suspected[cell]:
                         del self._suspected[cell]
-                        self._judge_cell(cell)
+                        self._update_cell(cell)
 
-    def _judge_cell(self, cell: str | None) -> None:
+    def _update_cell(self, cell: str | None) -> None:
         for host, route in self.routes.items():
             if route.cell == cell:
-                self._judge(host)
+                self._update_status(host)
 
-    def _judge(self, host: str) -> None:
-        route, unheard = self.routes[host], (self._down_ms is not None, False, None)
-        silent, late, load = self._agents.get(route.agent, unheard)
-        status = self._barred.get(host) or ("silent" if silent else "up")
+    def _update_status(self, host: str) -> None:
+        route, unregistered = self.routes[host], (self._down_ms is not None, False, None)
+        silent, late, load = self._agents.get(route.agent, unregistered)
+        status = self._closed.get(host) or ("silent" if silent else "up")
         avoided = late or host in self._avoided or route.cell in self._suspected
         self.snapshot.set_condition(host, status, avoided, load)

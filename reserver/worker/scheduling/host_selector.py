@@ -1,67 +1,80 @@
-"""Chooses hosts for the flows, from a snapshot that only proposes."""
+"""Selects hosts for the flows. It only proposes: the guards on the flow's write decide."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from reserver.conf import Settings
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model.query import PlacementQuery, Rejection, Selection
 from reserver.model.storage import charges
 from reserver.model.storage.records import Counter, HostRecord, Route
 from reserver.scheduler.scheduler import Scheduler
-from reserver.worker.runtime.loop import Loop
+from reserver.worker.runtime.loop import Batch, Loop, Stage
 from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.scheduling import move_planner, server_groups
 from reserver.worker.scheduling.host_cache import HostCache
-from reserver.worker.scheduling.selection_batch import No, Selection, SelectionBatch, Wish
+from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 T = TypeVar("T")
 
 # Looking for other workers' changes takes at most a twentieth of the time.
-_LOOK_RATIO, _LOOK_SECONDS = 20, 0.02
+_REFRESH_RATIO, _REFRESH_SECONDS = 20, 0.02
+
+
+@dataclasses.dataclass(slots=True)
+class _Waiting:
+    query: PlacementQuery
+    exact: bool  # it needs a host cache that is known to be up to date
+    again: bool = False  # its last selection lost a race
 
 
 class HostSelector:
-    """Its batches run after the writes', so each choice is stored or lost before the next."""
-
     def __init__(self, ledger: Ledger, loop: Loop, settings: Settings, timeouts: Timeouts) -> None:
         self.optimistic = settings.scheduler_driver == "optimistic"
         self._ledger, self._cells = ledger, settings.cell_urls
-        self._mirror = HostCache(timeouts)
+        self._cache = HostCache(timeouts)
         self._scheduler = Scheduler(
-            self._mirror.snapshot, settings.strategy, settings.filters, settings.weighers
+            self._cache.snapshot, settings.strategy, settings.filters, settings.weighers
         )
-        self._rehearsals = loop.batch(self._rehearse_all)
-        self._choices = loop.batch(self._choose_all)
-        self._look_at = 0.0
+        self._rehearsals = Batch(loop, Stage.REHEARSE, self._rehearse_all)
+        self._selections = Batch(loop, Stage.SELECT, self._select_all)
+        self._refresh_at = 0.0
         # Only these projects' counters are read beforehand. The write's guard catches the others.
-        self._limited: set[str] = set()
+        self._with_quota: set[str] = set()
 
-    def choose(self, wish: Wish) -> Selection | No:
-        while (answer := self._choices(wish)) is None:
+    def select(self, query: PlacementQuery, exact: bool, again: bool) -> Selection | Rejection:
+        """The host cache counts a selection, so write it at once and then call `note_write`."""
+        waiting = _Waiting(query, exact, again)
+        while (found := self._selections(waiting)) is None:
             pass
-        if isinstance(answer, Exception):
-            raise answer
-        if self.optimistic and isinstance(answer, Selection):
-            answer.guards.unguarded = (charges.HOST,)
-        return answer
+        if isinstance(found, Exception):
+            raise found
+        if self.optimistic and isinstance(found, Selection):
+            found.guards.unguarded = (charges.HOST,)
+        return found
 
-    def stored(self, choice: Selection, stored: bool) -> None:
-        (self._mirror.wrote if stored else self._mirror.doubt)(choice.routes)
+    def note_write(self, selection: Selection, stored: bool) -> None:
+        (self._cache.note_stored if stored else self._cache.invalidate)(selection.routes)
 
-    def rehearse(self, wishes: list[Wish], work: Callable[[SelectionBatch], T]) -> T:
-        """Run `work` on an exact round that knows these wishes' groups and quotas, and undo it."""
-        result = self._rehearsals((wishes, work))
+    def note_silence(self, route: Route) -> None:
+        """A cell with a bus of its own may be dead, so prefer the others until it reports."""
+        if route.cell and route.cell.lower() in self._cells:
+            self._cache.suspect(route.cell, self._ledger.now())
+
+    def invalidate(self, hosts: Iterable[str]) -> None:
+        self._cache.invalidate(hosts)
+
+    def rehearse(self, queries: list[PlacementQuery], work: Callable[[SelectionBatch], T]) -> T:
+        """Run `work` on an exact batch that knows these queries' groups and quotas, and undo it."""
+        result = self._rehearsals((queries, work))
         if isinstance(result, Exception):
             raise result
         return result
 
-    def reconsider(self, hosts: Iterable[str]) -> None:
-        """Read these again before the next choice: they may be avoided now."""
-        self._mirror.doubt(hosts)
-
     def drifted(self, hosts: Collection[str]) -> dict[str, str]:
-        """Those whose ceilings refuse what their inventory offers, each with the words for that."""
+        """The hosts whose counters refuse what their inventory offers, each with that reason."""
 
         def read(reader: Reader) -> dict[str, str]:
             counters = reader.counters(charges.HOST + each for each in hosts)
@@ -74,75 +87,72 @@ class HostSelector:
 
         return self._ledger.read(read)
 
-    def unanswered(self, route: Route) -> None:
-        """A cell with a bus of its own may be dead: prefer the others until it reports."""
-        if route.cell and route.cell.lower() in self._cells:
-            self._mirror.suspect(route.cell, self._ledger.now())
-
     def _rehearse_all(
-        self, items: list[tuple[list[Wish], Callable[[SelectionBatch], Any]]]
+        self, rehearsals: list[tuple[list[PlacementQuery], Callable[[SelectionBatch], Any]]]
     ) -> list[Any]:
         results = []
-        for wishes, work in items:
-            round, _ = self._begin(wishes, exact=True)
+        for queries, work in rehearsals:
+            batch, _ = self._begin([_Waiting(each, True) for each in queries], exact=True)
             try:
-                results.append(work(round))
+                results.append(work(batch))
             except Exception as error:
                 results.append(error)
             finally:
-                round.undo()
+                batch.undo()
         return results
 
-    def _choose_all(self, wishes: list[Wish]) -> list[Selection | No | Exception | None]:
-        """None asks the wish to come again with the next batch."""
-        round, exact = self._begin(wishes, any(each.exact for each in wishes))
-        answers: dict[int, Selection | No | Exception | None] = {}
-        # Those that came again go first, while the snapshot holds nothing that is not stored.
-        for index in sorted(range(len(wishes)), key=lambda i: not wishes[i].exact):
-            wish = wishes[index]
-            group = round.group(wish.request)
-            try:
-                answer = None if group and group.changing else _choose(wish, round)
-            except Exception as error:
-                answers[index] = error  # one request's fault must not fail the others
+    def _select_all(
+        self, waiting: list[_Waiting]
+    ) -> list[Selection | Rejection | Exception | None]:
+        """None means that the query must come again with the next batch."""
+        batch, exact = self._begin(waiting, any(each.exact for each in waiting))
+        results: list[Selection | Rejection | Exception | None] = [None] * len(waiting)
+        # Those that need exactness go first, while the cache holds nothing that is not stored.
+        for index, each in sorted(enumerate(waiting), key=lambda pair: not pair[1].exact):
+            query, group = each.query, batch.group(each.query.request)
+            if group and group.changing:
                 continue
-            if isinstance(answer, Selection):
-                exact = False
-            elif answer is not None and not (exact and wish.exact):
-                # A refusal must rest on the ledger, not on a cache or on choices that may be lost.
-                wish.exact, answer = True, None
-            answers[index] = answer
-        return [answers[index] for index in range(len(wishes))]
+            try:
+                found = move_planner.select(query, batch) if query.moving else batch.select(query)
+            except Exception as error:
+                results[index] = error  # one request's fault must not fail the others
+                continue
+            if isinstance(found, Selection):
+                results[index], exact = found, False
+            elif exact and each.exact:
+                results[index] = found
+            else:
+                # A rejection must rest on the ledger, not on a cache or on selections not stored.
+                each.exact = True
+        return results
 
-    def _begin(self, wishes: list[Wish], exact: bool) -> tuple[SelectionBatch, bool]:
-        monotonic, mirror = self._ledger.monotonic, self._mirror
-        due = exact or mirror.in_doubt or monotonic() >= self._look_at
-        grouped = [each.request for each in wishes if each.request.group]
+    def _begin(self, waiting: list[_Waiting], exact: bool) -> tuple[SelectionBatch, bool]:
+        """A new batch, and whether its host cache is known to be up to date."""
+        monotonic, cache = self._ledger.monotonic, self._cache
+        refresh = exact or cache.has_invalid_hosts or monotonic() >= self._refresh_at
+        grouped = [each.query.request for each in waiting if each.query.request.group]
         projects = {
-            each.request.project
-            for each in wishes
-            if each.quota and (exact or each.again or each.request.project in self._limited)
+            project
+            for each in waiting
+            if each.query.quota
+            if (project := each.query.request.project) in self._with_quota or exact or each.again
         }
 
         def read(reader: Reader) -> tuple[SelectionBatch, bool]:
-            is_exact = due and mirror.refresh(reader, exact)
+            is_exact = refresh and cache.refresh(reader, exact)
             quotas = reader.counters(charges.PROJECT + each for each in projects)
             for project in projects:
                 ceilings = [each.ceiling for each in quotas[charges.PROJECT + project].values()]
                 limited = any(each < charges.UNLIMITED for each in ceilings)
-                (self._limited.add if limited else self._limited.discard)(project)
-            memberships = server_groups.read(reader, grouped)
-            return SelectionBatch(self._scheduler, mirror.routes, memberships, quotas), is_exact
+                (self._with_quota.add if limited else self._with_quota.discard)(project)
+            groups = server_groups.read(reader, grouped)
+            return SelectionBatch(self._scheduler, cache.routes, groups, quotas), is_exact
 
-        if not (due or grouped or projects):
-            return SelectionBatch(self._scheduler, mirror.routes, {}, {}), False
+        if not (refresh or grouped or projects):
+            return SelectionBatch(self._scheduler, cache.routes, {}, {}), False
         began = monotonic()
         begun = self._ledger.read(read)
-        if due:
-            pause = min(1.0, max(_LOOK_SECONDS, (monotonic() - began) * _LOOK_RATIO))
-            self._look_at = monotonic() + pause
+        if refresh:
+            pause = min(1.0, max(_REFRESH_SECONDS, (monotonic() - began) * _REFRESH_RATIO))
+            self._refresh_at = monotonic() + pause
         return begun
-
-
-def _choose(wish: Wish, round: SelectionBatch) -> Selection | No:
-    return move_planner.choose(wish, round) if wish.movers else round.choose(wish)

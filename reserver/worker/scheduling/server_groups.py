@@ -1,4 +1,4 @@
-"""A group as one batch of placements sees it, and the guard that joining it needs."""
+"""A server group as one batch of selections sees it, and the guards for joining it."""
 
 from reserver.ledger.reader import Reader
 from reserver.model import ids
@@ -9,8 +9,8 @@ from reserver.model.storage.write_set import WriteSet
 
 
 class ServerGroup:
-    """Anti-affinity is a ceiling on each domain's counter. Affinity is a pin: members pass the
-    group's gate together, but the one that opens a domain must be alone in doing so.
+    """Anti-affinity is a ceiling on each domain's counter. Affinity goes by the group's version:
+    members join a domain together, but the first in a domain edits the group, and must be alone.
     """
 
     def __init__(self, id: str, record: GroupRecord | None, members: dict[str, int]) -> None:
@@ -39,19 +39,19 @@ class ServerGroup:
     def join(self, request: Request, domains: list[str], writes: WriteSet) -> None:
         rule, record = request.group, self._record
         assert rule is not None
-        pins = rule.policy == "affinity" and not self.members.keys() >= set(domains)
+        opens_domain = rule.policy == "affinity" and not self.members.keys() >= set(domains)
         if record is None:
             new = {"version": ids.number(), "rev": ids.number()}
             writes.inserts.append(
                 GroupRecord(id=self._id, project=request.project, rule=rule, **new)
             )
             self.changing = True
-        elif pins or record.rule != rule:
+        elif opens_domain or record.rule != rule:
             record.rule = rule
             writes.edit(record, alone=True)
             self.changing = True
         else:
-            writes.check_version(GroupRecord, self._id).version = record.version
+            writes.check_version(GroupRecord, self._id, record.version)
         for domain in domains:
             self.members[domain] = self.members.get(domain, 0) + 1
             writes.ceilings[charges.GROUP + self._id, domain] = rule.ceiling or charges.UNLIMITED

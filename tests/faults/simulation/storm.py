@@ -12,6 +12,7 @@ from reserver.model import ids
 from reserver.model.specs.request import Request, parse_request
 from reserver.worker.hosts import inventory
 from reserver.worker.housekeeping import archive
+from reserver.worker.operations.admission import NewRequest
 from reserver.worker.queries import lookup
 from tests.faults.simulation.promises import Broken, Promises, require
 from tests.world import Crash, World, vcpu
@@ -160,8 +161,8 @@ class Storm(World):
                 raw | pick([{}, {}, *({"group": each} for each in self.groups)])
             )
         goal = pick(["committed", "committed", "reserved"])
-        accept = lambda bookings: bookings.accept([("request", request)], [ids.new()], goal)  # noqa: E731
-        self.calls.append((request, self._begin(accept)))
+        new = [NewRequest(request, id=ids.new())]
+        self.calls.append((request, self._begin(lambda ops: ops.reservations.accept(new, goal))))
 
     def drive(self):
         open_ids = self._ids("reservations WHERE due_at IS NOT NULL")
@@ -169,12 +170,12 @@ class Storm(World):
             return False
         id = self.random.choice(open_ids)
         acts = [
-            lambda bookings: bookings.raise_goal(id, "committed"),
-            lambda bookings: bookings.raise_goal(id, "committed"),
-            lambda bookings: bookings.raise_goal(id, "confirmed"),
-            lambda bookings: bookings.cancel(id),
-            lambda bookings: bookings.extend(id, 3),
-            lambda bookings: bookings.retry(id, 0),
+            lambda ops: ops.reservations.raise_goal(id, "committed"),
+            lambda ops: ops.reservations.raise_goal(id, "committed"),
+            lambda ops: ops.reservations.raise_goal(id, "confirmed"),
+            lambda ops: ops.reservations.cancel(id),
+            lambda ops: ops.reservations.extend(id, 3),
+            lambda ops: ops.reservations.retry(id, 0),
         ]
         for act in self.random.sample(acts, self.random.choice([1, 2])):
             self._begin(act)
@@ -186,7 +187,7 @@ class Storm(World):
         id, kind = self.random.choice(started), self.random.random()
         if kind < 0.3:
             size = {"VCPU": self.random.randint(1, 3)}
-            return self._begin(lambda bookings: bookings.moves.resize(id, size, ids.new()))
+            return self._begin(lambda ops: ops.moves.resize(id, size, ids.new()))
         leaving = [self.random.choice(sorted(self.fenced) or HOSTS)]
         leaving = leaving if kind > 0.7 else []
         movers = self.ledger.read(lambda r: lookup.residents(r, leaving)) if leaving else [id]
@@ -196,7 +197,7 @@ class Storm(World):
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")
         id = made and self.random.choice(made)
-        return bool(id) and self._begin(lambda bookings: bookings.release(id, 0))
+        return bool(id) and self._begin(lambda ops: ops.instances.release(id, 0))
 
     def audit(self):
         self._no_false_finding(self.admin.audit(fix=True).findings, ["guest-differs"])
@@ -398,9 +399,9 @@ class Storm(World):
         return tree | {"name": host, "rack": self.racks[host]}
 
     def _begin(self, work):
-        def expecting_errors(bookings):
+        def expecting_errors(ops):
             try:
-                return work(bookings)
+                return work(ops)
             except (BadInput, NotFound, Refused, Unavailable):
                 raise
             except Exception:

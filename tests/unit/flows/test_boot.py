@@ -177,9 +177,9 @@ def test_a_worker_that_lost_its_lease_stops_without_writing(make_world):
 
 def test_a_fault_in_a_step_reverts_that_reservation_alone(make_world, monkeypatch):
     world = make_world(flat(4))
-    scheduler = world.workers[0].runner.tools.placer._scheduler
+    scheduler = world.workers[0].runner.selector._scheduler
     place = scheduler.place
-    monkeypatch.setattr(scheduler, "place", lambda ask: 1 / 0 if ask.request.key else place(ask))
+    monkeypatch.setattr(scheduler, "place", lambda q: 1 / 0 if q.request.key else place(q))
     bad, good = world.client.boot_many([vcpu(key="bad"), vcpu()])
     assert (bad.state, good.state) == ("reverted", "committed")
     assert "division by zero" in bad.reason

@@ -1,0 +1,313 @@
+"""The steps that boots and moves share, each beside its undo.
+
+The reservation's row is the flow's logbook. A step stores its progress in the same transaction as
+its change, and does nothing if the row shows it done. So a flow is resumed by running it again.
+"""
+
+import abc
+import collections
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+from taskflow import retry, task
+
+from flows.exceptions import GivenUp, Suspended, TryAnotherHost
+from flows.protocols import (
+    Failure,
+    Failures,
+    HostSelector,
+    Lease,
+    OrderSender,
+    PendingOrders,
+    Signal,
+    Verdict,
+)
+from reserver.errors import NotFound, Unavailable
+from reserver.model.kinds import KINDS
+from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
+from reserver.model.rules import claims, instances, outbox, reservations
+from reserver.model.storage.records import ClaimRecord, HostRecord
+from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
+from reserver.model.text import list_names
+
+MOST_FAILED_TRIES = 100  # for one instance
+# No race is lost more often than this, so after so many a counter has probably drifted.
+_MOST_LOST_RACES = 20
+
+
+def suspend_on_outage(method: Callable[..., None]) -> Callable[..., None]:
+    """An outage of the ledger is no reason to revert: the flow leaves, and its lease lapses."""
+
+    @functools.wraps(method)
+    def run(self: task.Task, lease: Lease, **others: Any) -> None:
+        try:
+            method(self, lease, **others)
+        except (Unavailable, NotFound) as outage:
+            raise lease.suspend(outage) from None
+
+    return run
+
+
+class Begin(task.Task):
+    """Checks the deadline. Its undo runs last, and so gives up all that the reservation holds."""
+
+    @suspend_on_outage
+    def execute(self, lease: Lease) -> None:
+        lease.check()
+
+    @suspend_on_outage
+    def revert(self, lease: Lease, sender: OrderSender, flow_failures: Any, **_: Any) -> None:
+        def undo(unit: UnitOfWork, now: int) -> set[str]:
+            # The reservation is still undecided only if a step has raised by mistake.
+            error = "; ".join(str(each.exception) for each in flow_failures.values())
+            reason = f"the worker failed: {error}"[:1000]
+            reservations.give_up(unit.reservation, "refused", reason, now, lease.worker)
+            if unit.reservation.state == "reverting":
+                self.release(unit, now)
+                reservations.finish_revert(unit, now, lease.worker)
+            return outbox.take_due(unit, now, lease.timeouts.lease_ms)
+
+        sender.deliver(lease.record, lease.revert(undo))
+
+    @abc.abstractmethod
+    def release(self, unit: UnitOfWork, now: int) -> None:
+        """Drop the reservation's claims."""
+
+
+class Reserve(task.Task):
+    """Selects hosts, and stores a claim for each instance that has none.
+
+    It has no undo of its own, because a gang keeps its good claims from one try to the next.
+    """
+
+    @suspend_on_outage
+    def execute(self, lease: Lease, selector: HostSelector, hints: Hints, placed: Signal) -> None:
+        lost_races, drifted = 0, dict[str, str]()
+        while query := self.query(lease.unit, hints):
+            if lost_races >= _MOST_LOST_RACES:
+                query = replace(query, exclude={**query.exclude, **drifted})
+                lease.record.wait(min(0.5, lost_races / 1000))
+            found = selector.select(query, hints.exact, again=lost_races > 0)
+            stored = False
+            try:
+                lease.write(functools.partial(self.hold, lease, query, found), retry=False)
+                stored = True
+            except Conflict:
+                lost_races += 1
+            finally:
+                if isinstance(found, Selection):
+                    selector.note_write(found, stored)
+            if stored and reservations.queued(lease.reservation):
+                raise Suspended
+            if not stored and lost_races >= _MOST_LOST_RACES and isinstance(found, Selection):
+                drifted |= selector.drifted(found.routes)
+        placed.set()
+        _park_at_goal(lease, "reserved")
+
+    @abc.abstractmethod
+    def query(self, unit: UnitOfWork, hints: Hints) -> PlacementQuery | None:
+        """What is still to be placed, if anything."""
+
+    @abc.abstractmethod
+    def hold(
+        self,
+        lease: Lease,
+        query: PlacementQuery,
+        found: Selection | Rejection,
+        unit: UnitOfWork,
+        now: int,
+    ) -> None:
+        """Turn the selection into claims, or give up."""
+
+
+class Confirm(task.Task):
+    """Offers the claims, and waits until their hosts have prepared the guests."""
+
+    @suspend_on_outage
+    def execute(self, lease: Lease, selector: HostSelector, sender: OrderSender) -> None:
+        def offer(unit: UnitOfWork, now: int) -> None:
+            if unit.reservation.state == "reserved":
+                held = unit.live_claims("held")
+                for claim in held:
+                    claims.transition(claim, "offer", now)
+                hosts = list_names(list({claim.host: None for claim in held}))
+                detail = f"asked {hosts} to prepare" if hosts else "no new host needs to be asked"
+                reservations.transition(unit.reservation, "offer", now, lease.worker, detail)
+
+        def judge(orders: PendingOrders, unit: UnitOfWork, now: int) -> Verdict:
+            failures = judge_answers(lease, selector, orders, unit.live_claims("offered"), now)
+            ready = all(each.state == "prepared" for each in unit.live_claims())
+            if ready and unit.reservation.state == "confirming":
+                detail = "every host is ready"
+                reservations.transition(unit.reservation, "confirm", now, lease.worker, detail)
+            return unit.live_claims("offered"), failures
+
+        # The offer is stored first, so the ledger knows every claim that a host may have seen.
+        lease.write(offer)
+        if lease.reservation.state == "confirming" and (
+            failures := sender.send(lease, lease.unit.live_claims("offered"), judge)
+        ):
+            raise TryAnotherHost(failures)
+        _park_at_goal(lease, "confirmed")
+
+    @suspend_on_outage
+    def revert(
+        self, lease: Lease, selector: HostSelector, sender: OrderSender, result: Any, **_: Any
+    ) -> None:
+        if failures := failures_of(result):
+            end_try(lease, selector, sender, failures)
+
+
+class Commit(task.Task):
+    """Decides the outcome in one write, and then orders the guests started. It has no undo."""
+
+    @suspend_on_outage
+    def execute(self, lease: Lease, sender: OrderSender) -> None:
+        def commit(unit: UnitOfWork, now: int) -> set[str]:
+            for claim in unit.live_claims():
+                claims.transition(claim, "start", now)
+                if (instance := unit.instances[claim.instance_id]).state == "held":
+                    instances.transition(instance, "commit")
+            assert all(each.state != "held" for each in unit.instances.values()), "one has no claim"
+            detail = "the guests may start"
+            reservations.transition(unit.reservation, "commit", now, lease.worker, detail)
+            return outbox.take_due(unit, now, lease.timeouts.lease_ms)
+
+        sender.deliver(lease.record, lease.write(commit))
+
+
+class AnotherHost(retry.Retry):
+    """Repeats a try. The deadline and the hosts already tried bound that, not a count here."""
+
+    def execute(self, history: retry.History) -> int:
+        return len(history) + 1
+
+    def on_failure(self, history: retry.History) -> retry.Decision:
+        return retry.RETRY if history.caused_by(TryAnotherHost, index=-1) else retry.REVERT_ALL
+
+
+def already_tried(unit: UnitOfWork) -> dict[str, str]:
+    """The hosts that the next query must exclude."""
+    return {c.host: "was already tried" for c in unit.own_claims() if c.error is not None}
+
+
+def reject(lease: Lease, rejection: Rejection, now: int) -> None:
+    reservation, cause, reason = lease.reservation, rejection.cause, rejection.reason
+    if reservation.state != "pending":
+        cause, reason = "refused", f"{reservation.last_error}. {reason}"
+    elif reservation.request.queue_for and KINDS[reservation.kind].may_queue:
+        reason = f"It waited {reservation.request.queue_for:g} s. {reason}"
+    reservations.give_up(reservation, cause, reason, now, lease.worker)
+
+
+def judge_answers(
+    lease: Lease,
+    selector: HostSelector,
+    orders: PendingOrders,
+    asked: list[ClaimRecord],
+    now: int,
+    since: int | None = None,
+) -> Failures:
+    """Record the hosts' answers. A refusal is a failure, and so is a silence that lasts too long.
+
+    A silence is counted from `since`, or else from the claim's last transition.
+    """
+    unit, timeout, failures = lease.unit, lease.timeouts.confirm_ms, {}
+    for claim in asked:
+        answer, route = orders.answer(claim), unit.routes[claim.host]
+        if answer is not None:
+            outbox.record_answer(unit, claim, answer, now)
+            if answer.outcome == "refused":
+                # With no guard on capacity, a host is right to refuse what would overbook it.
+                blame = not (answer.blameless or selector.optimistic)
+                failures[claim.id] = Failure(f"refused: {claim.error}", blame)
+            continue
+        if route.fenced:
+            failures[claim.id] = Failure("is fenced", False)
+            continue
+        if not orders.reached(claim):
+            selector.note_silence(route)
+        # An old epoch is no fault of the host's, so it gets one more order.
+        if now - (since or claim.since) >= timeout and (orders.resends or not orders.stale):
+            problem = f"did not answer within {timeout / 1000:g} s ({orders.problem(claim)})"
+            failures[claim.id] = Failure(problem, True)
+        elif not orders.stale:
+            unit.reservation.last_error = f"{claim.host}: {orders.problem(claim)}"
+    return failures
+
+
+def failures_of(result: Any) -> Failures:
+    """Given what taskflow hands to a step's undo, the failures that the step itself raised."""
+    error = getattr(result, "exception", None)
+    return error.args[0] if isinstance(error, TryAnotherHost) else {}
+
+
+def end_try(
+    lease: Lease,
+    selector: HostSelector,
+    sender: OrderSender,
+    failures: Failures,
+    also: Callable[[UnitOfWork, int], None] | None = None,
+) -> None:
+    """Drop the claims that failed. The rule `also` is stored in the same write."""
+
+    def drop(unit: UnitOfWork, now: int) -> set[str]:
+        _drop_failed(unit, failures, now, lease.worker)
+        if also:
+            also(unit, now)
+        if not reservations.undecided(unit.reservation):
+            return set()  # Begin's undo sends the drops
+        return outbox.take_due(unit, now, lease.timeouts.lease_ms)
+
+    due: set[str] = set()
+    # An undo that raises would keep the earlier ones from running. The next try raises it again.
+    with contextlib.suppress(GivenUp):
+        due = lease.write(drop)
+    dropped = [each for each in lease.unit.all_claims() if each.id in due or each.id in failures]
+    selector.invalidate(each.host for each in dropped)
+    for instance_id in dict.fromkeys(each.instance_id for each in dropped if each.id in due):
+        sender.deliver_later(instance_id, due)
+
+
+def _drop_failed(unit: UnitOfWork, failures: Failures, now: int, by: str) -> None:
+    reservation = unit.reservation
+    failed = [each for each in unit.live_claims() if each.id in failures]
+    for claim in failed:
+        problem, blame = failures[claim.id]
+        claims.drop(claim, now, erase=not claim.inherit, error=problem)
+        if blame:
+            unit.extra_writes.check_version(HostRecord, claim.host).blame = problem
+    if problems := [f"{claim.host} {claim.error}" for claim in failed]:
+        reservation.last_error = problems[-1]
+        if reservation.state == "confirming":
+            reservations.transition(reservation, "retry", now, by, list_names(problems, 3))
+        else:
+            reservations.note(reservation, now, by, list_names(problems, 3))
+    kept = [claim for claim in failed if claim.keep_disk and not claim.inherit]
+    if kept and not any(each.reported_state == "running" for each in unit.live_claims()):
+        reason = (
+            f"{kept[0].host} {kept[0].error}. The guest may have run since the backup was made, "
+            f"and another host would start it on a new disk. Its own disk is {kept[0].disk}"
+        )
+        reservations.give_up(reservation, "refused", reason, now, by)
+    tries = collections.Counter(each.instance_id for each in unit.own_claims())
+    if max(tries.values()) >= MOST_FAILED_TRIES:
+        reason = f"{MOST_FAILED_TRIES} hosts were tried; the last, {reservation.last_error}"
+        reservations.give_up(reservation, "refused", reason, now, by)
+
+
+def _park_at_goal(lease: Lease, state: str) -> None:
+    """Leave the reservation with no owner, if its caller has asked for no more than this state."""
+
+    def park(unit: UnitOfWork, now: int) -> None:
+        # The write is guarded, so a goal that was raised meanwhile is not missed.
+        if unit.reservation.goal == state:
+            reservations.park(unit.reservation)
+
+    if lease.reservation.goal == state:
+        lease.write(park)
+        if lease.reservation.owner is None:
+            raise Suspended
