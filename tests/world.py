@@ -122,10 +122,10 @@ class _Ledger(Ledger):
         self._world, self._worker = world, worker
         self._checked, self._statements = True, world.store.statements
 
-    def read(self, query, *args):
+    def read(self, query, *args, **kwargs):
         if self._worker and self._worker.cut_off:
             raise Unavailable("the connection was cut")
-        return super().read(query, *args)
+        return super().read(query, *args, **kwargs)
 
     def write(self, changes):
         worker = self._worker

@@ -421,8 +421,8 @@ def test_the_advice_to_cancel_a_gang_says_what_becomes_of_the_rest(make_world):
     world.client.instance_move(world.client.commit("held").instances[0].id)
     world.restore(backup)
     world.run(30)
-    assert "removes the guests of the gang's others" in world.admin.show("held").waiting.next
-    with pytest.raises(Refused, match="removes the guests of the gang's others"):
+    assert "removes the guests of the gang's other members" in world.admin.show("held").waiting.next
+    with pytest.raises(Refused, match="removes the guests of the gang's other members"):
         world.client.commit("held")
     world.client.cancel("held")
     assert (running(world), len(world.hypervisor.disks())) == (["c"], 2)

@@ -128,7 +128,7 @@ class Promises:
         for _, id, _, state, *_ in hypervisor.rows():
             claim = claims.get(id)
             require(claim is not None, "2: a guest has no claim")
-            fence_said_so = claim.drop_undelivered and state == "stopped"
+            fence_said_so = claim.unheard and state == "stopped"
             require(claim.state != "dropped" or fence_said_so, "2: a guest is not counted")
             if state == "running":
                 committed = reservations[claim.reservation_id].state == "committed"

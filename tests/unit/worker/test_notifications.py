@@ -87,7 +87,7 @@ def test_none_tells_of_a_claim_that_lost_the_race_for_room(world):
     tried = set()
 
     def note(changes):
-        tried.update(news.record.id for change in changes for news in change.news)
+        tried.update(each.record.id for change in changes for each in change.state_changes)
 
     for worker in world.workers:
         worker.before_write = note
@@ -101,7 +101,9 @@ def test_none_tells_of_a_commit_that_lost_to_a_cancel(world):
     hold = first.client.confirm(first.client.reserve(vcpu()).id)
 
     def cancel_first(changes):
-        if any(news.record.state == "committed" for change in changes for news in change.news):
+        if any(
+            each.record.state == "committed" for change in changes for each in change.state_changes
+        ):
             first.before_write, first.paused = None, True
             second.client.cancel(hold.id)
             first.paused = False
