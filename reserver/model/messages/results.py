@@ -1,4 +1,4 @@
-"""What callers get back. The Python client, RPC and `-f json` share these shapes.
+"""What callers get back. The Python client, RPC and `-f json` all use these.
 
 Times are UTC, as in 2027-01-04T10:00:00.120Z.
 """
@@ -203,7 +203,7 @@ class Overview(View, frozen=True):
 
 class Restored(View, frozen=True):
     hosts: int
-    claims: int  # in doubt until their hosts report
+    claims: int  # in quarantine until their hosts report
     fenced: tuple[str, ...]  # the hosts whose fence is to be given again, or lifted
 
 
@@ -212,7 +212,7 @@ class Finding(View, frozen=True):
     subject: str
     detail: str
     fixed: bool = False
-    help: str | None = None  # the command that mends it, or says what would
+    help: str | None = None  # the command that repairs it, or says what would
 
 
 class Audit(View, frozen=True):

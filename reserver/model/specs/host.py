@@ -94,7 +94,7 @@ class _HostEntry(_ProviderEntry, frozen=True):
 
 class _FleetFile(Value, frozen=True):
     hosts: list[Any]
-    instances: list[Any] | None = None  # see model.tenants
+    instances: list[Any] | None = None  # see external_instances
 
 
 def parse_fleet(raw: object) -> list[Host]:
