@@ -170,7 +170,7 @@ def _take_turn(lease: Lease, throttle: MoveThrottle) -> int:
     down = bool(_sources(unit, "stopping", "stopped"))  # a guest that is down does not wait
     # A resumed move is already counted, and must not wait behind one that waits for it.
     if not down and not any(i.move and i.move.throttled_hosts for i in unit.moving_instances()):
-        turn, seconds = throttle.enter(lease, set(hosts)), lease.timeouts.lease_ms / 3000
+        turn, seconds = throttle.enter(lease, set(hosts)), lease.timeouts.renew_seconds
         while not turn.is_set:
             _postpone_deadline(lease, seconds)
             turn.wait(seconds)

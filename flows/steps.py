@@ -2,6 +2,7 @@
 
 The reservation's row is the flow's logbook. A step stores its progress in the same transaction as
 its change, and does nothing if the row shows it done. So a flow is resumed by running it again.
+taskflow passes a step its arguments by name, from the store that the worker's `Runner` fills.
 """
 
 import abc
@@ -34,12 +35,11 @@ from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
 from reserver.model.text import list_names
 
 MOST_FAILED_TRIES = 100  # for one instance
-# No race is lost more often than this, so after so many a counter has probably drifted.
-_MOST_LOST_RACES = 20
+_MOST_LOST_RACES = 20  # after so many, suspect that a host's counter has drifted
 
 
 def suspend_on_outage(method: Callable[..., None]) -> Callable[..., None]:
-    """An outage of the ledger is no reason to revert: the flow leaves, and its lease lapses."""
+    """An outage of the ledger is no reason to revert: the flow leaves, and its lease expires."""
 
     @functools.wraps(method)
     def run(self: task.Task, lease: Lease, **others: Any) -> None:

@@ -32,7 +32,7 @@ def commit(
     """Return whether each write set was written. If not, it lost a race and may be redone."""
     written = [False] * len(write_sets)
     batches = _without_overlap(write_sets)
-    identify = False
+    identify = False  # whether to use the slower statements that say which row failed
     while batches:
         batch = batches.pop(0)
         try:
@@ -46,7 +46,7 @@ def commit(
                 batches.insert(0, rest)
         except sa.exc.IntegrityError as error:
             if "reservations_due" in str(error.orig):
-                raise
+                raise  # that CHECK fails only through a bug, never through a lost race
             # A duplicate key: halve the batch to find the write set that has it.
             if len(batch) > 1:
                 batches[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]

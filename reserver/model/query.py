@@ -64,7 +64,7 @@ class PlacementQuery(msgspec.Struct, frozen=True):
 class Hints(msgspec.Struct, frozen=True):
     """What the call that began a flow knew. A resumed flow does without."""
 
-    # Bring the host cache up to date first, so that a batch of requests is placed in its order.
+    # Select from a host cache that is known to be current, so that a batch is placed in its order.
     exact: bool = False
     planned: Mapping[str, str] = {}  # the host that a plan gave each instance
 

@@ -153,7 +153,7 @@ def _waiting_fields(waiting: Waiting) -> Row:
     return {
         "waits for": waiting.waits_for,
         "since": humanize.date_and_time(waiting.since),
-        "owner": waiting.owner or "no worker holds it",
+        "owner": waiting.owner or "no worker owns it",
         "last error": waiting.last_error or "none",
         "next": waiting.next,
         "what to do": waiting.help,

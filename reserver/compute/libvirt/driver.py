@@ -227,7 +227,10 @@ def _metadata(domain: Any) -> xml.GuestMetadata | None:
         return None
     except msgspec.DecodeError as error:
         # Skipping it would leave a guest uncounted.
-        raise Refusal(f"the metadata of domain {domain.name()} is broken: {error}") from None
+        raise Refusal(
+            f"the metadata of domain {domain.name()} is broken ({error}); this host sends no "
+            "reports until you repair the metadata or remove the domain"
+        ) from None
 
 
 def _state(domain: Any) -> GuestState:

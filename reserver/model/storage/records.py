@@ -54,7 +54,7 @@ class ReservationRecord(Record, kw_only=True):
     history: tuple[Event, ...] = ()
     owner: str | None = None
     fencing_token: int = 0  # raised whenever the owner changes
-    # When anyone may take it: the end of the lease, or of its parking. None once it has ended.
+    # When any daemon may take it up: the end of its lease, hold or wait. None once it has ended.
     due_at: int | None = None
     # Once it has ended: since when nothing is known to have happened. The archive goes by this.
     quiet_since: int | None = None
@@ -120,7 +120,7 @@ class ClaimRecord(Record, kw_only=True):
     state: str = "held"
     version: int = 0  # of its order
     since: int
-    # When cleanup is to send its order again. An offer has none: the flow's owner repeats that.
+    # When its order is next sent, if one is unanswered. An offer has none: its flow repeats that.
     due_at: int | None = None
     resends: int = 0
     error: str | None = None

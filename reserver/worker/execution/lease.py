@@ -71,7 +71,7 @@ class Lease:
         until = ledger.loop.monotonic() + seconds
         while (left := until - ledger.loop.monotonic()) > 0:
             expires = ((self.reservation.expires_at or 0) - ledger.now() + 1) / 1000
-            self.record.wait(max(0.001, min(left, expires, self.timeouts.lease_ms / 3000)), signal)
+            self.record.wait(max(0.001, min(left, expires, self.timeouts.renew_seconds)), signal)
             if signal and signal.is_set:
                 return
             self.check()

@@ -121,7 +121,7 @@ class OrderSender:
         if last.complete.is_set and (last.resends or not last.stale):
             stops = "stopping" in states.values()
             doublings = min(last.resends, _STOP_BACK_OFFS) if stops else last.resends
-            record.wait(min(timeouts.back_off_ms(doublings) / 2000, timeouts.order_seconds))
+            record.wait(min(timeouts.back_off_ms(doublings) / 1000 / 2, timeouts.order_seconds))
         record.reload()  # the host's epoch or agent may have changed
         return [each for each in record.unit.all_claims() if states.get(each.id) == each.state]
 

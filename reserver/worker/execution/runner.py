@@ -92,13 +92,13 @@ class Runner:
         return self.run(record) if record.write(take) else None
 
     def sweep(self) -> list[Signal]:
-        """Start on what is due: lapsed leases, expired holds and unanswered orders."""
+        """Start on what is due: expired leases, expired holds and unanswered orders."""
         now = self.ledger.now()
         limit = _SWEEP_READS + len(self._sweeping)
-        lapsed, unanswered = self.ledger.read(
+        overdue, unanswered = self.ledger.read(
             lambda r: (r.due_reservations(now, limit), r.due_instances(now, limit))
         )
-        return self._take_up(lapsed, self._resume) + self._take_up(unanswered, self.sender.resend)
+        return self._take_up(overdue, self._resume) + self._take_up(unanswered, self.sender.resend)
 
     def keep_sweeping(self, seconds: float) -> None:
         while not self.stopping.is_set:
@@ -171,16 +171,16 @@ class Runner:
         return [self.loop.spawn(run, id) for id in free]
 
     def _resume(self, id: str) -> None:
-        def lapsed(unit: UnitOfWork, now: int) -> bool:
+        def overdue(unit: UnitOfWork, now: int) -> bool:
             reservation = unit.reservation
             if reservation.due_at is None or reservation.due_at > now:
                 return False
             if reservation.owner:
-                detail = f"taken over from {reservation.owner}, whose lease lapsed"
+                detail = f"taken over from {reservation.owner}, whose lease expired"
                 reservations.note(reservation, now, self.name, detail)
             return True
 
-        if job := self.take(self.records.open(id), lapsed):
+        if job := self.take(self.records.open(id), overdue):
             job.ended.wait()
 
     def _hand_back(self, lease: Lease) -> None:

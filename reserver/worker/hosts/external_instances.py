@@ -26,12 +26,11 @@ def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
     spec = Request(project=external.project, resources=totals(external.allocations))
     own = unit.claims.setdefault(external.id, [])
     if external.id in unit.instances and not any(each.external for each in own):
-        raise BadInput(f"instances: {external.id} is one of Reserver's own")
+        raise BadInput(f"instances: {external.id} is one of Reserver's own, so leave it out")
     instance = unit.instances.get(external.id) or _add(unit, external, spec, now)
     if instance.project != external.project:
-        raise BadInput(
-            f"instances: {external.id} is already known, in project {instance.project!r}"
-        )
+        known = f"is already known, in project {instance.project!r}"
+        raise BadInput(f"instances: {external.id} {known}, and its project cannot change")
     shares, name = external.by_host(), external.name or external.id
     held = {each.host: each.allocations for each in own if each.state not in GIVEN_UP}
     if (held, instance.name) == (shares, name):

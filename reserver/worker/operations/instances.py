@@ -51,10 +51,10 @@ class Instances:
             ended.wait()
 
     def _cancel_hold(self, reservation_id: str, seconds: float) -> None:
-        members = len(self._records.open(reservation_id).unit.instances)
+        members = sum(i.live for i in self._records.open(reservation_id).unit.instances.values())
         if members > 1:
             raise Refused(
-                f"it is one of {members} instances that are held together: "
+                f"the instance is one of {members} that are held together: "
                 f"`reserver cancel {reservation_id}` gives up all of them"
             )
         self._reservations.cancel(reservation_id)

@@ -168,7 +168,7 @@ def _obstacle(
     if not unit.claims[instance.id][0].backend.takes_orders:
         return "it was imported: move it with the scheduler that placed it, and import again"
     if instance.state == "held":
-        return f"it is only held: commit or cancel reservation {instance.reservation_id}"
+        return f"it is only held: commit reservation {instance.reservation_id} first"
     if quarantined := [each for each in unit.claims[instance.id] if each.quarantine]:
         remedy = (
             diagnosis.fence_again(unit, quarantined) or "`reserver audit` says what it waits for"

@@ -128,7 +128,10 @@ class Reservations:
     def _store(
         self, todo: list[NewRequest], goal: str, hints: Hints, repeats: dict[str, str]
     ) -> list[NewRequest]:
-        """Give those whose key another call took meanwhile, and note the repeats' earlier ids."""
+        """Store the new requests and start their flows. Return those that lost a race for a key.
+
+        `repeats` gains the id of the earlier reservation for each request that repeats one.
+        """
         verdicts = list(zip(todo, map(admission.passed, self._look_up.many(todo)), strict=True))
         fresh = [(new, spec) for new, spec in verdicts if isinstance(spec, Request)]
         earlier = {new.id: id for new, id in verdicts if isinstance(id, str)}
@@ -157,7 +160,7 @@ class Reservations:
         return UnitOfWork(reservation)
 
     def _repeat(self, ids: list[str], goal: str) -> None:
-        """A boot under the key of a hold commits it, and any repeat resumes a lapsed flow."""
+        """A boot under the key of a hold commits it, and any repeat resumes an orphaned flow."""
         for id, unit in zip(ids, self._records.reservations.many(ids), strict=True):
             if unit and unit.reservation.due_at is not None:
                 with contextlib.suppress(NotFound):

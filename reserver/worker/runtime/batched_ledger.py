@@ -34,7 +34,7 @@ class OpenRecord:
                 self.reload()  # or a later write would store half of the rule's work
                 raise
             writes = self.unit.write_set()
-            if not writes or self.ledger.writes(writes):
+            if not writes or self.ledger.write(writes):
                 return result
             self.reload()
             if not retry:
@@ -54,7 +54,7 @@ class BatchedLedger:
     def __init__(self, ledger: Ledger, loop: Loop) -> None:
         self.now, self.loop, self._ledger = ledger.now, loop, ledger
         self.write_ms = 0  # how long a batch of writes has lately taken
-        self.writes = Batch(loop, Stage.WRITE, self._write)
+        self.write = Batch(loop, Stage.WRITE, self._write)
         self.reservations = Batch(loop, Stage.READ, functools.partial(self._read, Reader.units))
         self.instances = Batch(
             loop, Stage.READ, functools.partial(self._read, Reader.instance_units)
@@ -68,7 +68,7 @@ class BatchedLedger:
 
     def insert(self, units: list[UnitOfWork]) -> list[OpenRecord | None]:
         """Store new reservations. One that lost a race gives None."""
-        written = self.writes.many([unit.write_set() for unit in units])
+        written = self.write.many([unit.write_set() for unit in units])
         # A write that was repeated on a new connection may have collided with its own first run.
         lost = [unit.reservation.id for unit, ok in zip(units, written, strict=True) if not ok]
         found = dict(zip(lost, self.reservations.many(lost), strict=True))

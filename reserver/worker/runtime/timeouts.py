@@ -35,6 +35,11 @@ class Timeouts:
             late_ms=ms(max(2.5 * settings.report_interval, settings.report_interval + 3)),
         )
 
+    @property
+    def renew_seconds(self) -> float:
+        """How often a flow that waits looks at its lease."""
+        return self.lease_ms / 1000 / 3
+
     def hold_ms(self, ttl: float | None) -> int:
         return ms(ttl) if ttl else self.ttl_ms
 
