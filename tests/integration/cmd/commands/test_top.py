@@ -49,6 +49,8 @@ def test_top_survives_a_ledger_outage_and_restores_the_terminal(cli, tmp_path, s
             stdout=terminal,
             stderr=terminal,
             env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"},
+            # A test run in the background of a shell inherits an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         stack.enter_context(top)
         stack.callback(top.kill)
