@@ -17,6 +17,18 @@ demo: $(BASE)
 test: lint
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
 
+# Servers that Debian does not have. Installing them needs micromamba.
+SERVERS ?= .venv-servers
+.PHONY: test-infrastructure
+test-infrastructure: $(TOOLS) $(SERVERS)/rabbitmq4 $(SERVERS)/mysql8
+	TEST_SERVERS=$(SERVERS) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest tests/infrastructure
+
+$(SERVERS)/rabbitmq4:
+	micromamba create -q -y -p $(abspath $@) -c conda-forge 'rabbitmq-server=4'
+
+$(SERVERS)/mysql8:
+	micromamba create -q -y -p $(abspath $@) -c conda-forge 'mysql-server=8'
+
 SEEDS ?= 10000
 simulate: $(TOOLS)
 	$(BIN)/python -m tests.faults.simulation 0 $(SEEDS)

@@ -17,6 +17,7 @@ from tests import services
 from tests.integration.cloud import until
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
+_INSTALLED = Path(os.environ.get("TEST_SERVERS", Path(__file__).parents[1] / ".venv-servers"))
 _PORTS_GIVEN = set()  # their servers may not listen yet
 
 
@@ -143,6 +144,13 @@ class RabbitMQ(Server):
 
 
 DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
+
+
+def installed(name):
+    """The folder into which `make test-infrastructure` installs a server from conda-forge."""
+    if not (_INSTALLED / name).is_dir():
+        services.missing(f"{name} is not in {_INSTALLED}: run `make test-infrastructure`")
+    return (_INSTALLED / name).resolve()
 
 
 def free_port():
