@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import builtins
-import getpass
 import os
-import socket
-import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar
-
-import msgspec
+from typing import Any, Self
 
 from reserver import conf
-from reserver.errors import BadInput, NotFound
-from reserver.model import limits
-from reserver.model.messages import move_results
 from reserver.model.messages.results import (
     Audit,
     Capacity,
@@ -30,8 +22,7 @@ from reserver.model.messages.results import (
     Replayed,
     Reservation,
 )
-from reserver.model.specs.request import Request, parse_request
-from reserver.rpc import channels
+from reserver.rpc import calls, channels
 
 __all__ = [
     "Audit",
@@ -49,12 +40,6 @@ __all__ = [
     "Reservation",
 ]
 
-T = TypeVar("T")
-
-# A worker keeps a call waiting for at most this long, so that its death is soon noticed.
-_POLL_SECONDS = 3.0
-_REPLAY_CHUNK = 200
-
 
 class Client:
     """A connection to Reserver: over a message bus, or embedded in this process.
@@ -67,10 +52,8 @@ class Client:
     """
 
     def __init__(self, transport: Any, context: Any = None) -> None:
-        self._channel = channels.over(transport)
-        self._context = context.to_dict() if hasattr(context, "to_dict") else dict(context or {})
-        # The history shows this if the context names no user. It grants no rights.
-        self._context["operator"] = f"{_user()}@{socket.gethostname()}"
+        self._calls = calls.Calls(channels.over(transport), context)
+        self._call, self._pages = self._calls.call, self._calls.pages
 
     @classmethod
     def from_config(cls, *files: str | os.PathLike[str], context: Any = None) -> Self:
@@ -78,7 +61,7 @@ class Client:
         return cls(channels.from_settings(conf.load(*files)), context)
 
     def close(self) -> None:
-        self._channel.close()
+        self._calls.channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -88,25 +71,27 @@ class Client:
 
     def boot(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
         """Reserve, confirm and commit. A refusal is a reverted reservation, not an error."""
-        return self._call_and_wait("boot", wait, request=_plain(request), token=_token())
+        return self._calls.call_and_wait("boot", wait, request=_plain(request), token=calls.token())
 
     def reserve(self, request: Mapping[str, Any], *, wait: bool = True) -> Reservation:
         """Hold room until `commit`, `cancel` or the deadline."""
-        return self._call_and_wait("reserve", wait, request=_plain(request), token=_token())
+        return self._calls.call_and_wait(
+            "reserve", wait, request=_plain(request), token=calls.token()
+        )
 
     def confirm(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
         """Have the hosts prepare the guests, without running them."""
-        return self._call_and_wait("confirm", wait, id=id, project=project)
+        return self._calls.call_and_wait("confirm", wait, id=id, project=project)
 
     def commit(self, id: str, *, wait: bool = True, project: str | None = None) -> Reservation:
         """Confirm if needed, then start the guests. After the deadline, the result is reverted."""
-        return self._call_and_wait("commit", wait, id=id, project=project)
+        return self._calls.call_and_wait("commit", wait, id=id, project=project)
 
     def cancel(
         self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
     ) -> Reservation:
         """Give the hold up. If the commit came first, the result is still committed."""
-        return self._call_and_wait("cancel", wait, id=id, project=project, reason=reason)
+        return self._calls.call_and_wait("cancel", wait, id=id, project=project, reason=reason)
 
     def retry(
         self, id: str, *, wait: bool = True, project: str | None = None, reason: str | None = None
@@ -137,9 +122,7 @@ class Client:
 
     def boot_many(self, requests: Iterable[Mapping[str, Any]]) -> builtins.list[Reservation]:
         """Boot up to 1,000 separate requests in one call, placing them in order."""
-        ids = self._submit([_plain(each) for each in requests])
-        self._outcomes(ids)
-        return self._call(list[Reservation], "show_many", ids=ids)
+        return self._calls.boot_many([_plain(each) for each in requests])
 
     def replay(
         self,
@@ -151,18 +134,7 @@ class Client:
 
         All are checked before the first is sent. `progress` is told how many have ended.
         """
-        plain = [_plain(each) for each in requests]
-        self._check_all(plain)
-        states: builtins.list[str] = []
-        in_flight: builtins.list[str] = []
-        for start in range(0, len(plain) + _REPLAY_CHUNK, _REPLAY_CHUNK):
-            # The next chunk is placed while the last one is being confirmed.
-            placed = self._submit(plain[start : start + _REPLAY_CHUNK])
-            states += self._outcomes(in_flight)
-            in_flight = placed
-            if progress:
-                progress(len(states))
-        return Replayed(len(plain), states.count("committed"), states.count("reverted"))
+        return self._calls.replay([_plain(each) for each in requests], progress)
 
     def explain(self, request: Mapping[str, Any]) -> Explanation:
         """Say whether the request fits now and, if not, why and what would. Nothing changes."""
@@ -206,7 +178,7 @@ class Client:
         """
         to = {"host": host, "aggregate": aggregate, "zone": zone, "cell": cell}
         arguments = {"ids": _as_list(ids), "plan": plan, "project": project, **to}
-        return self._move("instance_move", arguments, wait, progress)
+        return self._calls.move("instance_move", arguments, wait, progress)
 
     def instance_resize(
         self,
@@ -218,7 +190,7 @@ class Client:
     ) -> Reservation:
         """Give an instance new amounts of these classes: in place if it fits, or else elsewhere."""
         arguments = {"id": id, "resources": _plain(resources), "project": project}
-        return self._call_and_wait("instance_resize", wait, token=_token(), **arguments)
+        return self._calls.call_and_wait("instance_resize", wait, token=calls.token(), **arguments)
 
     def evacuate(
         self,
@@ -235,7 +207,7 @@ class Client:
         `plan` changes nothing. `hold` reserves every destination for `ttl` seconds and stops there.
         """
         arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
-        return self._move("evacuate", arguments, wait, progress)
+        return self._calls.move("evacuate", arguments, wait, progress)
 
     def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
         """Add or update the hosts of `fleet`, the content of a fleet file: all or none."""
@@ -292,90 +264,6 @@ class Client:
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
-
-    def _call(self, kind: type[T], method: str, **arguments: Any) -> T:
-        context = {"request_id": f"req-{uuid.uuid4()}"} | self._context
-        return msgspec.convert(self._channel.call(context, method, arguments), kind)
-
-    def _call_and_wait(self, method: str, wait: bool, **arguments: Any) -> Reservation:
-        seconds = _POLL_SECONDS if wait else 0
-        reply = self._call(dict[str, Any], method, wait=seconds, **arguments)
-        while wait and not reply["done"]:
-            reply = self._call(dict[str, Any], "wait", id=reply["id"], wait=seconds)
-        return msgspec.convert(reply, Reservation)
-
-    def _move(
-        self,
-        method: str,
-        arguments: dict[str, Any],
-        wait: bool,
-        progress: Callable[[int, int], None] | None,
-    ) -> Moves:
-        begun = self._call(Moves, method, token=_token(), **arguments)
-        if not wait or not begun.reservations:
-            return begun
-        ids, ended = [*begun.reservations], []
-        for start in range(0, len(ids), limits.BATCH):
-            waiting = chunk = ids[start : start + limits.BATCH]
-            while waiting:
-                if progress:
-                    progress(start + len(chunk) - len(waiting), len(ids))
-                done = self._call(dict[str, str], "wait_many", ids=waiting, wait=1)
-                waiting = [each for each in waiting if each not in done]
-            ended += self._call(list[Reservation], "show_many", ids=chunk)
-        if progress:
-            progress(len(ids), len(ids))
-        return move_results.as_ended(begun, ended)
-
-    def _pages(self, kind: type[T], method: str, **arguments: Any) -> builtins.list[T]:
-        found: builtins.list[T] = []
-        markers: builtins.list[str | None] = [None]
-        while True:
-            try:
-                page = self._call(
-                    list[Any], method, after=markers[-1], limit=limits.BATCH, **arguments
-                )
-            except NotFound:
-                if markers.pop() is None:
-                    raise
-                continue  # that row was archived meanwhile, so go on from the one before
-            found += (msgspec.convert(each, kind) for each in page)
-            if len(page) < limits.BATCH:
-                return found
-            markers += (each.get("id") or each["name"] for each in page)
-
-    def _submit(self, requests: builtins.list[Any]) -> builtins.list[str]:
-        if not requests:
-            return []
-        return self._call(list[str], "submit", requests=requests, token=_token())
-
-    def _outcomes(self, ids: builtins.list[str]) -> builtins.list[str]:
-        states: dict[str, str] = {}
-        while waiting := [each for each in ids if each not in states]:
-            states |= self._call(dict[str, str], "wait_many", ids=waiting, wait=_POLL_SECONDS)
-        return [states[each] for each in ids]
-
-    def _check_all(self, requests: builtins.list[Any]) -> None:
-        seen: dict[tuple[str, str], Request] = {}
-        for number, raw in enumerate(requests, 1):
-            request = parse_request(raw, f"request {number}")
-            if request.key and seen.setdefault((request.project, request.key), request) != request:
-                raise BadInput(f"request {number}.key: {request.key!r} names an earlier request")
-        for start in range(0, len(requests), limits.BATCH):
-            chunk = requests[start : start + limits.BATCH]
-            self._call(type(None), "check", requests=chunk, first=start + 1)
-
-
-def _token() -> str:
-    """Make the id of one call, so that sending the call again after a timeout repeats nothing."""
-    return uuid.uuid4().hex
-
-
-def _user() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return str(os.getuid())
 
 
 def _as_list(names: str | Iterable[str]) -> list[str]:

@@ -159,7 +159,7 @@ def test_an_evacuation_does_what_it_planned_and_breaks_no_rule(make_world, monke
     rng, entropy = random.Random(seed), random.Random(-seed)
     # Ids break ties, so they follow the seed too.
     monkeypatch.setattr("reserver.model.ids.urandom", entropy.randbytes)
-    monkeypatch.setattr("reserver.client._token", lambda: entropy.randbytes(16).hex())
+    monkeypatch.setattr("reserver.rpc.calls.token", lambda: entropy.randbytes(16).hex())
     hosts = [random_host(rng, f"h{number}") for number in range(rng.randint(4, 10))]
     world = make_world(hosts, strategy=rng.choice(("spread", "pack")))
     client, groups = world.client, random_groups(rng)

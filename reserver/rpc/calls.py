@@ -1,0 +1,133 @@
+"""The RPC calls behind the client's methods. One method may need many, to wait or to page."""
+
+import getpass
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from reserver.errors import BadInput, NotFound
+from reserver.model import limits
+from reserver.model.messages import move_results
+from reserver.model.messages.results import Moves, Replayed, Reservation
+from reserver.model.specs.request import Request, parse_request
+from reserver.rpc.channels import Channel
+
+T = TypeVar("T")
+
+# A worker keeps a call waiting for at most this long, so that its death is soon noticed.
+_POLL_SECONDS = 3.0
+_REPLAY_CHUNK = 200
+
+
+class Calls:
+    def __init__(self, channel: Channel, context: Any) -> None:
+        self.channel = channel
+        self._context = context.to_dict() if hasattr(context, "to_dict") else dict(context or {})
+        # The history shows this if the context names no user. It grants no rights.
+        self._context["operator"] = f"{_user()}@{socket.gethostname()}"
+
+    def call(self, kind: type[T], method: str, **arguments: Any) -> T:
+        context = {"request_id": f"req-{uuid.uuid4()}"} | self._context
+        return msgspec.convert(self.channel.call(context, method, arguments), kind)
+
+    def call_and_wait(self, method: str, wait: bool, **arguments: Any) -> Reservation:
+        seconds = _POLL_SECONDS if wait else 0
+        reply = self.call(dict[str, Any], method, wait=seconds, **arguments)
+        while wait and not reply["done"]:
+            reply = self.call(dict[str, Any], "wait", id=reply["id"], wait=seconds)
+        return msgspec.convert(reply, Reservation)
+
+    def pages(self, kind: type[T], method: str, **arguments: Any) -> list[T]:
+        found: list[T] = []
+        markers: list[str | None] = [None]
+        while True:
+            try:
+                page = self.call(
+                    list[Any], method, after=markers[-1], limit=limits.BATCH, **arguments
+                )
+            except NotFound:
+                if markers.pop() is None:
+                    raise
+                continue  # that row was archived meanwhile, so go on from the one before
+            found += (msgspec.convert(each, kind) for each in page)
+            if len(page) < limits.BATCH:
+                return found
+            markers += (each.get("id") or each["name"] for each in page)
+
+    def boot_many(self, requests: list[Any]) -> list[Reservation]:
+        ids = self._submit(requests)
+        self._outcomes(ids)
+        return self.call(list[Reservation], "show_many", ids=ids)
+
+    def replay(self, requests: list[Any], progress: Callable[[int], None] | None) -> Replayed:
+        self._check_all(requests)
+        states: list[str] = []
+        in_flight: list[str] = []
+        for start in range(0, len(requests) + _REPLAY_CHUNK, _REPLAY_CHUNK):
+            # The next chunk is placed while the last one is being confirmed.
+            placed = self._submit(requests[start : start + _REPLAY_CHUNK])
+            states += self._outcomes(in_flight)
+            in_flight = placed
+            if progress:
+                progress(len(states))
+        return Replayed(len(requests), states.count("committed"), states.count("reverted"))
+
+    def move(
+        self,
+        method: str,
+        arguments: dict[str, Any],
+        wait: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Moves:
+        begun = self.call(Moves, method, token=token(), **arguments)
+        if not wait or not begun.reservations:
+            return begun
+        ids, ended = [*begun.reservations], []
+        for start in range(0, len(ids), limits.BATCH):
+            waiting = chunk = ids[start : start + limits.BATCH]
+            while waiting:
+                if progress:
+                    progress(start + len(chunk) - len(waiting), len(ids))
+                done = self.call(dict[str, str], "wait_many", ids=waiting, wait=1)
+                waiting = [each for each in waiting if each not in done]
+            ended += self.call(list[Reservation], "show_many", ids=chunk)
+        if progress:
+            progress(len(ids), len(ids))
+        return move_results.as_ended(begun, ended)
+
+    def _submit(self, requests: list[Any]) -> list[str]:
+        if not requests:
+            return []
+        return self.call(list[str], "submit", requests=requests, token=token())
+
+    def _outcomes(self, ids: list[str]) -> list[str]:
+        states: dict[str, str] = {}
+        while waiting := [each for each in ids if each not in states]:
+            states |= self.call(dict[str, str], "wait_many", ids=waiting, wait=_POLL_SECONDS)
+        return [states[each] for each in ids]
+
+    def _check_all(self, requests: list[Any]) -> None:
+        seen: dict[tuple[str, str], Request] = {}
+        for number, raw in enumerate(requests, 1):
+            request = parse_request(raw, f"request {number}")
+            if request.key and seen.setdefault((request.project, request.key), request) != request:
+                raise BadInput(f"request {number}.key: {request.key!r} names an earlier request")
+        for start in range(0, len(requests), limits.BATCH):
+            chunk = requests[start : start + limits.BATCH]
+            self.call(type(None), "check", requests=chunk, first=start + 1)
+
+
+def token() -> str:
+    """Make the id of one call, so that sending the call again after a timeout repeats nothing."""
+    return uuid.uuid4().hex
+
+
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
