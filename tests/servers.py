@@ -4,11 +4,14 @@ import contextlib
 import os
 import pwd
 import random
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 import amqp
 import sqlalchemy as sa
@@ -100,22 +103,31 @@ class MariaDB(Server):
 
 
 class RabbitMQ(Server):
-    """Its port mapper, cookie and settings are its own too, so it can meet no other node."""
+    """Its port mapper, cookie and settings are its own too, so it can meet no other node.
+
+    It is the machine's RabbitMQ, or the one in `home`, such as `installed("rabbitmq4")`.
+    """
 
     clean_stop = signal.SIGTERM
 
-    def __init__(self, folder, settings=""):
+    def __init__(self, folder, settings="", home=None, peer=None):
+        """A node of a cluster shares the port mapper and the cookie of its `peer`."""
         super().__init__(folder, "rabbitmq")
-        self._port = free_port()
-        listener = f"listeners.tcp.local = 127.0.0.1:{self._port}\n"
-        (folder / "rabbitmq.conf").write_text(listener + settings)
+        self.port = free_port()
+        self.node = f"campaign{self.port}@localhost"
+        self.url = f"rabbit://guest:guest@127.0.0.1:{self.port}/"
+        self.configure(settings)
         (folder / "rabbitmq-env.conf").touch()
         (folder / "plugins").write_text("[].\n")
+        self._cookie = peer._cookie if peer else secrets.token_hex()
+        (cookie := folder / ".erlang.cookie").write_text(self._cookie)
+        cookie.chmod(0o400)
+        os.chown(cookie, folder.stat().st_uid, folder.stat().st_gid)
         self.env |= {
             "ERL_EPMD_ADDRESS": "127.0.0.1",
-            "ERL_EPMD_PORT": str(free_port()),
+            "ERL_EPMD_PORT": peer.env["ERL_EPMD_PORT"] if peer else str(free_port()),
             "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
-            "RABBITMQ_NODENAME": f"campaign{self._port}@localhost",
+            "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONF_ENV_FILE": f"{folder}/rabbitmq-env.conf",
             "RABBITMQ_CONFIG_FILE": f"{folder}/rabbitmq.conf",
@@ -127,20 +139,70 @@ class RabbitMQ(Server):
             "RABBITMQ_ALLOW_INPUT": "1",
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-noinput +sbwt none +sbwtdcpu none",
         }
-        # Debian's script on the PATH would change to the machine's own account and folder.
-        script = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
-        self.command = [script if script.exists() else script.name]
-        self.url = f"rabbit://guest:guest@127.0.0.1:{self._port}/"
-        self._mapper = self.spawn("epmd")
+        # The scripts on the PATH would change to the machine's own account and folder.
+        scripts = home / "lib/rabbitmq/sbin" if home else "/usr/lib/rabbitmq/bin"
+        self.env["PATH"] = ":".join(map(str, [scripts, *([home / "bin"] if home else []), _PATH]))
+        self.command = ["rabbitmq-server"]
+        self._mapper = None if peer else self.spawn("epmd")
+
+    def configure(self, settings):
+        """These lines of rabbitmq.conf apply from the next start."""
+        listener = f"listeners.tcp.local = 127.0.0.1:{self.port}\n"
+        (self.folder / "rabbitmq.conf").write_text(listener + settings)
+
+    def control(self, *words):
+        """The lines that rabbitmqctl prints."""
+        options = {"env": self.env, "cwd": self.folder, "text": True, "timeout": 60, **self._as}
+        return subprocess.check_output(["rabbitmqctl", "--silent", *words], **options).splitlines()
 
     def probe(self):
-        with amqp.Connection(f"127.0.0.1:{self._port}", connect_timeout=5):
+        with amqp.Connection(f"127.0.0.1:{self.port}", connect_timeout=5):
             pass
 
     def close(self):
         super().close()
-        self._mapper.kill()
-        self._mapper.wait()
+        if self._mapper:
+            self._mapper.kill()
+            self._mapper.wait()
+
+
+class RabbitMQCluster:
+    """Three nodes, and one `url` for them all. Each of `nodes` can be stopped and started."""
+
+    # What the manual asks of every program that uses a cluster.
+    SETTINGS: ClassVar = {
+        "oslo_messaging_rabbit": {
+            "rabbit_quorum_queue": True,
+            "rabbit_transient_quorum_queue": True,
+        }
+    }
+
+    def __init__(self, folder, settings="", home=None):
+        folder.mkdir()
+        first = RabbitMQ(folder / "node1", home=home)
+        self.nodes = [first, *(RabbitMQ(folder / f"node{n}", "", home, first) for n in (2, 3))]
+        settings += "cluster_formation.peer_discovery_backend = classic_config\n"
+        for number, each in enumerate(self.nodes, 1):
+            settings += f"cluster_formation.classic_config.nodes.{number} = {each.node}\n"
+        for each in self.nodes:
+            each.configure(settings)
+        places = ",".join(f"guest:guest@127.0.0.1:{each.port}" for each in self.nodes)
+        self.url = f"rabbit://{places}/"
+
+    def start(self):
+        """Start every node that is down, side by side, since a node may wait for the others."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(RabbitMQ.start, self.nodes))
+        running = ("eval", "length(rabbit_nodes:all_running()).")
+        until(lambda: self.nodes[0].control(*running) == ["3"], what="the nodes to form a cluster")
+
+    def stop(self, kill=False):
+        for each in self.nodes:
+            each.stop(kill)
+
+    def close(self):
+        for each in reversed(self.nodes):
+            each.close()
 
 
 DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}
