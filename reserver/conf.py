@@ -224,7 +224,7 @@ def read(
 def load(*files: str | os.PathLike[str]) -> Settings:
     conf = read(files)
     _refuse_misspellings(conf)
-    values = {field: _value(conf, group, option) for field, group, option in _fields()}
+    values = {field: value(conf, group, option) for field, group, option in _fields()}
     names = tuple(os.fspath(each) for each in files)
     return _complete(values | {"files": names, "cell_urls": _cell_urls(conf)})
 
@@ -270,16 +270,17 @@ def _path(path: str | Path) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
+def value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
+    """Register the option and read it. A bad value raises BadInput."""
     conf.register_opt(option, None if group == "DEFAULT" else group)
     try:
-        value = (conf if group == "DEFAULT" else conf[group])[option.dest]
+        found = (conf if group == "DEFAULT" else conf[group])[option.dest]
     except (cfg.Error, ValueError) as error:
         # oslo.config puts the repr of the value's origin before what is wrong with it.
         words = " ".join(str(error).split()).rpartition(" is not valid: ")[2]
         problem = "write a $ as $$" if option.secret else words
         raise BadInput(f"[{group}] {option.dest}: {problem}") from None
-    return None if value == "" else value
+    return None if found == "" else found
 
 
 def _cell_urls(conf: cfg.ConfigOpts) -> dict[str, str]:
@@ -289,5 +290,5 @@ def _cell_urls(conf: cfg.ConfigOpts) -> dict[str, str]:
     return {
         section.removeprefix("cell_"): url
         for section in map(str.lower, sections)
-        if section.startswith("cell_") and (url := _value(conf, section, option))
+        if section.startswith("cell_") and (url := value(conf, section, option))
     }

@@ -99,7 +99,7 @@ def _program(name: str, description: str) -> Iterator[argparse.ArgumentParser]:
         code = error.exit_code
     logging.shutdown()
     sys.stderr.flush()
-    # oslo.messaging's threads would keep the process alive while they retry a dead bus.
+    # A server's threads would keep the process alive for as long as one of their calls hangs.
     os._exit(code)
 
 

@@ -84,7 +84,7 @@ def _embedded(settings: Settings) -> list[Check]:
 
 def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
     where, direct = _ask_ledger(settings) if settings.connection else ("", None)
-    connections = {name: _Probe(bus.name, bus.transport) for name, bus in buses.items()}
+    connections = {name: _Probe(bus.name, bus.connect) for name, bus in buses.items()}
     ping = _Probe("a worker", lambda: _ping(buses["bus"]))
     overview = _Probe("the workers' ledger", lambda: _overview(buses["bus"]))
 

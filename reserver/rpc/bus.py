@@ -1,80 +1,92 @@
-"""One message bus, through oslo.messaging. No call to it blocks for longer than its timeout."""
+"""One message bus. No call to it blocks for ever, and its errors are Reserver's own."""
 
-import contextlib
-import functools
-import logging
-import os
-import re
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import oslo_messaging as messaging
-from oslo_config import cfg
-from oslo_messaging._drivers import amqpdriver
-from oslo_messaging.rpc.server import RPCServer
 
-from reserver import conf, errors
+from reserver import errors
 from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.rpc.background import in_background
-
-# oslo.messaging's default, named here because a service's own transport may have another.
-EXCHANGE = "openstack"
-VERSION = "1.0"
-
-_CONNECT_SECONDS = 5
-_MISSING_QUEUE_SECONDS = 2
-_RABBIT = "oslo_messaging_rabbit"
-# From this version RabbitMQ refuses the transient queues that oslo.messaging makes by default.
-_QUORUM_ONLY = (4, 3)
-# These errors appear when a TLS handshake fails, or when only one end uses TLS.
-_TLS_SYMPTOMS = re.compile(r"SSL|violation of protocol|reset by peer")
-
-
-# The choice of queues is made in `_connect`, so oslo.messaging's advice about it is only noise.
-logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(
-    lambda record: not str(record.msg).startswith("Quorum queues are disabled")
-)
-# Reserver keeps many calls in flight on purpose, so the warning about a leak does not apply.
-logging.getLogger("oslo_messaging._drivers.amqpdriver").addFilter(
-    lambda record: not str(record.msg).startswith("Number of call queues")
-)
+from reserver.rpc.rabbit.broker import HEARTBEAT_SECONDS, Broker, Denied, problem
+from reserver.rpc.rabbit.connection import Lost, NotDelivered, Unroutable
+from reserver.rpc.rabbit.sender import Caller, Notifier
+from reserver.rpc.rabbit.server import Server
+from reserver.rpc.rabbit.wire import EXCHANGE, VERSION, Request
 
 
 class Unanswered(Unavailable):
     """The call was sent. It may have been lost, or may still run."""
 
 
-class _BoundedServer(RPCServer):
-    """Takes a message only when a thread is free. The rest wait at the broker, and expire there."""
+class _BorrowedCaller:
+    """Calls through a service's own oslo.messaging transport, and changes nothing about it."""
 
-    free_threads: threading.Semaphore
+    def __init__(self, transport: Any) -> None:
+        self._transport = transport
 
-    def _on_incoming(self, incoming: Any) -> None:
-        self.free_threads.acquire()
-        super()._on_incoming(incoming)
-
-    def _process_incoming(self, incoming: Any) -> None:
+    def call(self, key: str, request: Request, seconds: float, heartbeat: int | None) -> Any:
+        client = messaging.get_rpc_client(
+            self._transport,
+            messaging.Target(EXCHANGE, key, version=VERSION),
+            timeout=seconds,
+            call_monitor_timeout=heartbeat,
+            retry=1,
+            # Without at_least_once, a call to a queue that does not exist waits out its timeout.
+            transport_options=messaging.TransportOptions(at_least_once=True),
+        )
+        # oslo.messaging's timeout does not cover connecting, which it may retry for ever.
+        call = in_background(
+            lambda: client.call(request.context, request.method, **request.arguments)
+        )
         try:
-            super()._process_incoming(incoming)
-        finally:
-            self.free_threads.release()
+            return call.result(seconds + 1)
+        except ReserverError as error:
+            kind = type(error).__name__.removesuffix("_Remote")
+            raise messaging.RemoteError(kind, error.args[0]) from None
+
+    def connect(self) -> None:
+        """The transport connects by itself."""
+
+    def close(self) -> None:
+        """The transport stays open for its owner."""
 
 
 class Bus:
-    """Uses the caller's `transport`, or else connects to `url` when it is first needed."""
+    """Connects to `url` when it is first needed. With a borrowed `transport`, it can only call."""
 
-    def __init__(self, url: str = "", files: Sequence[str] = (), transport: Any = None) -> None:
-        self._url, self._files = url, files
-        self._transport, self._own = transport, transport is None
+    def __init__(
+        self,
+        url: str = "",
+        files: Sequence[str] = (),
+        transport: Any = None,
+        heartbeat: int = HEARTBEAT_SECONDS,
+    ) -> None:
         self._lock = threading.Lock()
-        self._connecting: Future[Any] | None = None
-        self.name = "the bus"
-        if self._own:
-            self._parsed = _parse(url)
-            places = (f"{h.hostname}:{h.port or 5672}" for h in self._parsed.hosts)
-            self.name += f" at {','.join(places) or 'localhost'}"
+        self._notifiers: dict[str, Notifier] = {}
+        self._caller: Caller | _BorrowedCaller
+        if transport is None:
+            self._broker = Broker(url, files, heartbeat)
+            self.name, self._caller = self._broker.name, Caller(self._broker)
+        else:
+            self.name, self._caller = "the bus", _BorrowedCaller(transport)
+
+    def check_settings(self) -> None:
+        """Raise BadInput for whatever is plainly wrong without asking the broker."""
+        _ = self._broker.options
+
+    def check_log_in(self) -> None:
+        """Raise BadInput if a broker is up, and the settings do not let us in."""
+        try:
+            self._broker.open(lambda _: None).close()
+        except Denied as error:
+            raise BadInput(f"{error}; correct its transport_url or TLS settings") from None
+        except Unavailable:
+            pass
+
+    def connect(self) -> None:
+        self._caller.connect()
 
     def call(
         self,
@@ -87,127 +99,42 @@ class Bus:
         heartbeat: int | None = None,
     ) -> Any:
         """With `heartbeat`, the call also ends after that many seconds with no sign of life."""
-        target = messaging.Target(EXCHANGE, topic, version=VERSION, server=server)
-        # Without at_least_once, a call to a queue that does not exist waits out its timeout.
-        options = messaging.TransportOptions(at_least_once=True)
-        client = messaging.get_rpc_client(
-            self.transport(),
-            target,
-            timeout=seconds,
-            call_monitor_timeout=heartbeat,
-            retry=1,
-            transport_options=options,
-        )
+        key = f"{topic}.{server}" if server else topic
         callee = f"agent {server}" if server else "reserver-worker"
         try:
-            # oslo.messaging's timeout does not cover connecting, which it may retry for ever.
-            call = in_background(lambda: client.call(context, method, **arguments))
-            return call.result(seconds + 1)
-        except ReserverError as error:
-            kind = type(error).__name__.removesuffix("_Remote")
-            raise _local_error(kind, error.args[0]) from None
+            return self._caller.call(key, Request(method, arguments, context), seconds, heartbeat)
         except messaging.RemoteError as error:
             raise _local_error(error.exc_type, error.value) from None
-        except messaging.MessageUndeliverable:
+        except (Unroutable, messaging.MessageUndeliverable):
             raise Unavailable(f"no {callee} is listening on {self.name}") from None
         except (TimeoutError, messaging.MessagingTimeout):
             waited = heartbeat or seconds
             raise Unanswered(f"no {callee} answered on {self.name} within {waited:g} s") from None
-        except Exception as error:
-            raise Unavailable(f"cannot use {self.name}: {self._problem(error)}") from None
-
-    def notify(self, topic: str, message: dict[str, Any]) -> None:
-        """Send a notification. Unlike oslo.messaging's Notifier, this raises if it is lost."""
-        target, transport = messaging.Target(EXCHANGE, f"{topic}.info"), self.transport()
-        send = functools.partial(transport._send_notification, target, {}, message, 2.0, retry=1)
-        try:
-            in_background(send).result(_CONNECT_SECONDS * 2)
-        except Exception as error:
-            raise Unavailable(f"cannot notify on {self.name}: {self._problem(error)}") from None
-
-    def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Any:
-        """Start an RPC server, and return it."""
-        # A server drops every reply to a queue that it once found missing, by default for a
-        # minute. After a restart of the broker, that is any caller who reconnects later than it.
-        amqpdriver.ObsoleteReplyQueuesCache.TTL = _MISSING_QUEUE_SECONDS
-        target = messaging.Target(EXCHANGE, topic, server=server)
-        rpc_server = messaging.get_rpc_server(
-            self.transport(), target, [endpoint], server_cls=_BoundedServer
-        )
-        rpc_server.free_threads = threading.Semaphore(threads)
-        rpc_server.start(override_pool_size=threads)
-        return rpc_server
-
-    def transport(self) -> Any:
-        with self._lock:
-            if self._transport is not None:
-                return self._transport
-            last = self._connecting
-            if last is None or (last.done() and last.exception()):
-                last = self._connecting = in_background(self._connect)
-        try:
-            self._transport = last.result(_CONNECT_SECONDS)
-        except TimeoutError:
-            raise Unavailable(f"{self.name} does not answer") from None
+        except Lost as error:
+            raise Unanswered(f"no {callee} answered on {self.name}: {problem(error)}") from None
         except ReserverError:
             raise
         except Exception as error:
-            raise Unavailable(f"cannot reach {self.name}: {self._problem(error)}") from None
-        return self._transport
+            raise Unavailable(f"cannot use {self.name}: {problem(error)}") from None
+
+    def notify(self, topic: str, message: dict[str, Any]) -> None:
+        """Send a notification. Unlike oslo.messaging's Notifier, this raises if it is lost."""
+        with self._lock:
+            if topic not in self._notifiers:
+                self._notifiers[topic] = Notifier(self._broker, f"{topic}.info")
+        try:
+            self._notifiers[topic].send(message)
+        except (NotDelivered, TimeoutError) as error:
+            raise Unavailable(f"cannot notify on {self.name}: {problem(error)}") from None
+
+    def serve(self, topic: str, server: str, endpoint: object, threads: int) -> Server:
+        """Start an RPC server, and return it."""
+        return Server(self._broker, topic, server, endpoint, threads)
 
     def close(self) -> None:
-        if self._own and self._transport is not None:
-            transport, self._transport, self._connecting = self._transport, None, None
-            # Its listener notices only at its next poll, and nothing is lost by not waiting.
-            with contextlib.suppress(Exception):
-                in_background(transport.cleanup).result(0.05)
-
-    def _connect(self) -> Any:
-        options = conf.read(self._files)
-
-        def transport() -> Any:
-            return messaging.get_rpc_transport(options, self._url, [errors.__name__])
-
-        try:
-            first = transport()
-        except messaging.DriverLoadFailure:
-            raise BadInput("transport_url: must begin with rabbit://") from None
-        if not self._parsed.transport.startswith(("rabbit", "kombu", "amqp")):
-            return first
-        _check_tls_files(options[_RABBIT])
-        # A caller that died must not keep one of the server's threads for a minute.
-        options.set_default("kombu_missing_consumer_retry_timeout", 5, _RABBIT)
-        options.set_default("rabbit_qos_prefetch_count", 16, _RABBIT)
-        # This is the only way to try just once to connect, with the configured TLS and log-in.
-        with first._driver._get_connection(retry=0) as probe:
-            version = probe.connection.connection.connection.server_properties["version"]
-        # Use quorum queues only if needed, since a caller with default settings cannot use them.
-        quorum = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _QUORUM_ONLY
-        options.set_default("rabbit_quorum_queue", quorum, _RABBIT)
-        options.set_default("rabbit_transient_quorum_queue", quorum, _RABBIT)
-        first.cleanup()
-        return transport()
-
-    def _problem(self, error: Exception) -> str:
-        text = " ".join(str(error).split()) or type(error).__name__
-        if _TLS_SYMPTOMS.search(text):
-            text += f" (if the broker is up, check [{_RABBIT}] ssl and its certificates)"
-        return re.sub(r"://[^/\s]*@", "://", text)
-
-
-def _check_tls_files(options: Any) -> None:
-    """Python's own error names neither the file nor the setting."""
-    for name in ("ssl_ca_file", "ssl_cert_file", "ssl_key_file") if options.ssl else ():
-        if options[name] and not os.access(options[name], os.R_OK):
-            raise BadInput(f"[{_RABBIT}] {name}: cannot read {options[name]}")
-
-
-def _parse(url: str) -> Any:
-    try:
-        return messaging.TransportURL.parse(cfg.ConfigOpts(), url)
-    except (messaging.InvalidTransportURL, ValueError):
-        # Its own message quotes the URL, password and all.
-        raise BadInput("transport_url: expected rabbit://user:password@host:port/vhost") from None
+        self._caller.close()
+        for each in list(self._notifiers.values()):
+            each.close()
 
 
 def _local_error(kind: str, message: str) -> ReserverError:

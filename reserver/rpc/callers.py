@@ -15,6 +15,7 @@ from reserver.errors import BadInput, ReserverError
 from reserver.model.messages.orders import Answer, Order, Report, ReportReply
 from reserver.model.storage.records import Route
 from reserver.rpc.bus import Bus, Unanswered
+from reserver.rpc.rabbit.broker import HEARTBEAT_SECONDS
 
 WORKERS = "reserver"
 AGENTS = "reserver-compute"
@@ -87,12 +88,23 @@ class BusReporter:
 
 
 class Buses:
-    """One Bus for each distinct URL in the settings."""
+    """One Bus for each distinct URL in the settings, all of which it checks."""
 
     def __init__(self, settings: Settings) -> None:
-        urls = [settings.transport_url, *settings.cell_urls.values()]
+        urls = {f"cell_{cell}": url for cell, url in settings.cell_urls.items()}
         self._settings = settings
-        self.all = {url: Bus(url, settings.files) for url in urls if url}
+        self.all: dict[str, Bus] = {}
+        # Both ends give up a half-open connection within three heartbeats, which leaves time to
+        # connect again and report before a host is silent.
+        heartbeat = min(max(2, int(settings.service_down_time / 6)), HEARTBEAT_SECONDS)
+        for section, url in ({"DEFAULT": settings.transport_url} | urls).items():
+            try:
+                if url and url not in self.all:
+                    self.all[url] = Bus(url, settings.files, heartbeat=heartbeat)
+                    self.all[url].check_settings()
+            except BadInput as error:
+                where = f"[{section}] " if str(error).startswith("transport_url") else ""
+                raise BadInput(f"{where}{error}") from None
 
     def of(self, cell: str | None) -> Bus:
         url = self._settings.bus_of(cell)

@@ -64,17 +64,3 @@ def test_a_call_is_tried_more_often_if_others_are_answered_meanwhile(others_answ
     with pytest.raises(Unanswered, match="may still run"):
         caller.call({}, "boot", {})
     assert len(sent) == tries
-
-
-def test_a_caller_whose_reply_queue_was_missing_is_soon_answered_again():
-    with services.virtual_hosts() as (url,), contextlib.closing(Bus(url, ())) as bus:
-        worker = types.SimpleNamespace(show=lambda context: "shown")
-        server = bus.serve(callers.WORKERS, "worker", worker, 4)
-        try:
-            # What a server notes when it is back at a restarted broker before its caller is.
-            missing = server.listener._poll_style_listener._obsolete_reply_queues
-            missing.add(bus.transport()._driver._get_reply_q(), "an earlier call")
-            assert callers.BusChannel(bus).call({}, "show", {}) == "shown"
-        finally:
-            server.stop()
-            server.wait()

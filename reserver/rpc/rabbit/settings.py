@@ -1,0 +1,90 @@
+"""Reads and checks a transport_url, and the section [oslo_messaging_rabbit]."""
+
+import os
+import ssl
+from collections.abc import Sequence
+from typing import Any
+
+import oslo_messaging as messaging
+from oslo_config import cfg
+from oslo_messaging import opts
+
+from reserver import conf
+from reserver.errors import BadInput
+
+SECTION = "oslo_messaging_rabbit"
+
+_SCHEMES = ("rabbit", "kombu", "kombu+amqp")
+_DEFAULTS = {"rabbit_quorum_queue": None, "rabbit_qos_prefetch_count": 16}
+_TLS_FILES = {"ssl_ca_file": "ca_certs", "ssl_cert_file": "certfile", "ssl_key_file": "keyfile"}
+
+
+def parse_url(url: str) -> Any:
+    try:
+        parsed = messaging.TransportURL.parse(cfg.ConfigOpts(), url)
+    except (messaging.InvalidTransportURL, ValueError):
+        # Its own message quotes the URL, password and all.
+        raise BadInput("transport_url: expected rabbit://user:password@host:port/vhost") from None
+    if not parsed.hosts:
+        parsed.hosts.append(messaging.TransportHost("localhost", None, "guest", "guest"))
+    return parsed
+
+
+def read_options(url: Any, files: Sequence[str]) -> dict[str, Any]:
+    """Return the section's values. As in oslo.messaging, the URL's query overrides them."""
+    if url.transport not in _SCHEMES:
+        raise BadInput("transport_url: must begin with rabbit://")
+    if not all(0 < (host.port or 1) < 2**16 for host in url.hosts):
+        raise BadInput("transport_url: a port must be from 1 to 65535")
+    known = {o.dest: o for group, each in opts.list_opts() if group == SECTION for o in each}
+    if unknown := sorted(url.query.keys() - known.keys()):
+        raise BadInput(f"transport_url: {unknown[0]!r} is not an option of [{SECTION}]")
+    source, options = conf.read(files), {}
+    for name, option in known.items():
+        option.default = _DEFAULTS.get(name, option.default)
+        options[name] = conf.value(source, SECTION, option)
+        if name in url.query:
+            try:
+                options[name] = option.type(url.query[name])
+            except ValueError as error:
+                raise BadInput(f"transport_url: {name}: {error}") from None
+    if options["rabbit_quorum_queue"] and options["rabbit_ha_queues"]:
+        raise BadInput(f"[{SECTION}] rabbit_ha_queues: cannot be set with rabbit_quorum_queue")
+    if options["ssl"]:
+        _check_tls_files(options)
+    return options
+
+
+def tls(options: dict[str, Any], hostname: str) -> dict[str, Any] | bool:
+    """Return py-amqp's `ssl` argument."""
+    if not options["ssl"]:
+        return False
+    arguments = {theirs: options[ours] for ours, theirs in _TLS_FILES.items() if options[ours]}
+    if options["ssl_ca_file"]:
+        arguments |= {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": hostname}
+    for name in ("tls_minimum_version", "tls_maximum_version"):
+        if version := options.get(name):
+            arguments[name] = ssl.TLSVersion[f"TLSv{version.replace('.', '_')}"]
+    return arguments or True
+
+
+def _check_tls_files(options: dict[str, Any]) -> None:
+    """Python's own errors name neither the file nor the setting."""
+    for name in _TLS_FILES:
+        if options[name] and not os.access(options[name], os.R_OK):
+            raise BadInput(f"[{SECTION}] {name}: cannot read {options[name]}")
+    authority, certificate, key = (options[name] for name in _TLS_FILES)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+    except OSError:
+        raise BadInput(f"[{SECTION}] ssl_ca_file: {authority} is not a PEM certificate") from None
+    try:
+        if certificate:
+            context.load_cert_chain(certificate, key, password="")
+    except OSError:
+        raise BadInput(
+            f"[{SECTION}] ssl_cert_file and ssl_key_file: expected a PEM certificate in "
+            f"{certificate}, and its key, with no passphrase, in {key or certificate}"
+        ) from None
