@@ -19,7 +19,8 @@ def shortage(host: Host, used: Allocations, own: Allocations, wanted: Allocation
                 continue
             capacity = inventory.capacity if inventory else 0
             free = capacity - taken.get(resource, 0) + mine.get(resource, 0)
-            if amount > free:
+            # What it already holds needs no room, even if the host has become overfull.
+            if amount > max(free, mine.get(resource, 0)):
                 return _reason(host, path, resource, free, capacity)
     # The ledger may not know a host's NUMA nodes. Its claims then draw on the whole host's total.
     pooled = {*used.get(host.name, ()), *wanted.get(host.name, ())} - host.tree.inventory.keys()
@@ -28,7 +29,7 @@ def shortage(host: Host, used: Allocations, own: Allocations, wanted: Allocation
     has, taken, mine, asked = map(totals, (host.capacity(), used, own, wanted))
     for resource in sorted(pooled & asked.keys()):
         free = has.get(resource, 0) - taken.get(resource, 0) + mine.get(resource, 0)
-        if asked[resource] > free:
+        if asked[resource] > max(free, mine.get(resource, 0)):
             return _reason(host, host.name, resource, free, has.get(resource, 0))
     return None
 

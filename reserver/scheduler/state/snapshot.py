@@ -1,8 +1,9 @@
 """The fleet as NumPy columns, with a log of the hosts that changed."""
 
+import contextlib
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,19 @@ class Snapshot:
                 if slot is not None and root == name:
                     used[start + slot] = max(0, used.item(start + slot) + sign * amount)
         self._touch(row)
+
+    @contextlib.contextmanager
+    def capacity_raised_to_use(self, name: str) -> Iterator[None]:
+        """Count an overfull host as just full, so that what is taken off it is free again."""
+        row = self.rows[name]
+        run, capacity = self._run(row), self.capacities(row)
+        self.capacity[run] = np.maximum(capacity, self.used[run])
+        self._touch(row)
+        try:
+            yield
+        finally:
+            self.capacity[run] = capacity
+            self._touch(row)
 
     def set_condition(
         self, name: str, status: str, avoided: bool = False, load: float | None = None

@@ -144,9 +144,13 @@ def _place_one(
 def _in_place(
     query: PlacementQuery, instance: MovingInstance, batch: SelectionBatch
 ) -> Placement | None:
-    """A resize in place holds the larger of old and new on each provider, not their sum."""
-    batch.charge(instance.host, instance.allocations, -1)
-    placed = batch.fit(_on(instance.host, query))
+    """A resize in place holds the larger of old and new on each provider, not their sum.
+
+    So only an increase needs room, and an instance can shrink on a host that is overfull.
+    """
+    with batch.scheduler.snapshot.capacity_raised_to_use(instance.host):
+        batch.charge(instance.host, instance.allocations, -1)
+        placed = batch.fit(_on(instance.host, query))
     new: Allocations = placed[0].allocations if placed else {}
     beyond = {
         path: {r: max(0, n - new.get(path, {}).get(r, 0)) for r, n in resources.items()}
