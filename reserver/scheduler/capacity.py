@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterator
 from typing import Literal
 
 import numpy as np
-from msgspec.structs import replace
 
 from reserver.model.messages.results import Capacity
 from reserver.model.query import Placement, PlacementQuery
@@ -31,13 +30,15 @@ def capacity(
     snapshot = scheduler.snapshot
     if not snapshot:
         return Capacity(0, True, by, reason=EMPTY_FLEET.reason)
-    attempt = scheduler.attempt(replace(query, count=0))
+    attempt = scheduler.begin(query)
     scores = attempt.scores().values.copy()
     rows = np.flatnonzero(scores > OUT)
     room, exact = _room(attempt, rows)
     # Sort the best host first, because a new affinity group starts in its domain.
     rows = rows[(room[rows] > 0) | ~exact[rows]]
     rows = rows[np.argsort(-scores[rows], kind="stable")]
+    if attempt.ranking.shape.spans and _first_boot_decides(query):
+        rows = _whole_first(scheduler.begin(query, may_span=False), rows, room, exact)
 
     count = _totals(attempt, rows, room[rows], np.zeros_like(rows), 1).item()
     domains = {}
@@ -48,6 +49,16 @@ def capacity(
         domains = {name: counts.item(names[name]) for name in sorted(names)}
     reason = _group_limit(attempt, rows, count < room.sum())
     return Capacity(count, bool(exact.all()), by, domains, reason)
+
+
+def _whole_first(whole: Attempt, rows: Column, room: Column, exact: Column) -> Column:
+    """Put first the hosts where a boot need not span. Promise nothing where that is unknown."""
+    scores = whole.scores().values.copy()
+    surely, settled = _room(whole, np.flatnonzero(scores > OUT))
+    unknown = (surely == 0) & ~settled
+    room[unknown], exact[unknown] = 0, False
+    scores[(surely == 0) & settled] = OUT
+    return rows[np.lexsort((np.where(scores[rows] > OUT, rows, 0), -scores[rows]))]
 
 
 def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:

@@ -68,6 +68,10 @@ class CapacityBounds:
     def _rounds(self, group: NeedGroup, providers: list[int], free: Column) -> Range:
         """Bound how many times these providers can serve the group."""
         width, repeats = group.needs[0].providers, len(group.needs)
+        if self._shape.divides(group.needs[0], self._topology):
+            slots = [slot for ((slot, _),) in group.takes.values()]
+            pooled = free[slots].sum(axis=0) // group.needs[0].resources[0][1]
+            return pooled, pooled
         if self._shape.isolate and group.needs[0].part is not None:
             width, repeats = width * repeats, 1
         pieces = np.full((len(providers), free.shape[1]), (MAX_COUNT + 1) * width * repeats)
@@ -93,8 +97,11 @@ class CapacityBounds:
         if any(amount > units[slot].max_unit for slot, amount in self.fixed.items()):
             return False
         for group in self._with_choice:
+            divided = self._shape.divides(group.needs[0], self._topology)
             for takes in group.takes.values():
                 drawn.update(slot for slot, _ in takes)
+                if divided and not all(units[slot].allows_any for slot, _ in takes):
+                    return False
                 if any(amount * len(group.needs) > units[slot].max_unit for slot, amount in takes):
                     return False
         if self._shape.isolate:

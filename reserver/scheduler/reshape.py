@@ -1,6 +1,7 @@
 """Carries a host's live claims over to its new provider tree.
 
-An allocation stays if its provider and class remain, even over capacity. Others are placed again.
+An allocation stays if its provider and class remain, even over capacity. Others are placed again,
+and top-level CPUs and memory span several providers only if the claims do not fit otherwise.
 """
 
 from collections import Counter, defaultdict
@@ -8,22 +9,23 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from reserver.model.specs.host import Allocations, Host, Mappings, Provider
-from reserver.model.specs.request import Part, Request, Resources, trait_rule
+from reserver.scheduler.search.claim_pieces import (
+    LiveClaim,
+    Piece,
+    assembled,
+    joined,
+    may_divide,
+    meets,
+    pieces_of,
+    serves,
+)
+from reserver.scheduler.search.solver import SearchLimit
+from reserver.scheduler.search.spanning import Offer, splits
+from reserver.scheduler.state.topology import Units
 
 # The limit on the last, complete search, in providers examined. The earlier searches also insist
 # on what is only preferred, and each gets a tenth of this.
 WORK_LIMIT = 1_000_000
-
-_NUMA_CLASSES = frozenset({"VCPU", "PCPU", "MEMORY_MB"})
-
-
-class LiveClaim(NamedTuple):
-    """A live claim, with its allocations in the host's old tree."""
-
-    id: str
-    request: Request
-    allocations: Allocations
-    mappings: Mappings
 
 
 class Misfit(NamedTuple):
@@ -31,27 +33,11 @@ class Misfit(NamedTuple):
     reason: str
 
 
-class _Piece(NamedTuple):
-    """What must come from one provider: one of a part's `count`, or one top-level class."""
-
-    part: str | None
-    resources: Resources
-    path: str
-
-    def __str__(self) -> str:
-        terms = " ".join(f"{name}={amount}" for name, amount in self.resources.items())
-        return terms if self.part is None else f"part {self.part!r} ({terms or 'traits only'})"
-
-    @property
-    def numa(self) -> bool:
-        return self.part is None and not _NUMA_CLASSES.isdisjoint(self.resources)
-
-
 class _Displaced(NamedTuple):
     claim: LiveClaim
-    kept: list[_Piece]
+    kept: list[Piece]
     # Each piece whose provider is gone, with the providers that could serve it if they had room.
-    lost: list[tuple[_Piece, list[str]]]
+    lost: list[tuple[Piece, list[str]]]
 
 
 def refit(host: Host, claims: list[LiveClaim]) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
@@ -60,13 +46,16 @@ def refit(host: Host, claims: list[LiveClaim]) -> dict[str, tuple[Allocations, M
     free = Counter({(p, c): n for p, each in host.capacity().items() for c, n in each.items()})
     displaced = []
     for claim in claims:
-        entry = _Displaced(claim, [], [])
-        for piece in _pieces(claim):
+        entry, lost = _Displaced(claim, [], []), []
+        for piece in pieces_of(claim):
             there = providers.get(piece.path)
             if there is not None and piece.resources.keys() <= there.inventory.keys():
                 entry.kept.append(piece)
                 free.subtract({(piece.path, c): n for c, n in piece.resources.items()})
-            elif options := [p for p, one in providers.items() if _serves(one, piece, claim)]:
+            else:
+                lost.append(piece)
+        for piece in joined(lost):
+            if options := [p for p, one in providers.items() if serves(one, piece, claim)]:
                 entry.lost.append((piece, options))
             else:
                 why = f"has the classes, traits and unit sizes for {piece}"
@@ -79,7 +68,7 @@ def refit(host: Host, claims: list[LiveClaim]) -> dict[str, tuple[Allocations, M
 
     # A claim that cannot fit even alone is the one to report, and would make the search thrash.
     for entry in displaced:
-        alone = _Search(providers, free, [entry], together=False)
+        alone = _Search(providers, free, [entry], together=False, spans=True)
         if isinstance(misfit := alone.run(WORK_LIMIT // 10), Misfit) and not alone.gave_up:
             return misfit
     pinned = [d._replace(lost=[(p, _same_name(p, o) or o) for p, o in d.lost]) for d in displaced]
@@ -87,39 +76,13 @@ def refit(host: Host, claims: list[LiveClaim]) -> dict[str, tuple[Allocations, M
         found = _Search(providers, free, some, together).run(WORK_LIMIT // 10)
         if not isinstance(found, Misfit):
             return found
-    return _Search(providers, free, displaced, together=False).run(WORK_LIMIT)
+    found = _Search(providers, free, displaced, together=False).run(WORK_LIMIT)
+    if isinstance(found, Misfit) and any(may_divide(*e) for d in displaced for e in d.lost):
+        return _Search(providers, free, displaced, together=False, spans=True).run(WORK_LIMIT)
+    return found
 
 
-def _pieces(claim: LiveClaim) -> Iterator[_Piece]:
-    """Amounts come from the allocations, which in a resize may differ from the request."""
-    left = Counter({(p, c): n for p, each in claim.allocations.items() for c, n in each.items()})
-    for name, paths in claim.mappings.items():
-        asked = claim.request.parts.get(name, Part()).resources
-        for path in paths:
-            resources = {c: min(n, left[path, c]) for c, n in asked.items() if left[path, c]}
-            left.subtract({(path, c): n for c, n in resources.items()})
-            yield _Piece(name, resources, path)
-    for (path, resource), amount in (+left).items():
-        yield _Piece(None, {resource: amount}, path)
-
-
-def _serves(provider: Provider, piece: _Piece, claim: LiveClaim) -> bool:
-    inventory, request = provider.inventory, claim.request
-    if not all(c in inventory and inventory[c].allows(n) for c, n in piece.resources.items()):
-        return False
-    if piece.part is None:
-        return trait_rule(request.traits).forbidden.isdisjoint(provider.traits)
-    wanted = request.parts.get(piece.part, Part()).traits
-    traits = set(provider.traits)
-    return _meets(traits, wanted) and trait_rule(wanted).forbidden.isdisjoint(traits)
-
-
-def _meets(traits: set[str], wanted: tuple[str, ...]) -> bool:
-    rule = trait_rule(wanted)
-    return rule.required <= traits and all(choice & traits for choice in rule.any_of)
-
-
-def _same_name(piece: _Piece, options: list[str]) -> list[str]:
+def _same_name(piece: Piece, options: list[str]) -> list[str]:
     """A provider with the same last name is taken to be the same device."""
     name = piece.path.partition("/")[2].rpartition("/")[2]
     return [path for path in options if name and path.endswith(f"/{name}")]
@@ -134,6 +97,7 @@ class _Search:
     """Backtracks over every lost piece, one claim at a time. Use each instance once.
 
     `together` keeps a claim's top-level CPUs and memory on one provider, if that one has both.
+    `spans` lets several providers share them, once all the other pieces of all claims are placed.
     """
 
     def __init__(
@@ -142,18 +106,31 @@ class _Search:
         free: Counter[tuple[str, str]],
         displaced: list[_Displaced],
         together: bool,
+        spans: bool = False,
     ) -> None:
         self.gave_up = False
         self._providers = providers
         self._root = next(iter(providers))
         self._free = free.copy()
-        self._together = together
+        self._together, self._spans = together, spans
         self._displaced = [d._replace(lost=sorted(d.lost, key=self._hardness)) for d in displaced]
         self._displaced.sort(
             key=lambda d: (self._hardness(d.lost[0])[0], sum(self._hardness(e)[1] for e in d.lost))
         )
+        for entry in self._displaced:
+            entry.lost.sort(key=self._divides)
         self._steps = [(d, index) for d in self._displaced for index in range(len(d.lost))]
+        self._steps.sort(key=lambda step: self._divides(step[0].lost[step[1]]))
         self._held = {d.claim.id: list(d.kept) for d in displaced}
+        # For each depth, the claims whose pieces so far still bind one that is to come.
+        self._unfinished: list[list[str]] = [[] for _ in self._steps]
+        first: dict[str, int] = {}
+        last = {entry.claim.id: depth for depth, (entry, _) in enumerate(self._steps)}
+        for depth, (entry, _) in enumerate(self._steps):
+            first.setdefault(entry.claim.id, depth)
+        for claim, begins in first.items():
+            for depth in range(begins, last[claim] + 1):
+                self._unfinished[depth].append(claim)
         self._positional = any(d.claim.request.same_subtree for d in displaced)
         # For each provider, a number shared by those that no claim can tell apart.
         marks: defaultdict[str, list[Hashable]] = defaultdict(list)
@@ -172,12 +149,18 @@ class _Search:
             for path, each in providers.items()
         }
         self._dead_ends: defaultdict[int, set[Hashable]] = defaultdict(set)
-        self._work = 0
+        self._work = self._work_limit = 0
         self._deepest = 0
 
     def run(self, work_limit: int) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
-        if misfit := self._shortage():
-            return misfit
+        self._work_limit = work_limit
+        try:
+            return self._shortage() or self._descend()
+        except SearchLimit:
+            self.gave_up = True
+            return self._misfit()
+
+    def _descend(self) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
         # A stack of generators, since a full host is too deep for recursion.
         levels: list[Iterator[bool]] = []
         while len(levels) < len(self._steps):
@@ -185,12 +168,15 @@ class _Search:
             levels.append(self._choose(len(levels)))
             while levels and not next(levels[-1], False):
                 levels.pop()
-            self.gave_up = bool(levels) and self._work > work_limit
-            if not levels or self.gave_up:
+            if not levels:
                 return self._misfit()
-        return {claim: _outcome(pieces) for claim, pieces in self._held.items()}
+            self._spend()
+        return {claim: assembled(pieces) for claim, pieces in self._held.items()}
 
-    def _hardness(self, lost: tuple[_Piece, list[str]]) -> tuple[int, float]:
+    def _divides(self, lost: tuple[Piece, list[str]]) -> bool:
+        return self._spans and may_divide(*lost)
+
+    def _hardness(self, lost: tuple[Piece, list[str]]) -> tuple[int, float]:
         """Sort pieces with few options first, and then those that take a large share."""
         piece, options = lost
         room = {c: max(1, *(self._free[p, c] for p in options)) for c in piece.resources}
@@ -214,7 +200,7 @@ class _Search:
         """Put a piece on each provider in turn, and take it back when resumed."""
         entry, index = self._steps[depth]
         (piece, options), held = entry.lost[index], self._held[entry.claim.id]
-        if depth in self._dead_ends and self._state(held) in self._dead_ends[depth]:
+        if depth in self._dead_ends and self._state(depth) in self._dead_ends[depth]:
             return
         self._work += len(options)
         roomy = [p for p in options if self._has_room(p, piece)]
@@ -226,10 +212,42 @@ class _Search:
                 yield True
                 self._free.update(takes)
             held.pop()
-        self._dead_ends[depth].add(self._state(held))
+        if self._divides(entry.lost[index]):
+            yield from self._divide(entry, index)
+        self._dead_ends[depth].add(self._state(depth))
 
-    def _has_room(self, path: str, piece: _Piece) -> bool:
-        return all(n <= self._free[path, c] for c, n in piece.resources.items())
+    def _divide(self, entry: _Displaced, index: int) -> Iterator[bool]:
+        """Share a piece among several providers in each way, beginning with the fewest."""
+        (piece, options), held = entry.lost[index], self._held[entry.claim.id]
+        ((resource, amount),) = piece.resources.items()
+        offers = {path: self._offer(path, resource, held) for path in options}
+        used = {each.path for each in held}
+        paths = sorted(options, key=lambda p: (-offers[p].most, p not in used))
+        for amounts in splits(amount, [offers[path] for path in paths], self._spend):
+            takes = {(path, resource): n for path, n in zip(paths, amounts, strict=True) if n}
+            held += [Piece(None, {resource: n}, path) for (path, _), n in takes.items()]
+            if len(takes) > 1 and self._obeys(entry, index):
+                self._free.subtract(takes)
+                yield True
+                self._free.update(takes)
+            del held[-len(takes) :]
+
+    def _offer(self, path: str, resource: str, held: list[Piece]) -> Offer:
+        each = self._providers[path].inventory[resource]
+        units = Units(resource, each.min_unit, each.max_unit, each.step_size)
+        taken = sum(piece.resources.get(resource, 0) for piece in held if piece.path == path)
+        return Offer(units, units.largest(min(self._free[path, resource], each.max_unit - taken)))
+
+    def _spend(self) -> None:
+        self._work += 1
+        if self._work > self._work_limit:
+            raise SearchLimit
+
+    def _has_room(self, path: str, piece: Piece) -> bool:
+        inventory = self._providers[path].inventory
+        return all(
+            n <= self._free[path, c] and inventory[c].allows(n) for c, n in piece.resources.items()
+        )
 
     def _rank(self, path: str, entry: _Displaced, index: int) -> tuple[float, ...]:
         """Prefer the same device, then one near the claim's other pieces, then the emptiest."""
@@ -260,7 +278,7 @@ class _Search:
                 return False
             paths = {self._root, *(each.path for each in held if each.part is None)}
             paths.update(*(options for each, options in later if each.part is None))
-            return _meets({t for p in paths for t in self._providers[p].traits}, request.traits)
+            return meets({t for p in paths for t in self._providers[p].traits}, request.traits)
         if any(e.part == piece.part or (request.isolate and e.part is not None) for e in beside):
             return False
         for names in request.same_subtree:
@@ -271,7 +289,7 @@ class _Search:
                     return False
         return True
 
-    def _splits_numa(self, piece: _Piece, held: list[_Piece]) -> bool:
+    def _splits_numa(self, piece: Piece, held: list[Piece]) -> bool:
         return any(
             each.numa
             and each.path != piece.path
@@ -279,12 +297,13 @@ class _Search:
             for each in held
         )
 
-    def _state(self, held: list[_Piece]) -> Hashable:
+    def _state(self, depth: int) -> Hashable:
         """Equal for states that differ only by a swap of equivalent providers or subtrees."""
         self._work += len(self._providers)
         mine = defaultdict(list)
-        for piece in held:
-            mine[piece.path].append((piece.part or "", *piece.resources.items()))
+        for claim in self._unfinished[depth]:
+            for piece in self._held[claim]:
+                mine[piece.path].append((claim, piece.part or "", *piece.resources.items()))
 
         def key(path: str) -> tuple[Any, ...]:
             provider = self._providers[path]
@@ -305,7 +324,10 @@ class _Search:
             why = f"the search reached its work limit before it found room for {piece}"
             return Misfit(entry.claim.id, why)
         if piece.part is None:
-            rules = {"its traits": bool(request.traits)}
+            ((resource, amount),) = piece.resources.items()
+            inventories = (self._providers[p].inventory[resource] for p in entry.lost[index][1])
+            limited = not all(each.allows(amount) for each in inventories)
+            rules = {"its traits": bool(request.traits), "the unit sizes": limited}
         else:
             rules = {
                 "count": len(entry.claim.mappings[piece.part]) > 1,
@@ -318,15 +340,3 @@ class _Search:
         if len(self._displaced) > 1:
             why += ", however the other instances are arranged"
         return Misfit(entry.claim.id, why)
-
-
-def _outcome(pieces: list[_Piece]) -> tuple[Allocations, Mappings]:
-    allocations: Allocations = {}
-    mappings: Mappings = {}
-    for part, resources, path in pieces:
-        if part is not None:
-            mappings[part] = tuple(sorted((*mappings.get(part, ()), path)))
-        for resource, amount in resources.items():
-            taken = allocations.setdefault(path, {})
-            taken[resource] = taken.get(resource, 0) + amount
-    return allocations, mappings

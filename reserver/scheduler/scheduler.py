@@ -65,21 +65,34 @@ class Scheduler:
         """How many hosts pass the filters. The solver may still reject some."""
         if not self.snapshot:
             return 0
-        return int((Attempt(self._ranking(query.request), query).scores().values > OUT).sum())
+        return int((self.begin(query).scores().values > OUT).sum())
+
+    def begin(self, query: PlacementQuery, may_span: bool = True) -> Attempt:
+        """An attempt that has placed nothing yet."""
+        attempt = Attempt(self._ranking(query.request), query)
+        if may_span and self._may_span(query.request):
+            attempt.let_span(self._ranking(query.request, spans=True))
+        return attempt
 
     def attempt(self, query: PlacementQuery) -> Attempt:
-        """Place as many as fit, even if that is too few, and leave them charged."""
-        attempt = Attempt(self._ranking(query.request), query)
-        group = query.request.group
+        """Place as many as fit, even if that is too few, and leave them charged.
+
+        An instance spans NUMA nodes only if no host has room for it otherwise.
+        """
+        attempt = self.begin(query, may_span=False)
         try:
-            attempt.fill()
-            if group and group.policy == "affinity" and 0 < len(attempt.placed) < query.count:
-                try_other_domains(attempt, group.domain)
+            _fill(attempt)
+            if len(attempt.placed) < query.count and self._may_span(query.request):
+                attempt.let_span(self._ranking(query.request, spans=True))
+                _fill_further(attempt)
         except Exception:
             # A plug-in may fail after some of the instances have been charged.
             attempt.take_back()
             raise
         return attempt
+
+    def _may_span(self, request: Request) -> bool:
+        return not self.snapshot.spannable.isdisjoint(request.resources)
 
     def _learn(self, attempt: Attempt, rejected: bool) -> None:
         query, shape, mix = attempt.query, attempt.ranking.shape, self._mix
@@ -90,17 +103,38 @@ class Scheduler:
         if mix.review(len(self.snapshot)):
             self._valuation = DeviceValuation(self.snapshot, mix.shapes)
 
-    def _ranking(self, request: Request) -> Ranking:
-        key, rankings = shape_key(request), self._rankings
+    def _ranking(self, request: Request, spans: bool = False) -> Ranking:
+        key, rankings = (shape_key(request), spans), self._rankings
         if (ranking := rankings.get(key)) is not None:
             rankings.move_to_end(key)
             if ranking.valuation is not self._valuation:
                 ranking.reset(self._valuation)
             return ranking
-        ranking = Ranking(self.snapshot, RequestShape(request), self._strategy, self._valuation)
+        shape = RequestShape(request, spans=spans)
+        ranking = Ranking(self.snapshot, shape, self._strategy, self._valuation)
         ranking.refresh()
         size = ranking.nbytes + sum(each.nbytes for each in rankings.values())
         while rankings and (size > _MOST_RANKING_BYTES or len(rankings) >= _MOST_RANKINGS):
             size -= rankings.popitem(last=False)[1].nbytes
         rankings[key] = ranking
         return ranking
+
+
+def _fill(attempt: Attempt) -> None:
+    group = attempt.query.request.group
+    attempt.fill()
+    if group and group.policy == "affinity" and 0 < len(attempt.placed) < attempt.query.count:
+        try_other_domains(attempt, group.domain)
+
+
+def _fill_further(attempt: Attempt) -> None:
+    group = attempt.query.request.group
+    if not group or group.policy != "affinity":
+        attempt.fill()
+        return
+    # Another domain may hold the most now, so begin again.
+    before = attempt.take_back()
+    _fill(attempt)
+    if len(attempt.placed) <= len(before):
+        attempt.take_back()
+        attempt.keep(before)

@@ -11,11 +11,21 @@ from reserver.scheduler.scheduler import Scheduler
 from reserver.scheduler.state.snapshot import Snapshot
 from tests.placement import cases
 from tests.placement.server import placement
+from tests.unit.scheduler import brute_force
 
 
 def differences(case, offered):
-    """How our answers depart from the candidates that Placement offered."""
+    """How our answers depart from the candidates that Placement offered.
+
+    Placement never divides a class. So we must first choose exactly its hosts, and after them only
+    those on which a search that tries everything finds a way to span NUMA nodes.
+    """
     theirs = {next(iter(allocations)).partition("/")[0] for allocations, _ in offered}
+    spanning = {
+        host.name: ways
+        for host in case.hosts
+        if host.name not in theirs and (ways := _spanning_ways(case, host))
+    }
     for strategy in ("spread", "pack"):
         snapshot, ours = Snapshot(), {}
         for host in case.hosts:
@@ -27,10 +37,25 @@ def differences(case, offered):
                 break
             (chosen,) = answer
             ours[chosen.host] = "was already chosen"
-            if (chosen.allocations, chosen.mappings) not in offered:
+            if len(ours) > len(theirs):
+                way = brute_force.flat(chosen.allocations), chosen.mappings
+                if way not in spanning.get(chosen.host, ()):
+                    yield f"{strategy}: {chosen} is no valid way to span NUMA nodes"
+            elif (chosen.allocations, chosen.mappings) not in offered:
                 yield f"{strategy}: {chosen} is not among Placement's candidates"
-        if set(ours) != theirs:
-            yield f"{strategy}: we fit {sorted(ours)}, and Placement {sorted(theirs)}"
+        if set(ours) != theirs | spanning.keys():
+            expected = f"Placement {sorted(theirs)}, and {sorted(spanning)} by spanning"
+            yield f"{strategy}: we fit {sorted(ours)}, {expected}"
+
+
+def _spanning_ways(case, host):
+    request, used = case.request, brute_force.flat(case.used.get(host.name, {}))
+    places = {"host": [host.name], "zone": [host.zone], "cell": [host.cell]}
+    places["aggregate"] = host.aggregates
+    if any(getattr(request, kind) not in (None, *names) for kind, names in places.items()):
+        return []
+    ways = brute_force.fitting_ways(host, used, request)
+    return [each for each in ways if brute_force.spans(request, *each)]
 
 
 def without_request(**plain):
@@ -87,6 +112,8 @@ def main():
                 print(f"seed {seed}: {case.request}", *found, sep="\n  ", flush=True)
             fitting = {next(iter(each)).partition("/")[0] for each, _ in offered}
             seen.update(differ=bool(found), fit=bool(offered))
+            others = [host for host in case.hosts if host.name not in fitting]
+            seen.update(spanning=sum(bool(_spanning_ways(case, host)) for host in others))
             seen.update(hosts=len(case.hosts), fitting=len(fitting))
             for name, fault in FAULTS.items():
                 if not found and name not in caught and any(differences(fault(case), offered)):
@@ -95,6 +122,7 @@ def main():
     fit, hosts = seen["fit"] / args.cases, seen["fitting"] / seen["hosts"]
     print(f"{args.cases} requests: {fit:.0%} fit somewhere and {1 - fit:.0%} nowhere")
     print(f"{seen['hosts']} hosts: {hosts:.0%} fit their request and {1 - hosts:.0%} do not")
+    print(f"Hosts that fit only by spanning NUMA nodes, as Placement cannot: {seen['spanning']}")
     print(f"Planted faults caught: {len(caught)} of {len(FAULTS)}, at the seeds {caught}")
     print(f"Cases that differ from Placement: {seen['differ']}")
     # A short run, made to look at one seed, cannot cover every rule.

@@ -17,10 +17,10 @@ _NEVER = 3 * FAR
 
 
 class Distances:
-    def __init__(self, snapshot: Snapshot, request: Request) -> None:
+    def __init__(self, snapshot: Snapshot, request: Request, spans: bool) -> None:
         self._snapshot = snapshot
         # Unit rules are not checked, because another amount might meet them.
-        self.shape = RequestShape(request, check_units=False)
+        self.shape = RequestShape(request, check_units=False, spans=spans)
         self._table = SlotTable(snapshot, self.shape)
         self._values: Column = np.zeros(0, np.float32)
         self._fixed: Column = np.zeros(0)  # by topology
@@ -49,6 +49,9 @@ class Distances:
         share = total(shares * best) / shape.providers
         if max(shape.repeats) > 1:
             share = np.minimum(share, hosts.per_need(hosts.total_free / shape.totals))
+        if shape.spans:
+            pooled = hosts.per_need(np.minimum(hosts.total_free / shape.totals, 1.0))
+            share = np.where(shape.spanning, pooled, share)
         distance = -np.log(np.maximum(share, math.exp(-FAR))).sum(axis=0)
         fixed = self._fixed[hosts.topologies]
         return np.where(fixed < FAR, np.maximum(distance, fixed), distance + fixed)
@@ -57,10 +60,11 @@ class Distances:
         """The distance that is due to traits and unit rules, however much is free."""
         distance = 0.0 if self.shape.has_traits(topology) else _NEVER
         for need in self.shape.sized:
-            shares = (
+            shares = [
                 math.prod(topology.units[slot].largest(amount) / amount for slot, amount in takes)
                 for takes in self.shape.options(need, topology).values()
-            )
-            share = max(shares, default=0.0)
+            ]
+            divided = self.shape.divides(need, topology)
+            share = min(sum(shares), 1.0) if divided else max(shares, default=0.0)
             distance += -math.log(share) if share else _NEVER
         return distance

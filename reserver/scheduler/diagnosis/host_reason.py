@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from reserver.model.specs.request import Request, trait_rule
+from reserver.scheduler.search.spanning import Offer, could_split
 from reserver.scheduler.state.request_shape import Need, RequestShape
 from reserver.scheduler.state.topology import Topology, Units
 
@@ -91,6 +92,8 @@ def _missing(need: Need, shape: RequestShape, topology: Topology) -> str | None:
 def _short(need: Need, shape: RequestShape, topology: Topology, free: list[int]) -> str | None:
     """Why too few providers can serve the need now: a unit rule, or what is free."""
     options = shape.options(need, topology)
+    if shape.divides(need, topology):
+        return _short_in_all(need, [slot for ((slot, _),) in options.values()], topology, free)
     slots = list(options.values())
     roomy = [each for each in slots if all(free[slot] >= amount for slot, amount in each)]
     allowed = [each for each in slots if all(topology.units[s].allows(n) for s, n in each)]
@@ -118,6 +121,18 @@ def _short(need: Need, shape: RequestShape, topology: Topology, free: list[int])
     if need.traits:
         wanted = f"the traits {' '.join(need.traits)} and {wanted}"
     return _too_few(len(roomy), need.providers, noun, f"{wanted} free")
+
+
+def _short_in_all(need: Need, slots: list[int], topology: Topology, free: list[int]) -> str | None:
+    """Why these slots together cannot serve a need that they may share."""
+    ((resource, amount),) = need.resources
+    if (left := sum(max(free[slot], 0) for slot in slots)) < amount:
+        return f"its NUMA nodes have {left} {resource} free in all, not {amount}"
+    offers = [Offer(topology.units[s], topology.units[s].largest(free[s])) for s in slots]
+    if could_split(amount, offers):
+        return None
+    rules = "min_unit, max_unit and step_size"
+    return f"its NUMA nodes cannot give {amount} {resource} in shares that keep to their {rules}"
 
 
 def _too_few(found: int, needed: int, noun: str, what: str) -> str:

@@ -45,7 +45,8 @@ class NearestHostFinder:
 
     def __init__(self, attempt: Attempt) -> None:
         self._snapshot, self._strategy = attempt.snapshot, attempt.ranking.strategy
-        self._distances = Distances(attempt.snapshot, attempt.query.request)
+        spans = attempt.ranking.shape.spans
+        self._distances = Distances(attempt.snapshot, attempt.query.request, spans)
         self._shape = self._distances.shape
         self._by_state: dict[Hashable, Diagnosis] = {}
         self._unknown: str | None = None
@@ -121,7 +122,7 @@ class NearestHostFinder:
         def solved(request: Request) -> bool:
             if next(solves) >= SOLVES_PER_HOST:
                 return False
-            problem = TreeProblem(RequestShape(request), topology)
+            problem = TreeProblem(RequestShape(request, spans=shape.spans), topology)
             order = ProviderOrder(problem, sizes, strategy.multipliers)
             search = Search(problem, list(free), 1, order, WORK_PER_SOLVE)
             try:

@@ -27,7 +27,7 @@ class Shrinker:
         self, shape: RequestShape, topology: Topology, free: list[int], fits: Fits
     ) -> None:
         self._units, self._free, self._solve = topology.units, free, fits
-        self._shape, self._needs = shape, shape.sized
+        self._shape, self._needs, self._topology = shape, shape.sized, topology
         self._options = [shape.options(need, topology).values() for need in shape.sized]
         self._asked = [
             [repeats, need.providers, *(amount for _, amount in need.resources)]
@@ -55,10 +55,12 @@ class Shrinker:
 
     def _offers(self, number: int) -> list[list[int]]:
         """The most of each class that each provider could give the need, best first."""
-        offers = (
+        offers = [
             [self._units[slot].largest(min(amount, self._free[slot])) for slot, amount in takes]
             for takes in self._options[number]
-        )
+        ]
+        if self._shape.divides(self._needs[number], self._topology):
+            offers = [[min(sum(most for (most,) in offers), self._asked[number][_AMOUNTS])]]
         return sorted(filter(all, offers), key=math.prod, reverse=True)
 
     @staticmethod

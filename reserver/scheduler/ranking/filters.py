@@ -33,6 +33,8 @@ def _has_room(hosts: HostArrays) -> Column:
     enough = total(hosts.per_need(hosts.free >= shape.amounts)) >= shape.providers
     if max(shape.repeats) > 1:
         enough &= hosts.per_need(hosts.total_free >= shape.totals)
+    if shape.spans:
+        enough |= shape.spanning & hosts.per_need(hosts.total_free >= shape.totals)
     return enough
 
 

@@ -9,7 +9,7 @@ from reserver.scheduler.ranking.scores import OUT, Ranking, Scores
 from reserver.scheduler.search.constraints import Constraint, Members, exclusions, scope
 from reserver.scheduler.search.provider_order import ProviderOrder
 from reserver.scheduler.search.solver import Search, SearchLimit
-from reserver.scheduler.search.tree_problem import cached_problem
+from reserver.scheduler.search.tree_problem import TreeProblem, cached_problem
 from reserver.scheduler.state.snapshot import Column
 
 # Limits on backtracking, in the solver's units of work, for one search and for a whole query.
@@ -22,6 +22,7 @@ WORK_WHEN_SPENT = 200
 class Attempt:
     def __init__(self, ranking: Ranking, query: PlacementQuery) -> None:
         self.ranking = ranking
+        self._whole = ranking.shape  # the shape in which nothing spans
         self.snapshot = snapshot = ranking.snapshot
         self.query = query
         self.placed: list[Placement] = []
@@ -33,6 +34,11 @@ class Attempt:
         self._work = 0
         # Hosts in the same state fail in the same way. True means the work limit was reached.
         self._failures: dict[Hashable, bool] = {}
+
+    def let_span(self, ranking: Ranking) -> None:
+        """From now on, let CPUs and memory span NUMA nodes on a host where they must."""
+        self.ranking = ranking
+        self.undecided.clear()
 
     def constraints(self) -> list[Constraint]:
         """The constraints other than the scope, given what has been placed so far."""
@@ -72,11 +78,20 @@ class Attempt:
 
     def solve(self, row: int, instances: int) -> list[Placement] | None:
         """Find room for this many more instances on one host, without charging them."""
-        topology, free = self.snapshot.topology_of(row), self.snapshot.free(row)
-        state = (topology, instances, *free)
+        topology, shape = self.snapshot.topology_of(row), self.ranking.shape
+        problem = cached_problem(self._whole, topology)
+        found = self._search(problem, row, instances)
+        if not found and shape.spans and (spanning := cached_problem(shape, topology)).divided:
+            found = self._search(problem := spanning, row, instances)
+        if not found and self._failures[problem, instances, *self.snapshot.free(row)]:
+            self.undecided.add(row)
+        return found
+
+    def _search(self, problem: TreeProblem, row: int, instances: int) -> list[Placement] | None:
+        free = self.snapshot.free(row)
+        state = (problem, instances, *free)
         if state not in self._failures:
             work_limit = max(WORK_WHEN_SPENT, min(WORK_PER_SEARCH, WORK_PER_QUERY - self._work))
-            problem = cached_problem(self.ranking.shape, topology)
             multipliers = self.ranking.strategy.multipliers
             fragments = self.ranking.fragments
             losses = fragments.by_slot(row) if fragments and instances == 1 else {}
@@ -90,8 +105,6 @@ class Attempt:
                 self._failures[state] = True
             finally:
                 self._work += search.work
-        if self._failures[state]:
-            self.undecided.add(row)
         return None
 
     def _place_one(self, within: Column | None) -> bool:

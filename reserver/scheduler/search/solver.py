@@ -7,6 +7,7 @@ from typing import Any
 from reserver.model.query import Placement
 from reserver.model.specs.host import Allocations, Mappings
 from reserver.scheduler.search.provider_order import ProviderOrder, Ranked
+from reserver.scheduler.search.spanning import Share, Span
 from reserver.scheduler.search.tree_problem import Step, TreeProblem
 
 
@@ -20,6 +21,7 @@ class Search:
     Each level of the search picks one provider for one step of one instance. The first descent
     takes the preferred providers and records nothing, since it nearly always succeeds. If it does
     not, the search starts again with backtracking, where a unit of work is one provider examined.
+    If an instance has needs that several providers may share, one last level serves them all.
     """
 
     def __init__(
@@ -40,6 +42,8 @@ class Search:
         # providers that it holds under each rule.
         self._allowed, self._held = self._fresh()
         self._picks: list[int] = []
+        self._spans: list[list[Share]] = []  # by instance
+        self._levels = len(problem.steps) + bool(problem.divided)  # for each instance
         self._backtracking = False
         self._dead_ends: set[Hashable] = set()
 
@@ -47,7 +51,7 @@ class Search:
         free = list(self._free)
         if not self._descend():
             self._backtracking = True
-            self._free, self._picks = free, []
+            self._free, self._picks, self._spans = free, [], []
             self._allowed, self._held = self._fresh()
             if not self._descend():
                 return None
@@ -75,7 +79,7 @@ class Search:
     def _begin(self, number: int) -> Iterator[Any]:
         """Start on a step, numbered across all instances, unless the state is known to fail."""
         problem, free = self._problem, self._free
-        instance, index = divmod(number, len(problem.steps))
+        instance, index = divmod(number, self._levels)
         if instance == self._instances:
             yield True
             return
@@ -85,9 +89,12 @@ class Search:
         if not self._backtracking or self._may_succeed(number):
             if not index:
                 self._order.begin(free)
-            step = problem.steps[index]
-            ranked = self._order.rank(step, free, self._allowed)
-            yield from self._pick(number, step, ranked, 0, step.need.providers)
+            if index == len(problem.steps):
+                yield from self._span(number)
+            else:
+                step = problem.steps[index]
+                ranked = self._order.rank(step, free, self._allowed)
+                yield from self._pick(number, step, ranked, 0, step.need.providers)
             if self._backtracking:
                 self._dead_ends.add((number, self._state()))
         self._allowed, self._held = before
@@ -124,6 +131,23 @@ class Search:
             self._held = held
             tried.add(self._symmetry_key(provider))
 
+    def _span(self, number: int) -> Iterator[Any]:
+        """Try each way to divide the instance's CPUs and memory, as long as it may matter."""
+        problem, free = self._problem, self._free
+        picks = self._picks[len(self._picks) - sum(s.need.providers for s in problem.steps) :]
+        held = self._held[-1] if problem.trait_holders else 0
+        span = Span(problem, list(map(min, free, self._allowed)), held, lambda: self._spend(1))
+        for shares in span.ways(near={problem.topology.numa_of[each] for each in picks} - {0}):
+            for _, slot, amount in shares:
+                free[slot] -= amount
+            self._spans.append(shares)
+            yield self._begin(number + 1)
+            self._spans.pop()
+            for _, slot, amount in shares:
+                free[slot] += amount
+            if not problem.division_matters:
+                return
+
     def _obeys(self, step: Step, provider: int, to_come: int) -> bool:
         for rule, later in step.rules:
             if not self._problem.rules[rule].allows(self._held[rule], provider, later | to_come):
@@ -137,7 +161,9 @@ class Search:
     def _could_hold(self, number: int) -> bool:
         """Check that, for each amount of each class, all the amounts as large have room."""
         steps = self._problem.steps
-        instance, index = divmod(number, len(steps))
+        instance, index = divmod(number, self._levels)
+        if not all(self._could_share(s, self._instances - instance) for s in self._problem.divided):
+            return False
         pieces: defaultdict[str, Counter[int]] = defaultdict(Counter)
         slots: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         for position, step in enumerate(steps):
@@ -157,6 +183,11 @@ class Search:
                 if sum(free) < volume or sum(each // amount for each in free) < count:
                     return False
         return True
+
+    def _could_share(self, step: Step, instances: int) -> bool:
+        units, slots = self._problem.topology.units, [s for ((s, _),) in step.options.values()]
+        room = sum(min(max(self._free[s], 0), instances * units[s].max_unit) for s in slots)
+        return room >= instances * step.need.resources[0][1]
 
     def _signature(self, provider: int) -> tuple[int, ...]:
         """Everything about a provider that affects the rest of the search, except its position."""
@@ -196,7 +227,7 @@ class Search:
 
     def _placements(self, host: str) -> list[Placement]:
         nodes, picks, placements = self._problem.topology.nodes, iter(self._picks), []
-        for _ in range(self._instances):
+        for instance in range(self._instances):
             allocations: Allocations = {}
             mappings: Mappings = {}
             for step in self._problem.steps:
@@ -208,5 +239,9 @@ class Search:
                     for resource, amount in need.resources:
                         taken = allocations.setdefault(path, {})
                         taken[resource] = taken.get(resource, 0) + amount
+            for provider, slot, amount in self._spans[instance] if self._spans else ():
+                taken = allocations.setdefault(host + nodes[provider].path, {})
+                resource = self._problem.topology.units[slot].resource
+                taken[resource] = taken.get(resource, 0) + amount
             placements.append(Placement(host, allocations, mappings))
         return placements

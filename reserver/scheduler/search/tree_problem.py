@@ -64,10 +64,12 @@ class TreeProblem:
         self.positional = bool(shape.same_subtree)
         self.max_units = [units.max_unit for units in topology.units]
         options = [(need, shape.options(need, topology)) for need in shape.needs]
-        self.steps = [Step(need, each, _bits(each), [], need.category) for need, each in options]
-        self.steps.sort(key=self._order)
+        self.all_steps = [Step(n, each, _bits(each), [], n.category) for n, each in options]
+        # The needs that several providers may share are served together, after all the others.
+        self.divided = [step for step in self.all_steps if shape.divides(step.need, topology)]
+        self.steps = sorted((s for s in self.all_steps if s not in self.divided), key=self._order)
         self.rules: list[Rule] = []
-        self._trait_holders = tuple(
+        self.trait_holders = tuple(
             _bits(number for number, node in enumerate(topology.nodes) if choice & node.traits)
             for choice in shape.non_root_traits(topology)
         )
@@ -76,15 +78,22 @@ class TreeProblem:
             self._bind(Isolate(sum(step.need.providers for step in parts)), parts)
         for names in shape.same_subtree:
             self._bind(SameSubtree(topology), [step for step in parts if step.need.part in names])
-        if self._trait_holders:
-            top = [step for step in self.steps if step.need.part is None]
-            self._bind(RequiredTraits(self._trait_holders), top)
+        if self.trait_holders:
+            top = [step for step in self.steps + self.divided if step.need.part is None]
+            self._bind(RequiredTraits(self.trait_holders), top)
+
+    @functools.cached_property
+    def division_matters(self) -> bool:
+        """Whether the way that one instance's needs are divided can decide if the next fits."""
+        divided, whole = _slots(self.divided), _slots(self.steps)
+        free_form = all(self.topology.units[slot].allows_any for slot in divided)
+        return bool(self.trait_holders or divided & whole or not free_form)
 
     @functools.cached_property
     def slots(self) -> list[list[int]]:
         """For each provider, the slots that the shape could draw on."""
         return [
-            sorted({slot for step in self.steps for slot, _ in step.options.get(provider, ())})
+            sorted({slot for step in self.all_steps for slot, _ in step.options.get(provider, ())})
             for provider in range(len(self.topology.nodes))
         ]
 
@@ -92,12 +101,14 @@ class TreeProblem:
     def kinds(self) -> list[int]:
         """For each provider, a number shared by those that the shape cannot tell apart."""
         numbers: dict[Hashable, int] = {}
-        marks = [*(step.option_bits for step in self.steps), *self._trait_holders]
+        marks = [*(step.option_bits for step in self.all_steps), *self.trait_holders]
+        # The options of a need that is served whole already reflect min_unit and step_size.
+        units = self.topology.units if self.divided else self.max_units
         return [
             numbers.setdefault(
                 (
                     tuple(each >> provider & 1 for each in marks),
-                    tuple(self.max_units[slot] for slot in slots),
+                    tuple(units[slot] for slot in slots),
                 ),
                 len(numbers),
             )
@@ -120,6 +131,10 @@ class TreeProblem:
 
 
 cached_problem = functools.lru_cache(maxsize=4096)(TreeProblem)
+
+
+def _slots(steps: list[Step]) -> set[int]:
+    return {slot for step in steps for takes in step.options.values() for slot, _ in takes}
 
 
 def _bits(providers: Iterable[int]) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from reserver.errors import BadInput
 from reserver.model.specs.request import Request, trait_rule
-from reserver.scheduler.state.resource_classes import CATEGORIES, Category, category_of
+from reserver.scheduler.state.resource_classes import CATEGORIES, Category, category_of, may_span
 from reserver.scheduler.state.topology import Topology
 
 # The slot and the amount of each class that one provider would give to a need.
@@ -16,7 +16,7 @@ Takes = tuple[tuple[int, int], ...]
 
 
 class Need(NamedTuple):
-    """What must come from a single provider: a part, or one class of the top-level resources."""
+    """A part, or one class of the top-level resources. One provider serves it, unless it spans."""
 
     part: str | None
     resources: tuple[tuple[str, int], ...]
@@ -57,8 +57,10 @@ def shape_key(request: Request) -> Hashable:
 
 
 class RequestShape:
-    def __init__(self, request: Request, check_units: bool = True) -> None:
+    def __init__(self, request: Request, check_units: bool = True, spans: bool = False) -> None:
+        """With `spans`, several providers may share each top-level amount of CPUs or memory."""
         self._check_units = check_units
+        self.spans = spans
         self.key = shape_key(request)
         self.request = request  # one of the requests that have this shape
         self.traits = request.traits
@@ -87,6 +89,7 @@ class RequestShape:
         self.most_each = np.array(self.repeats)[:, None, None]  # pieces on one provider
         self.amounts = np.array(amounts)[:, None, None]
         self.totals = self.amounts[:, 0] * self.pieces.repeat(classes, axis=0)
+        self.spanning = np.array([self._may_span(need) for need in self.sized])[:, None]
 
         self.size: Counter[str] = Counter()
         for need in self.needs:
@@ -113,8 +116,20 @@ class RequestShape:
         bound = any(parts <= set(names) for names in self.same_subtree)
         return len({need.category for need in needs}) == len(categories) and not bound
 
+    def _may_span(self, need: Need) -> bool:
+        return self.spans and need.part is None and may_span(need.resources[0][0])
+
+    def divides(self, need: Need, topology: Topology) -> bool:
+        """Whether several of this topology's providers may share the need."""
+        return self._may_span(need) and len(self._providers(need, topology, False)) > 1
+
     def options(self, need: Need, topology: Topology) -> dict[int, Takes]:
         """The providers that could serve the need if they had room, with what each would give."""
+        # Where a need is divided, the unit rules bind each share and not the whole.
+        whole = not self.divides(need, topology)
+        return self._providers(need, topology, self._check_units and whole)
+
+    def _providers(self, need: Need, topology: Topology, check_units: bool) -> dict[int, Takes]:
         rule = trait_rule(need.traits)
         forbidden = trait_rule(self.traits).forbidden if need.part is None else rule.forbidden
         options = {}
@@ -122,7 +137,7 @@ class RequestShape:
             takes = []
             for resource, amount in need.resources:
                 slot = topology.slots.get((path, resource))
-                if slot is None or (self._check_units and not topology.units[slot].allows(amount)):
+                if slot is None or (check_units and not topology.units[slot].allows(amount)):
                     break
                 takes.append((slot, amount))
             else:

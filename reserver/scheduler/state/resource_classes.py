@@ -18,3 +18,8 @@ def category_of(resource: str) -> Category:
     if resource == "MEMORY_MB" or "HUGEPAGES" in words:
         return "memory"
     return "disk" if resource == "DISK_GB" else "device"
+
+
+def may_span(resource: str) -> bool:
+    """Whether several NUMA nodes may share a request's top-level amount of it."""
+    return category_of(resource) in ("cpu", "memory")

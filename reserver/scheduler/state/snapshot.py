@@ -33,6 +33,7 @@ class Snapshot:
         self.rows: dict[str, int] = {}
         self.hosts: list[Host] = []  # by row, vacant ones included
         self.topologies: list[Topology] = []
+        self.spannable: set[str] = set()  # the classes that some topology has on several nodes
 
         self.topology: Column = np.zeros(0, np.intp)  # a position in `topologies`
         self.start: Column = np.zeros(0, np.intp)  # the host's first slot
@@ -196,6 +197,7 @@ class Snapshot:
             if nodes not in self._by_nodes:
                 self._by_nodes[nodes] = Topology(len(self.topologies), nodes)
                 self.topologies.append(self._by_nodes[nodes])
+                self.spannable |= self._by_nodes[nodes].spannable
             # The entry holds the tree, so that no other object can take its id.
             self._trees[id(tree)] = (tree, self._by_nodes[nodes], capacity)
         return self._trees[id(tree)][1:]

@@ -1,10 +1,11 @@
 """The structure of a host's provider tree, without its sizes, so that many hosts share it."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from reserver.model import limits
 from reserver.model.specs.host import Inventory, Provider
-from reserver.scheduler.state.resource_classes import category_of
+from reserver.scheduler.state.resource_classes import category_of, may_span
 
 
 class Units(NamedTuple):
@@ -17,6 +18,10 @@ class Units(NamedTuple):
 
     def allows(self, amount: int) -> bool:
         return self.min_unit <= amount <= self.max_unit and amount % self.step_size == 0
+
+    @property
+    def allows_any(self) -> bool:
+        return (self.min_unit, self.max_unit, self.step_size) == (1, limits.AMOUNT, 1)
 
     def largest(self, limit: int) -> int:
         """The largest allowed amount that is within the limit, or 0 if there is none."""
@@ -65,6 +70,8 @@ class Topology:
             if resource == "MEMORY_MB" and (numa := self.numa_of[index[path]])
         ]
         self.devices = {resource for _, resource in keys if category_of(resource) == "device"}
+        holders = Counter(resource for _, resource in keys)
+        self.spannable = {each for each, count in holders.items() if count > 1 and may_span(each)}
 
 
 def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:

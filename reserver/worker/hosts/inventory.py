@@ -201,7 +201,8 @@ def _spec(unit: UnitOfWork, claim: ClaimRecord) -> Request:
 
 
 def _reshape(unit: UnitOfWork, host: Host, claims: list[ClaimRecord], now: int) -> None:
-    from reserver.scheduler.reshape import LiveClaim, Misfit, refit
+    from reserver.scheduler.reshape import Misfit, refit
+    from reserver.scheduler.search.claim_pieces import LiveClaim
 
     by_id = {each.id: each for each in claims if each.allocations}
     live = [LiveClaim(id, _spec(unit, c), c.allocations, c.mappings) for id, c in by_id.items()]

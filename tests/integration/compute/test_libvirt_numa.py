@@ -71,6 +71,19 @@ def test_a_guest_has_a_cell_for_each_node_and_page_size():
     assert pages == [{"size": "2048", "unit": "KiB", "nodeset": "0"}]
 
 
+def test_a_guest_that_spans_nodes_has_each_vcpu_on_the_node_that_gave_it():
+    domain = parsed({"h/numa2": {"VCPU": 3, "MEMORY_MB": 64}, "h/numa0": {"VCPU": 1}})
+    assert (domain.findtext("vcpu"), domain.find("vcpu").get("cpuset")) == ("4", "0-3,5")
+    pins = [each["cpuset"] for each in attributes(domain, "cputune/vcpupin")]
+    assert pins == ["0,2", "1,3,5", "1,3,5", "1,3,5"]
+    assert attributes(domain, "numatune/*") == [STRICT | {"nodeset": "2"}]
+
+    domain = parsed({"h/numa2": {"VCPU": 2, "MEMORY_MB": 64}, "h/numa0": {"MEMORY_MB": 17}})
+    cells = [(each.get("cpus"), each["memory"]) for each in attributes(domain, "cpu/numa/cell")]
+    assert (domain.findtext("memory"), cells) == ("82944", [(None, "17408"), ("0-1", "65536")])
+    assert [each["nodeset"] for each in attributes(domain, "numatune/memnode")] == ["0", "2"]
+
+
 def test_what_the_host_itself_gives_is_not_bound():
     domain = parsed({"h": {"VCPU": 1, "MEMORY_MB": 64}})
     assert (domain.find("vcpu").get("cpuset"), domain.find("numatune")) == (None, None)

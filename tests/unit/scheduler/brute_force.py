@@ -4,8 +4,16 @@ import functools
 import itertools
 from collections import Counter
 
+SPANNING = ("VCPU", "PCPU", "MEMORY_MB")
 
-def ways(host, request):
+
+def divisions(amount, paths):
+    """Every {path: share} whose shares add up to the amount."""
+    for each in itertools.combinations_with_replacement(paths, amount):
+        yield Counter(each)
+
+
+def ways(host, request, span=True):
     """Every (amounts by path and class, mappings) that one instance could take of an empty host."""
     providers = dict(host.providers())
 
@@ -13,7 +21,13 @@ def ways(host, request):
         inventory = providers[path].inventory
         return all(c in inventory and inventory[c].allows(n) for c, n in resources.items())
 
-    tops = [[p for p in providers if serves(p, {c: n})] for c, n in request.resources.items()]
+    def shares(resource, amount):
+        holders = [p for p in providers if resource in providers[p].inventory]
+        whole = ({path: amount} for path in holders)
+        found = divisions(amount, holders) if span and resource in SPANNING else whole
+        return [each for each in found if all(serves(p, {resource: n}) for p, n in each.items())]
+
+    tops = [shares(c, n) for c, n in request.resources.items()]
     parts = [
         itertools.combinations(
             sorted(
@@ -28,9 +42,8 @@ def ways(host, request):
     for choice in itertools.product(*tops, *parts):
         top, picks = choice[: len(tops)], choice[len(tops) :]
         mappings = dict(zip(request.parts, picks, strict=True))
-        if not _matches(
-            request.traits, {t for p in (host.name, *top) for t in providers[p].traits}
-        ):
+        serving = {host.name}.union(*top)
+        if not _matches(request.traits, {t for p in serving for t in providers[p].traits}):
             continue
         if request.isolate and len(set().union(*picks)) < sum(map(len, picks)):
             continue
@@ -39,8 +52,8 @@ def ways(host, request):
         ):
             continue
         taken = Counter()
-        for path, (resource, amount) in zip(top, request.resources.items(), strict=True):
-            taken[path, resource] = amount
+        for amounts, resource in zip(top, request.resources, strict=True):
+            taken.update({(path, resource): n for path, n in amounts.items()})
         for name, paths in mappings.items():
             for path in paths:
                 taken.update({(path, c): n for c, n in request.parts[name].resources.items()})
@@ -48,8 +61,24 @@ def ways(host, request):
             yield taken, mappings
 
 
-def most_on_host(host, used, request, count):
-    takes = list({frozenset(taken.items()) for taken, _ in ways(host, request)})
+def fitting_ways(host, used, request, span=True):
+    room = flat(host.capacity())
+    room.subtract(used)
+    found = ways(host, request, span)
+    return [each for each in found if all(n <= room[key] for key, n in each[0].items())]
+
+
+def spans(request, taken, mappings):
+    """Whether some top-level class comes from several providers."""
+    top = Counter(taken)
+    for name, paths in mappings.items():
+        for path in paths:
+            top.subtract({(path, c): n for c, n in request.parts[name].resources.items()})
+    return len(+top) > len(request.resources)
+
+
+def most_on_host(host, used, request, count, span=True):
+    takes = list({frozenset(taken.items()) for taken, _ in fitting_ways(host, used, request, span)})
     room = flat(host.capacity())
     room.subtract(used)
     keys = list(room)
@@ -69,12 +98,12 @@ def most_on_host(host, used, request, count):
     return most(tuple(room.values()), count)
 
 
-def most_in_fleet(hosts, used, query):
+def most_in_fleet(hosts, used, query, span=True):
     """Given only the hosts that may be chosen."""
     group, domains = query.request.group, Counter()
     for host in hosts:
         domain = host.domain(group.domain if group else "host")
-        domains[domain] += most_on_host(host, used[host.name], query.request, query.count)
+        domains[domain] += most_on_host(host, used[host.name], query.request, query.count, span)
     most = domains.total()
     if group and group.policy == "affinity":
         most = max((n for d, n in domains.items() if d in (query.members or domains)), default=0)

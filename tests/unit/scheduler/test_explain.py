@@ -46,8 +46,18 @@ def test_explain_agrees_with_place_and_what_would_fit_does():
     [
         (
             host("a", node("n0", VCPU=12), node("n1", VCPU=9)),
-            query_for(resources={"VCPU": 16}),
+            query_for(parts={"cpu": part(VCPU=16)}),
             "no NUMA node has 16 VCPU free; 12 would fit on a.",
+        ),
+        (
+            host("a", node("n0", VCPU=12), node("n1", VCPU=9)),
+            query_for(resources={"VCPU": 24}),
+            "its NUMA nodes have 21 VCPU free in all, not 24; 21 VCPU would fit on a.",
+        ),
+        (
+            host("a", *(node(f"n{n}", VCPU={"total": 8, "max_unit": 4}) for n in range(2))),
+            query_for(resources={"VCPU": 9}),
+            "keep to their min_unit, max_unit and step_size; 8 VCPU would fit on a.",
         ),
         (
             host("a", VCPU=3),

@@ -140,6 +140,7 @@ def run(seed):
         query = random_query(rng, rng.choice(shapes))
         able = [h for h in hosts.values() if h.name not in down and may_choose(h, query)]
         most, before = brute_force.most_in_fleet(able, used, query), free(snapshot)
+        whole = brute_force.most_in_fleet(able, used, query, span=False)
         answer = scheduler.place(query)
         outcomes[most >= query.least] += 1
         if most < query.least:
@@ -149,6 +150,10 @@ def run(seed):
             continue
         assert not isinstance(answer, Rejection), seed
         assert len(answer) == most, seed
+        spanning = [(brute_force.flat(each.allocations), each.mappings) for each in answer]
+        spanned = any(brute_force.spans(query.request, *each) for each in spanning)
+        assert spanned == (whole < most), seed
+        outcomes["spanned"] += spanned
         for each in answer:
             chosen, taken = hosts[each.host], brute_force.flat(each.allocations)
             assert chosen in able, seed
@@ -171,3 +176,4 @@ def run(seed):
 def test_as_many_are_placed_as_brute_force_can_and_each_is_valid(first):
     outcomes = sum(map(run, range(first, first + 100)), Counter())
     assert min(outcomes[True], outcomes[False]) > 200
+    assert outcomes["spanned"] > 5

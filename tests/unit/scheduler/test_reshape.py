@@ -6,13 +6,19 @@ from collections import Counter
 
 from reserver.model.specs.request import parse_request
 from reserver.scheduler import reshape
-from reserver.scheduler.reshape import LiveClaim, Misfit, refit
+from reserver.scheduler.reshape import Misfit, refit
+from reserver.scheduler.search.claim_pieces import LiveClaim
 from tests.unit.scheduler import brute_force
 from tests.unit.scheduler.fleets import gpus, host, node, part
 
 
 def on_root(name, **resources):
     return LiveClaim(name, parse_request({"resources": resources}), {"h": resources}, {})
+
+
+def in_part(name, **resources):
+    request = parse_request({"parts": {"p": part(**resources)}})
+    return LiveClaim(name, request, {"h": resources}, {"p": ("h",)})
 
 
 def numa(*sizes):
@@ -32,6 +38,16 @@ def test_what_still_exists_stays_even_over_a_lowered_ceiling():
 def test_numa_nodes_fold_back_into_the_root():
     claim = on_root("a", VCPU=2)._replace(allocations={"h/n1": {"VCPU": 2}})
     assert refit(host("h", VCPU=2), [claim]) == {"a": ({"h": {"VCPU": 2}}, {})}
+
+
+def test_a_wide_guest_spans_the_fewest_nodes_and_is_joined_again_where_it_can_be():
+    claims = [on_root("wide", VCPU=8, MEMORY_MB=8), in_part("bound", VCPU=5)]
+    moved = refit(numa(2, 5, 5, 5), claims)
+    assert moved["bound"][0] == {"h/n1": {"VCPU": 5}}
+    assert {p: each.get("VCPU") for p, each in moved["wide"][0].items()} == {"h/n2": 5, "h/n3": 3}
+    spanned = claims[0]._replace(allocations=moved["wide"][0])
+    other = host("h", node("a", VCPU=9, MEMORY_MB=9), node("b", VCPU=9, MEMORY_MB=9))
+    assert refit(other, [spanned]) == {"wide": ({"h/a": {"VCPU": 8, "MEMORY_MB": 8}}, {})}
 
 
 def test_a_packing_that_greed_misses_is_found():
@@ -67,20 +83,22 @@ def test_cpus_follow_the_device_under_same_subtree():
 
 
 def test_a_misfit_names_the_claim_and_what_it_lacks():
-    misfit = refit(numa(4, 4), [on_root("small", VCPU=1), on_root("wide", VCPU=6)])
-    assert misfit == Misfit("wide", "no provider in the new tree has room for VCPU=6")
+    misfit = refit(numa(4, 4), [on_root("small", VCPU=1), in_part("wide", VCPU=6)])
+    assert misfit == Misfit("wide", "no provider in the new tree has room for part 'p' (VCPU=6)")
+    misfit = refit(numa(4, 4), [on_root("small", VCPU=1), on_root("wide", VCPU=9)])
+    assert misfit == Misfit("wide", "the new tree has only 8 VCPU left for VCPU=9")
     assert "VGPU=1" in refit(numa(4), [on_gpu("a", "h/gpu0")]).reason
 
 
 def test_equivalent_providers_are_not_permuted():
-    misfit = refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)])
+    misfit = refit(numa(*[3] * 16), [in_part(str(i), VCPU=2) for i in range(17)])
     assert "however the other instances are arranged" in misfit.reason
 
 
 def test_a_search_that_reaches_its_work_limit_says_so(monkeypatch):
     monkeypatch.setattr(reshape, "WORK_LIMIT", 100)
     assert (
-        "work limit" in refit(numa(*[3] * 16), [on_root(str(i), VCPU=2) for i in range(17)]).reason
+        "work limit" in refit(numa(*[3] * 16), [in_part(str(i), VCPU=2) for i in range(17)]).reason
     )
 
 
@@ -128,7 +146,8 @@ def random_claim(rng, name, old):
             "isolate": rng.random() < 0.3,
         }
     )
-    if not (ways := list(brute_force.ways(old, request))):
+    # Where a spanning claim keeps one share, its pieces cannot be told from its allocations.
+    if not (ways := list(brute_force.ways(old, request, span=False))):
         return random_claim(rng, name, old)
     taken, mappings = rng.choice(ways)
     return LiveClaim(name, request, {p: {c: n} for (p, c), n in taken.items()}, mappings)
@@ -158,7 +177,8 @@ def keeps_rules(new, request, kept, moved):
         ):
             return False
         if name is None:
-            if not brute_force._matches(request.traits, provider.traits + new.tree.traits):
+            serving = [new.tree, *(providers[e[1]] for e in whole if e[0] is None)]
+            if not brute_force._matches(request.traits, [t for p in serving for t in p.traits]):
                 return False
         elif (
             not brute_force._matches(parts[name].traits, provider.traits)
@@ -175,13 +195,23 @@ def choices(new, claim):
     slots = {(p, c) for p, each in new.providers() for c in (None, *each.inventory)}
     old = pieces(claim.request, brute_force.flat(claim.allocations), claim.mappings)
     kept = {each for each in old if each[1:3] in slots}
-    options = [[(name, p, c, n) for p, has in slots if has == c] for name, _, c, n in old - kept]
-    ways = {frozenset(each) for each in itertools.product(*options)}
+    lost = [each for each in old - kept if each[0]]
+    options = [[{(name, p, c, n)} for p, has in slots if has == c] for name, _, c, n in lost]
+    if top := sum(n for name, _, _, n in old - kept if name is None):
+        divisions = brute_force.divisions(top, [p for p, has in slots if has == "VCPU"])
+        options.append([{(None, p, "VCPU", n) for p, n in each.items()} for each in divisions])
+    ways = {frozenset().union(*each) for each in itertools.product(*options)}
+    parts = sum(each[0] is not None for each in old)
     return kept, [
         way
         for way in ways
-        if len(way | kept) == len(old) and keeps_rules(new, claim.request, kept, way)
+        if sum(each[0] is not None for each in way | kept) == parts
+        and keeps_rules(new, claim.request, kept, way)
     ]
+
+
+def is_whole(way):
+    return sum(each[0] is None for each in way) <= 1
 
 
 def within_capacity(new, kept, moved):
@@ -214,4 +244,8 @@ def test_it_rejects_only_when_brute_force_finds_nothing_and_each_answer_is_valid
             assert now - stays in valid, seed
             moved.append(now - stays)
         assert within_capacity(new, kept, moved), seed
+        whole = itertools.product(*(filter(is_whole, each) for each in ways))
+        assert all(map(is_whole, moved)) == any(within_capacity(new, kept, w) for w in whole), seed
+        outcomes["spanned"] += not all(map(is_whole, moved))
     assert min(outcomes[True], outcomes[False]) > 200
+    assert outcomes["spanned"] > 5

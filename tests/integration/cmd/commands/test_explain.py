@@ -23,9 +23,9 @@ def test_explain_names_the_host_and_holds_nothing(cli):
 
 
 def test_what_explain_says_would_fit_boots(cli, tmp_path):
-    answer = cli.json("explain --resource VCPU=16", status=3)
-    assert "no NUMA node has 16 VCPU free; 12 would fit on gpu-07" in answer["reason"]
-    assert cli.json("boot --resource VCPU=16", status=3)["reason"] == answer["reason"]
+    answer = cli.json("explain --resource VCPU=24", status=3)
+    assert "have 20 VCPU free in all, not 24; 20 VCPU would fit on gpu-07" in answer["reason"]
+    assert cli.json("boot --resource VCPU=24", status=3)["reason"] == answer["reason"]
     (tmp_path / "less.json").write_text(json.dumps(answer["would_fit"]))
     assert cli.json("boot --file", tmp_path / "less.json")["state"] == "committed"
 
@@ -34,9 +34,9 @@ def test_the_breakdown_fits_80_columns(cli, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     for name, value in {"COLUMNS": "80", "TERM": "xterm", "NO_COLOR": "1"}.items():
         monkeypatch.setenv(name, value)
-    lines = cli("explain --resource VCPU=16 --zone az1", status=3).out.splitlines()
+    lines = cli("explain --resource VCPU=24 --zone az1", status=3).out.splitlines()
     assert max(map(len, lines)) <= 80
-    assert {"  1      outside zone 'az1'", "  resources  VCPU=12"} <= set(lines)
+    assert {"  1      outside zone 'az1'", "  resources  VCPU=20"} <= set(lines)
 
 
 def test_capacity_counts_by_zone_and_zero_is_no_error(cli):
@@ -45,5 +45,5 @@ def test_capacity_counts_by_zone_and_zero_is_no_error(cli):
     assert ["az1", "5"] in map(
         str.split, cli("capacity --resource VCPU=4 --by zone").out.split("\n")
     )
-    assert cli("capacity --resource VCPU=16").out == "0 more instances would fit.\n"
+    assert cli("capacity --resource VCPU=24").out == "0 more instances would fit.\n"
     assert "--by" in cli.error("capacity --resource VCPU=1 --by host")

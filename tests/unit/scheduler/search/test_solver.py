@@ -26,11 +26,11 @@ def test_pack_takes_the_tightest_device_and_spread_the_emptiest(strategy, device
     assert scheduler.place(query_for(parts={"gpu": part(VGPU=3)}))[0].mappings == {"gpu": (device,)}
 
 
-def test_a_class_comes_whole_from_one_provider():
+def test_a_part_comes_whole_from_one_provider():
     _, scheduler = fleet(
         host("a", node("numa0", VCPU=4), node("numa1", VCPU=4)), host("b", node("numa0", VCPU=6))
     )
-    assert names(scheduler.place(query_for(2, 1, resources={"VCPU": 6}))) == ["b"]
+    assert names(scheduler.place(query_for(2, 1, parts={"cpu": part(VCPU=6)}))) == ["b"]
 
 
 def test_top_level_traits_see_only_the_root_and_the_providers_that_serve():
