@@ -214,7 +214,7 @@ class Client:
         return self._call(Imported, "fleet_import", fleet=_plain(fleet), dry_run=dry_run)
 
     def fleet_export(self) -> dict[str, Any]:
-        return self._call(dict[str, Any], "fleet_export")
+        return self._call(dict[str, Any], "fleet_export", full=True)
 
     def host_list(self) -> builtins.list[Host]:
         return self._pages(Host, "host_list")

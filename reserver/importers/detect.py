@@ -80,7 +80,18 @@ def from_placement(source: str, saved: Any) -> HostImport:
     with prefix_errors(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
     notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
-    return HostImport(source, notes, fleet, lambda known: merge.placement_hosts(hosts, known))
+    notes += placement.omissions(saved, fleet)
+
+    def merged(known: dict[str, Host]) -> Iterable[Host]:
+        listed = {key for host in hosts for key in (host.name, host.uuid)}
+        if gone := [name for name, h in known.items() if h.uuid and not listed & {name, h.uuid}]:
+            notes.append(
+                "These hosts came from Placement, but are not in this import. They and their "
+                f"instances were left as they are: {list_names(gone, 10)}."
+            )
+        return merge.placement_hosts(hosts, known)
+
+    return HostImport(source, notes, fleet, merged)
 
 
 def read_flavors(path: text.FilePath) -> tuple[dict[str, Any], list[str]]:
@@ -103,7 +114,7 @@ def _read(path: text.FilePath) -> tuple[str, Any]:
     with prefix_errors(source := text.label(path)):
         data = text.read_bytes(path, limits.FILE_BYTES)
         if data.startswith(workbook.SIGNATURES):
-            sheet, table = workbook.read(data, _is_header)
+            sheet, table = workbook.read(data, _is_header, host_tables.is_incomplete)
             return f"{source}: sheet {validation.quoted(sheet)}", table
         return source, _parse(text.decode(data))
 
@@ -115,6 +126,8 @@ def _parse(content: str) -> Any:
         if table := tables.from_text(content, _is_header):
             return table
         if re.match(r"\s*(\+-|[^:#\n]*[,;\t][^:\n]*\n[^:\n]*[,;\t])", content[:10_000].strip()):
+            if table := tables.from_text(content, host_tables.is_incomplete):
+                return table
             example = "Host, vCPUs, Memory GiB (or one that the openstack client prints)"
             raise BadInput(f"found no header row, such as: {example}")
     value = files.load_json_or_yaml(content, limits.FILE_BYTES)
@@ -122,7 +135,8 @@ def _parse(content: str) -> Any:
 
 
 def _is_header(keys: set[str]) -> bool:
-    return aggregates.is_list(keys) or any(matches(keys) for matches, _, _ in _HOST_TABLES)
+    lists = aggregates.is_list, nova_flavors.is_list
+    return any(matches(keys) for matches in (*lists, *(each[0] for each in _HOST_TABLES)))
 
 
 def _from_capabilities(source: str, xml: str, name: str) -> HostImport:
@@ -140,7 +154,8 @@ def _from_table(source: str, table: Table) -> HostImport:
     if aggregates.is_list(keys):
         listed, notes = aggregates.read(table), _notes("an OpenStack aggregate list", table)
         return HostImport(source, notes, {}, lambda known: aggregates.apply(listed, known, notes))
-    read, kind = next((read, kind) for matches, read, kind in _HOST_TABLES if matches(keys))
+    # The last one names the column that an incomplete header lacks.
+    _, read, kind = next((each for each in _HOST_TABLES if each[0](keys)), _HOST_TABLES[-1])
     rows, notes = read(table), _notes(kind, table)
     return HostImport(source, notes, {}, lambda known: merge.table_rows(rows, known, notes))
 

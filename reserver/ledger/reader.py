@@ -32,6 +32,7 @@ _CHUNK = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced)
+_UUIDS = sa.select(_h.uuid, _h.id)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
@@ -121,6 +122,9 @@ class Reader:
 
     def host_rev_sum(self) -> int:
         return int(self._connection.execute(sa.select(sa.func.sum(_h.rev))).scalar() or 0)
+
+    def hosts_by_uuid(self, uuids: Iterable[str]) -> dict[str, str]:
+        return {uuid: id for uuid, id in self._where(_UUIDS, _h.uuid, uuids)}  # noqa: C416
 
     def hosts_after(self, name: str | None, limit: int) -> list[HostRecord]:
         return self._page(HostRecord, _h.id > (name or ""), limit=limit)

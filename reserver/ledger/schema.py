@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = sa.MetaData()
 
@@ -138,6 +138,9 @@ hosts = sa.Table(
     _needs("unreported", sa.Boolean),
     _needs("strangers", _JSON, key="unknown_guests"),
     _needs("backend", _WORD, server_default="agent"),
+    sa.Column("uuid", _ID),
+    sa.Column("child_uuids", _JSON),
+    sa.Index("hosts_uuid", "uuid"),
 )
 
 groups = sa.Table(
@@ -156,6 +159,8 @@ flavors = sa.Table(
     _needs("size", _JSON),
     _needs("rev", sa.BigInteger),
 )
+
+newer_names = sa.Table("newer_names", metadata, sa.Column("id", sa.String(255), primary_key=True))
 
 archive = sa.Table(
     "archive",
@@ -218,6 +223,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.HostRecord: hosts,
     records.GroupRecord: groups,
     records.FlavorRecord: flavors,
+    records.NewerNameRecord: newer_names,
     records.ArchiveRecord: archive,
     records.NotificationRecord: notifications,
     records.DaemonRecord: daemons,

@@ -14,6 +14,7 @@ def timestamp(ms: int) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(ms // 1000))}.{ms % 1000:03}Z"
 
 
-def host_command(verb: str, host: str) -> str:
+def host_command(verb: str, *hosts: str) -> str:
     """A `reserver host` command that an operator can paste into a shell."""
-    return f"reserver host {verb} {'-- ' * host.startswith('-')}{shlex.quote(host)}"
+    like_option = any(each.startswith("-") for each in hosts)
+    return f"reserver host {verb} {'-- ' * like_option}{shlex.join(hosts)}"

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +14,7 @@ from reserver.model import limits
 T = TypeVar("T")
 
 _CUSTOM = re.compile(r"CUSTOM_[A-Z0-9_]+\Z")
+_STANDARD = re.compile(r"(?!CUSTOM_|INSTANCES\Z)[A-Z][A-Z0-9_]{0,254}\Z")
 _CUSTOM_HINT = "; one of your own looks like CUSTOM_NAME, within 255 characters"
 # No database stores a NUL or half of a surrogate pair.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -135,15 +136,49 @@ def _is_custom(value: object) -> bool:
     return isinstance(value, str) and len(value) <= 255 and bool(_CUSTOM.match(value))
 
 
-def resource_class(value: Any, where: str) -> str:
-    if _is_custom(value) or (isinstance(value, str) and value in _standard_classes()):
+class _PossibleNames:
+    """Every name that a later release of os-traits or os-resource-classes might define."""
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, str) and bool(_STANDARD.match(value)) and not _is_standard(value)
+
+
+POSSIBLE_NAMES: Container[str] = _PossibleNames()
+
+
+def _is_standard(value: str) -> bool:
+    return value in _standard_classes() or value in _standard_traits()
+
+
+def newer(names: Iterable[str]) -> set[str]:
+    """Those that look like standard classes or traits, but that our libraries do not have."""
+    rest = set(names) - _standard_classes()
+    if any(not _is_custom(each) for each in rest):  # os-traits is slow to import.
+        rest -= _standard_traits()
+    return {each for each in rest if each in POSSIBLE_NAMES}
+
+
+def declared(names: list[str], where: str) -> set[str]:
+    """Check a file's `newer_names`. Our libraries may have caught up with some of them."""
+    at_most(len(names), where, limits.TRAITS)
+    if bad := [each for each in names if not _STANDARD.match(each)]:
+        raise BadInput(f"{where}: expected a name such as HW_NEW_THING, got {quoted(bad[0])}")
+    return newer(names)
+
+
+def _is_among(value: object, *known: Container[str]) -> bool:
+    return _is_custom(value) or (isinstance(value, str) and any(value in each for each in known))
+
+
+def resource_class(value: Any, where: str, newer: Container[str] = ()) -> str:
+    if _is_among(value, _standard_classes(), newer):
         return value
     hint = suggestion(value, _standard_classes()) or _CUSTOM_HINT
     raise BadInput(f"{where}: unknown resource class {quoted(value)}{hint}")
 
 
-def trait(value: Any, where: str) -> str:
-    if _is_custom(value) or (isinstance(value, str) and value in _standard_traits()):
+def trait(value: Any, where: str, newer: Container[str] = ()) -> str:
+    if _is_among(value, _standard_traits(), newer):
         return value
     hint = suggestion(value, _standard_traits()) or _CUSTOM_HINT
     raise BadInput(f"{where}: unknown trait {quoted(value)}{hint}")

@@ -68,7 +68,7 @@ def _room(attempt: Attempt, rows: Column) -> tuple[Column, Column]:
     filtered = bool(attempt.ranking.strategy.filters)
     for alike in _by_topology(snapshot, rows):
         topology = snapshot.topology_of(alike.item(0))
-        bounds = CapacityBounds(attempt.ranking.shape, topology)
+        bounds = CapacityBounds(attempt.ranking.shape.on(topology), topology)
         slots = np.arange(len(topology.units))[:, None] + snapshot.start[alike]
         free = np.maximum(snapshot.capacity[slots] - snapshot.used[slots], 0)
         least[alike], most[alike] = bounds.of(free)

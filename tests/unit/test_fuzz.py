@@ -43,7 +43,7 @@ REQUESTS = [
 # Good values, by the argument's name.
 GOOD = {
     **dict.fromkeys(
-        ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix"), (False, True)
+        ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix", "full"), (False, True)
     ),
     **dict.fromkeys(("ttl", "first", "limit"), (5,)),
     "request": REQUESTS,

@@ -84,6 +84,7 @@ class Show(Command):
                 "traits": " ".join(request.traits),
                 "same subtree": "; ".join(map(", ".join, request.same_subtree)),
                 "isolate": "yes" if request.isolate else None,
+                "allow flat": "yes" if request.allow_flat else None,
             }
         )
         rows = [

@@ -4,7 +4,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError
 
 from reserver.cmd import arguments
-from reserver.cmd.command import Args, Command
+from reserver.cmd.command import Args, Command, print_note
 from reserver.cmd.output.terminal import TextOutput
 from reserver.model import validation
 from reserver.model.messages.results import Quota
@@ -48,7 +48,10 @@ class Set(_QuotaCommand):
         )
 
     def take_action(self, args: Args) -> None:
-        self.emit(self.client.quota_set(args.project, arguments.amounts(args.limits, "CLASS=N")))
+        quota = self.client.quota_set(args.project, arguments.amounts(args.limits, "CLASS=N"))
+        for warning in quota.warnings:
+            print_note(f"Warning: {warning}.")
+        self.emit(quota)
 
 
 class Show(_QuotaCommand):

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 from reserver.importers.formats.tables import Row, Table
 from reserver.model import limits
+from reserver.model.text import list_names
 from reserver.model.validation import quoted
 
 UNIT = r"[kmgt](?:i?b|i)?"
 _AMOUNT = re.compile(rf"'?\+?([0-9][0-9.,'\u2019\s]{{0,30}}?)\s*({UNIT})?", re.IGNORECASE)
+_SCIENTIFIC = re.compile(
+    rf"'?\+?([0-9]{{1,9}})(?:([.,])([0-9]{{1,30}}))?E([+-]?[0-9]{{1,3}})\s*({UNIT})?", re.IGNORECASE
+)
 # Digits are grouped in threes or, in India, in twos before the last three.
 _NUMBER_BY_DECIMAL_MARK = {
     mark: re.compile(
@@ -41,6 +45,12 @@ class Amounts:
             for column, marks in self._decimal_marks.items():
                 if len(readings := _readings(row.cells[column], units[column])[0]) == 1:
                     marks.update(readings)
+        cells = ((row, at) for row in table.rows for at in units)
+        if rounded := [row.where(at) for row, at in cells if _may_be_rounded(row.cells[at])]:
+            table.notes.append(
+                "These numbers are in scientific notation, in which a spreadsheet may have rounded "
+                f"them: {list_names(rounded, 3)}."
+            )
 
     def whole(self, row: Row, column: int) -> int:
         """A size is rounded down, but a count must be whole."""
@@ -75,10 +85,21 @@ class Amounts:
         return amount
 
 
+def _may_be_rounded(cell: Any) -> bool:
+    """Whether it shows fewer digits than the number has, as 1.31E+05 does for 131072."""
+    match = isinstance(cell, str) and _SCIENTIFIC.fullmatch(cell)
+    return bool(match and int(match[4]) > len(match[3] or ""))
+
+
 def _readings(cell: Any, units: Units) -> tuple[dict[str, Fraction], str | None]:
     """Return the cell's value under each decimal mark that makes sense of it, and its unit."""
     if type(cell) in (int, float) and 0 <= cell < 1e30:
         return dict.fromkeys(_NUMBER_BY_DECIMAL_MARK, Fraction(str(cell))), units.default
+    if isinstance(cell, str) and (match := _SCIENTIFIC.fullmatch(cell)):
+        whole, mark, decimals, exponent, unit = match.groups()
+        value = Fraction(f"{whole}.{decimals or 0}E{exponent}")
+        marks = [mark] if mark else list(_NUMBER_BY_DECIMAL_MARK)
+        return dict.fromkeys(marks, value), unit[0].lower() if unit else units.default
     if not isinstance(cell, str) or not (match := _AMOUNT.fullmatch(cell)):
         return {}, None
     unit = match[2][0].lower() if match[2] else units.default

@@ -17,8 +17,11 @@ _MAX_UNZIPPED_BYTES, _MAX_ROWS, _MAX_COLUMNS = 512 * 2**20, 2**20, 256
 _RVTOOLS_SHEETS = ("vhost", "tabvhost")
 
 
-def read(data: bytes, is_header: IsHeader) -> tuple[str, Table]:
-    """Return the name and table of RVTools' host sheet, or else of the one sheet with a header."""
+def read(data: bytes, *header_tests: IsHeader) -> tuple[str, Table]:
+    """Return the name and table of RVTools' host sheet, or else of the one sheet with a header.
+
+    Each test of a header is tried only if those before it find none.
+    """
     if data.startswith(_XLS):
         raise BadInput("is an .xls workbook, or has a password; save it as a plain .xlsx")
     try:
@@ -26,7 +29,9 @@ def read(data: bytes, is_header: IsHeader) -> tuple[str, Table]:
             sheets = _open(io.BytesIO(data)).worksheets
             visible = [each for each in sheets if each.sheet_state == "visible"]
             wanted = [each for each in visible if each.title.lower() in _RVTOOLS_SHEETS] or visible
-            found = {each.title: table for each in wanted if (table := _table(each, is_header))}
+            found: dict[str, Table] = {}
+            for test in header_tests:
+                found = found or {s.title: table for s in wanted if (table := _table(s, test))}
     except BadInput:
         raise
     except Exception as error:  # openpyxl lets through whatever a damaged part causes.

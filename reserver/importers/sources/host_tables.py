@@ -20,6 +20,7 @@ _SIZES = {
     "MEMORY_MB": (re.compile(rf"(?:total)?(?:memory|mem|ram)(?:size)?(?:in)?({UNIT})?"), "m"),
     "DISK_GB": (re.compile(rf"(?:total)?(?:disk|storage|local)(?:size)?(?:in)?({UNIT})?"), "g"),
 }
+_EXPECTED = {"VCPU": "CPUs, such as 'vCPUs'", "MEMORY_MB": "memory, such as 'Memory GiB'"}
 _RATIO_PREFIXES = {"VCPU": ("cpu", "vcpu"), "MEMORY_MB": ("ram", "memory"), "DISK_GB": ("disk",)}
 _RATIO_SUFFIXES = ("allocationratio", "ratio", "overcommit")
 _BLANK = ("", "-", "\u2013", "\u2014", "n/a", "N/A")
@@ -27,9 +28,18 @@ _TRUE, _FALSE = ("true", "yes", "1", "wahr", "vrai"), ("false", "no", "0", "fals
 
 
 def is_plain(keys: set[str]) -> bool:
+    return not keys.isdisjoint(_NAMES) and _describes_hosts(keys)
+
+
+def is_incomplete(keys: set[str]) -> bool:
+    """Whether it is a plain table's header that lacks either the names or all else."""
+    return keys.isdisjoint(_NAMES) == _describes_hosts(keys)
+
+
+def _describes_hosts(keys: set[str]) -> bool:
     others = {*_CPUS, "aggregates", "traits"}.union(*_TOPOLOGY.values())
     has_size = any(pattern.fullmatch(each) for each in keys for pattern, _ in _SIZES.values())
-    return not keys.isdisjoint(_NAMES) and (has_size or not keys.isdisjoint(others))
+    return has_size or not keys.isdisjoint(others)
 
 
 def is_rvtools(keys: set[str]) -> bool:
@@ -50,6 +60,12 @@ def read_plain(table: Table) -> list[HostRow]:
     for resource, prefixes in _RATIO_PREFIXES.items():
         if (at := table.column(*(a + b for a in prefixes for b in _RATIO_SUFFIXES))) is not None:
             ratios[resource], units[at] = at, RATIO
+    missing = [words for resource, words in _EXPECTED.items() if resource not in totals]
+    if table.used == {name}:
+        found = list_names([quoted(each) for each in table.titles if each], 10)
+        raise BadInput(f"has no column for {', or for '.join(missing)}; its header has {found}")
+    if totals and missing:
+        table.notes.append(f"The table has no column for {', or for '.join(missing)}.")
     for at in (name, *topology.values()):
         if at is not None:
             _check_case(table, at)
@@ -94,6 +110,8 @@ def read_hypervisors(table: Table) -> list[HostRow]:
     name, state = table.required("Hypervisor Hostname"), table.column("state")
     cpus, memory = table.column("vcpus"), table.column("memorymb")
     omitted = [cpus is None or row.cells[cpus] in ("", "None") for row in table.rows]
+    if cpus is not None and not all(omitted):
+        memory = table.required("Memory MB")
     if cpus is None or memory is None or (omitted and all(omitted)):
         raise BadInput(
             "this hypervisor list has no vCPUs and Memory MB. It needs --long, and newer clouds "

@@ -1,6 +1,8 @@
 """Turns OpenStack Placement's providers and allocations into a fleet."""
 
 import collections
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ _CAVEATS = {
     "COMPUTE_STATUS_DISABLED": "disabled in Nova, and so here too",
     "MISC_SHARES_VIA_AGGREGATE": "shared in Placement, but no other host can use it here",
 }
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
 class _Provider(msgspec.Struct):
@@ -56,6 +59,10 @@ def from_saved(document: object) -> dict[str, Any]:
         children[each.parent_provider_uuid].append(each)
     paths: dict[str, str] = {}
 
+    def names_in(provider: _Provider) -> set[str]:
+        below = map(names_in, children[provider.uuid])
+        return {*provider.traits, *provider.inventories}.union(*below)
+
     def entries(ancestors: list[_Provider]) -> list[dict[str, Any]]:
         parent, found = ancestors[-1].uuid if ancestors else None, []
         if children[parent] and len(ancestors) > limits.TREE_DEPTH:
@@ -68,6 +75,8 @@ def from_saved(document: object) -> dict[str, Any]:
                 "traits": sorted(each.traits),
                 "inventory": {k: _inventory(v) for k, v in sorted(each.inventories.items())},
                 "children": entries([*ancestors, each]),
+                "uuid": each.uuid if _UUID.fullmatch(each.uuid) else None,
+                "newer_names": [] if ancestors else sorted(validation.newer(names_in(each))),
             }
             found.append({k: v for k, v in entry.items() if v or k == "name"})
         return found
@@ -89,6 +98,23 @@ def caveats(fleet: dict[str, Any]) -> list[str]:
         for trait, caveat in _CAVEATS.items()
         if (names := [repr(h["name"]) for h in fleet["hosts"] if trait in h.get("traits", ())])
     ]
+
+
+def omissions(document: object, fleet: dict[str, Any]) -> Iterator[str]:
+    """Yield notes on what `from_saved` left out of this document, or took on trust."""
+    saved = validation.convert(document, _Saved, "Placement")
+    providers = _providers(saved.resource_providers).values()
+    if names := sorted({name for host in fleet["hosts"] for name in host.get("newer_names", ())}):
+        yield (
+            "Took these names from Placement, although the installed os-traits and "
+            f"os-resource-classes do not have them: {list_names(names, 20)}."
+        )
+    if names := [each.name for each in providers if each.parent_provider_uuid and each.aggregates]:
+        yield f"Ignored the aggregates of these child providers: {list_names(names, 10)}."
+    if names := [each.name for each in providers if not _UUID.fullmatch(each.uuid)]:
+        yield f"Ignored the uuid of these providers, as it is not a UUID: {list_names(names, 10)}."
+    if saved.consumers is None:
+        yield "This file has no consumers, so what Placement has allocated was not imported."
 
 
 def _providers(rows: list[Any]) -> dict[str, _Provider]:

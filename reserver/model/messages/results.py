@@ -168,6 +168,7 @@ class Quota(View, frozen=True):
     project: str
     limits: Resources  # a class that is not here has no limit
     used: Resources
+    warnings: tuple[str, ...] = ()  # about the limits that `quota set` was just given
 
 
 class Flavor(View, frozen=True):

@@ -8,11 +8,12 @@ from reserver.errors import BadInput
 from reserver.model import validation
 from reserver.model.specs.request import Request, Value, parse_request
 
-FIELDS = ("resources", "traits", "parts", "same_subtree", "isolate")
+FIELDS = ("resources", "traits", "parts", "same_subtree", "isolate", "allow_flat")
 
 
 class _File(Value, frozen=True):
     flavors: list[dict[str, Any]]
+    newer_names: list[str] = []
 
 
 def parse_flavors(raw: object) -> dict[str, Request]:
@@ -29,6 +30,11 @@ def parse_flavors(raw: object) -> dict[str, Request]:
     return flavors
 
 
+def declared_names(raw: object) -> set[str]:
+    """The classes and traits that a flavor file says are no typing mistakes."""
+    return validation.declared(validation.convert(raw, _File, "flavors").newer_names, "newer_names")
+
+
 def apply(flavor: Request, request: Request, where: str) -> Request:
     """The request's own classes and parts replace the flavor's, and its traits add to them."""
     merged = msgspec.structs.replace(
@@ -39,5 +45,6 @@ def apply(flavor: Request, request: Request, where: str) -> Request:
         parts=flavor.parts | request.parts,
         same_subtree=flavor.same_subtree + request.same_subtree,
         isolate=flavor.isolate or request.isolate,
+        allow_flat=flavor.allow_flat or request.allow_flat,
     )
     return parse_request(msgspec.to_builtins(merged), where)

@@ -1,6 +1,7 @@
 """A host: a tree of providers, and where it stands in the fleet."""
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Container, Iterator
 from typing import Any
 
 import msgspec
@@ -13,6 +14,10 @@ from reserver.model.specs.request import Domain, Resources, Value
 Allocations = dict[str, Resources]
 # The providers that serve each part.
 Mappings = dict[str, tuple[str, ...]]
+# Pairs of a path below the host, such as "/numa0", and that provider's UUID in Placement.
+ChildUuids = tuple[tuple[str, str], ...]
+
+FORGET_UUID = ""  # as a host's UUID, it makes an import remove those that are known
 
 
 class Inventory(Value, frozen=True):
@@ -54,6 +59,9 @@ class Host(Value, frozen=True):
     zone: str | None = None
     rack: str | None = None
     aggregates: tuple[str, ...] = ()
+    # These are kept out of the tree, which like hosts could otherwise not share.
+    uuid: str | None = None
+    child_uuids: ChildUuids = ()
 
     def providers(self) -> Iterator[tuple[str, Provider]]:
         return self.tree.walk(self.name)
@@ -64,6 +72,9 @@ class Host(Value, frozen=True):
             for path, provider in self.providers()
             if provider.inventory
         }
+
+    def without_uuids(self) -> "Host":
+        return msgspec.structs.replace(self, uuid=None, child_uuids=())
 
     def domain(self, kind: Domain) -> str:
         """Its name, rack, zone or cell. Hosts that name none share the empty one."""
@@ -83,6 +94,7 @@ class _ProviderEntry(Value, frozen=True):
     inventory: dict[Any, Any] | None = None
     traits: list[str] | None = None
     children: list[Any] | None = None
+    uuid: str | None = None
 
 
 class _HostEntry(_ProviderEntry, frozen=True):
@@ -90,6 +102,7 @@ class _HostEntry(_ProviderEntry, frozen=True):
     zone: str | None = None
     rack: str | None = None
     aggregates: list[str] | None = None
+    newer_names: list[str] | None = None
 
 
 class _FleetFile(Value, frozen=True):
@@ -100,11 +113,15 @@ class _FleetFile(Value, frozen=True):
 def parse_fleet(raw: object) -> list[Host]:
     """Check the content of a fleet file."""
     hosts: dict[str, Host] = {}
+    owners: dict[str, str] = {}  # the path of each UUID
     for index, entry in enumerate(validation.convert(raw, _FleetFile, "fleet").hosts):
         host = parse_host(entry, f"hosts[{index}]")
         if host.name in hosts:
             raise BadInput(f"hosts[{index}]: duplicate host {host.name!r}")
         hosts[host.name] = host
+        for below, id in (("", host.uuid), *host.child_uuids):
+            if id and owners.setdefault(id, path := host.name + below) != path:
+                raise BadInput(f"hosts[{index}]: {path!r} has the same uuid as {owners[id]!r}")
     return list(hosts.values())
 
 
@@ -117,8 +134,12 @@ def parse_host(raw: object, where: str) -> Host:
             validation.name(getattr(entry, field), f"{where}.{field}")
     aggregates = {validation.name(each, f"{where}.aggregates") for each in entry.aggregates or ()}
     validation.at_most(len(aggregates), f"{where}.aggregates", limits.TRAITS)
-    tree = _provider(entry, where, "", [])
-    return Host(entry.name, tree, entry.cell, entry.zone, entry.rack, tuple(sorted(aggregates)))
+    newer = validation.declared(entry.newer_names or [], f"{where}.newer_names")
+    uuids: dict[str, str | None] = {}
+    tree, root = _provider(entry, where, "", uuids, newer), uuids.pop("")
+    children = tuple(sorted((path, id) for path, id in uuids.items() if id))
+    place = entry.cell, entry.zone, entry.rack
+    return Host(entry.name, tree, *place, tuple(sorted(aggregates)), root, children)
 
 
 def checked_host(host: Host, where: str) -> Host:
@@ -128,14 +149,17 @@ def checked_host(host: Host, where: str) -> Host:
     return parse_host(host_entry(host), where)
 
 
-def _provider(entry: _ProviderEntry, where: str, path: str, seen: list[str]) -> Provider:
+def _provider(
+    entry: _ProviderEntry, where: str, path: str, seen: dict[str, str | None], newer: Container[str]
+) -> Provider:
+    """Each provider's path is added to `seen`, with its UUID."""
     if "/" in validation.name(entry.name, f"{where}.name"):
         raise BadInput(f"{where}.name: must not hold '/', which separates the names in a path")
     if path.count("/") >= limits.TREE_DEPTH:
         raise BadInput(f"{where}: the tree is more than {limits.TREE_DEPTH} levels deep")
     if len(path) > limits.PATH_LENGTH:
         raise BadInput(f"{where}.name: its path is over {limits.PATH_LENGTH} characters long")
-    seen.append(path)
+    seen[path] = entry.uuid and _uuid(entry.uuid, f"{where}.uuid")
     if len(seen) > limits.PROVIDERS:
         raise BadInput(f"{where}: a host may have at most {limits.PROVIDERS} providers")
     children: dict[str, Provider] = {}
@@ -144,17 +168,26 @@ def _provider(entry: _ProviderEntry, where: str, path: str, seen: list[str]) -> 
         child = validation.convert(raw, _ProviderEntry, below)
         if child.name in children:
             raise BadInput(f"{below}: duplicate provider {validation.quoted(child.name)}")
-        children[child.name] = _provider(child, below, f"{path}/{child.name}", seen)
+        children[child.name] = _provider(child, below, f"{path}/{child.name}", seen, newer)
     at = f"{where}.inventory"
     inventory = {
-        validation.resource_class(resource, at): _inventory(amount, f"{at}.{resource}")
+        validation.resource_class(resource, at, newer): _inventory(amount, f"{at}.{resource}")
         for resource, amount in validation.mapping(
             entry.inventory or {}, at, limits.CLASSES
         ).items()
     }
     validation.at_most(len(entry.traits or ()), f"{where}.traits", limits.TRAITS)
-    traits = sorted({validation.trait(each, f"{where}.traits") for each in entry.traits or ()})
+    traits = sorted(
+        {validation.trait(each, f"{where}.traits", newer) for each in entry.traits or ()}
+    )
     return Provider(entry.name if path else "", inventory, tuple(traits), tuple(children.values()))
+
+
+def _uuid(text: str, where: str) -> str:
+    try:
+        return str(uuid.UUID(text))
+    except ValueError:
+        raise BadInput(f"{where}: expected a UUID, got {validation.quoted(text)}") from None
 
 
 def _inventory(raw: object, where: str) -> Inventory:
@@ -174,14 +207,22 @@ def _inventory(raw: object, where: str) -> Inventory:
     return inventory
 
 
+def newer_names(tree: Provider) -> set[str]:
+    """The tree's classes and traits that our libraries do not have."""
+    providers = (provider for _, provider in tree.walk(""))
+    return validation.newer(name for each in providers for name in (*each.inventory, *each.traits))
+
+
 def host_entry(host: Host) -> dict[str, Any]:
     """The host as a fleet file has it: the reverse of `parse_host`."""
     place = {"cell": host.cell, "zone": host.zone, "rack": host.rack}
     entry = {"name": host.name, **place, "aggregates": list(host.aggregates)}
-    return {k: v for k, v in entry.items() if v} | _provider_entry(host.tree)
+    entry |= _provider_entry(host.tree, "", {"": host.uuid, **dict(host.child_uuids)})
+    entry["newer_names"] = sorted(newer_names(host.tree))
+    return {k: v for k, v in entry.items() if v}
 
 
-def _provider_entry(provider: Provider) -> dict[str, Any]:
+def _provider_entry(provider: Provider, path: str, uuids: dict[str, str | None]) -> dict[str, Any]:
     entry = {
         "name": provider.name,
         "traits": list(provider.traits),
@@ -189,7 +230,10 @@ def _provider_entry(provider: Provider) -> dict[str, Any]:
             resource: each.total if each == Inventory(each.total) else _inventory_entry(each)
             for resource, each in provider.inventory.items()
         },
-        "children": [_provider_entry(child) for child in provider.children],
+        "children": [
+            _provider_entry(each, f"{path}/{each.name}", uuids) for each in provider.children
+        ],
+        "uuid": uuids.get(path),
     }
     return {k: v for k, v in entry.items() if v}
 

@@ -1,6 +1,7 @@
 """What a caller asks for, and how it is read."""
 
 import functools
+from collections.abc import Container
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -60,6 +61,7 @@ class Request(Value, frozen=True):
     cell: str | None = None
     zone: str | None = None
     aggregate: str | None = None
+    allow_flat: bool = False
 
     @property
     def least(self) -> int:
@@ -73,11 +75,19 @@ class Request(Value, frozen=True):
                 total[resource] = total.get(resource, 0) + amount * part.count
         return total
 
+    def names(self) -> set[str]:
+        """Every resource class and trait that it mentions."""
+        traits = [*self.traits, *(each for part in self.parts.values() for each in part.traits)]
+        return {*self.size(), *trait_rule(tuple(traits)).names()}
+
 
 class TraitRule(NamedTuple):
     required: frozenset[str]
     forbidden: frozenset[str]
     any_of: tuple[frozenset[str], ...]
+
+    def names(self) -> list[str]:
+        return sorted(self.required.union(self.forbidden, *self.any_of))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,14 +101,28 @@ def trait_rule(traits: tuple[str, ...]) -> TraitRule:
 
 
 def parse_resources(raw: object, where: str) -> Resources:
+    possible = validation.POSSIBLE_NAMES
     return {
-        validation.resource_class(resource, where): validation.whole(amount, f"{where}.{resource}")
-        for resource, amount in validation.mapping(raw, where, limits.CLASSES).items()
+        validation.resource_class(name, where, possible): validation.whole(n, f"{where}.{name}")
+        for name, n in validation.mapping(raw, where, limits.CLASSES).items()
     }
 
 
+def check_names(request: Request, where: str, newer: Container[str]) -> None:
+    """Catch a mistyped class or trait, given the newer names that imports have brought."""
+    parts = {f"{where}.parts[{name!r}]": part for name, part in request.parts.items()}
+    for at, each in ({where: Part(request.resources, request.traits)} | parts).items():
+        for resource in each.resources:
+            validation.resource_class(resource, f"{at}.resources", newer)
+        for trait in trait_rule(each.traits).names():
+            validation.trait(trait, f"{at}.traits", newer)
+
+
 def parse_request(raw: object, where: str = "request") -> Request:
-    """Check a request from outside. A field that is null counts as not given."""
+    """Check a request from outside. A field that is null counts as not given.
+
+    Only the ledger knows every class and trait, so the worker goes on to `check_names`.
+    """
     fields = _fields(raw, where, Request)
     if "parts" in fields:
         parts = validation.mapping(fields["parts"], f"{where}.parts", limits.PARTS)
@@ -150,8 +174,8 @@ def _check_traits(traits: tuple[str, ...], where: str) -> None:
         return
     validation.at_most(sum(each.count(",") + 1 for each in traits), where, limits.TRAITS)
     rule = trait_rule(traits)
-    for each in sorted(rule.required.union(rule.forbidden, *rule.any_of)):
-        validation.trait(each, where)
+    for each in rule.names():
+        validation.trait(each, where, validation.POSSIBLE_NAMES)
     if both := rule.required & rule.forbidden:
         raise BadInput(f"{where}: {min(both)} is both required and forbidden")
 

@@ -10,7 +10,7 @@ import msgspec
 
 from reserver.model.backends import AGENT, BACKENDS, EXTERNAL, Backend
 from reserver.model.messages.orders import Guest
-from reserver.model.specs.host import Allocations, Host, Mappings, Provider
+from reserver.model.specs.host import Allocations, ChildUuids, Host, Mappings, Provider
 from reserver.model.specs.request import Group, Request
 
 # Amounts by counter: {scope: {name: amount}}.
@@ -161,9 +161,12 @@ class HostRecord(VersionedRecord, kw_only=True):
     refusal: str | None = None
     unreported: bool = False  # it has not reported since a restore, so it may have any guest
     unknown_guests: tuple[Guest, ...] = ()  # in its last report, but not in the ledger
+    uuid: str | None = None  # its root provider's, in the Placement that it was imported from
+    child_uuids: ChildUuids | None = None
 
     def spec(self) -> Host:
-        return Host(self.id, self.tree, self.cell, self.zone, self.rack, self.aggregates)
+        place = self.cell, self.zone, self.rack
+        return Host(self.id, self.tree, *place, self.aggregates, self.uuid, self.child_uuids or ())
 
     def route(self) -> "Route":
         return Route(self.cell, self.agent, self.epoch, self.version, self.fenced)
@@ -179,6 +182,10 @@ class FlavorRecord(Record, kw_only=True):
 
     size: Request
     rev: int
+
+
+class NewerNameRecord(Record, kw_only=True):
+    """Its id is a trait or resource class that an import brought, and that our libraries lacked."""
 
 
 class ArchiveRecord(Record, kw_only=True):

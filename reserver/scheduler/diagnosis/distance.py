@@ -58,13 +58,14 @@ class Distances:
 
     def _when_empty(self, topology: Topology) -> float:
         """The distance that is due to traits and unit rules, however much is free."""
-        distance = 0.0 if self.shape.has_traits(topology) else _NEVER
-        for need in self.shape.sized:
+        shape = self.shape.on(topology)
+        distance = 0.0 if shape.has_traits(topology) else _NEVER
+        for need in shape.sized:
             shares = [
                 math.prod(topology.units[slot].largest(amount) / amount for slot, amount in takes)
-                for takes in self.shape.options(need, topology).values()
+                for takes in shape.options(need, topology).values()
             ]
-            divided = self.shape.divides(need, topology)
+            divided = shape.divides(need, topology)
             share = min(sum(shares), 1.0) if divided else max(shares, default=0.0)
             distance += -math.log(share) if share else _NEVER
         return distance

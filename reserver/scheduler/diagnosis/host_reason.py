@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from reserver.model.specs.request import Request, trait_rule
 from reserver.scheduler.search.spanning import Offer, could_split
+from reserver.scheduler.state.flat_hosts import counted_as
 from reserver.scheduler.state.request_shape import Need, RequestShape
 from reserver.scheduler.state.topology import Topology, Units
 
@@ -26,6 +27,9 @@ def unknown_names(request: Request, topologies: list[Topology]) -> str | None:
     """The classes and traits that the request needs and no host has at all."""
     classes = {units.resource for topology in topologies for units in topology.units}
     traits = {trait for topology in topologies for node in topology.nodes for trait in node.traits}
+    for topology in topologies if request.allow_flat else ():
+        if topology.is_flat:
+            classes |= {c for c in request.size() if counted_as(c, topology)[0] in classes}
     missing = [f"any {each}" for each in request.size() if each not in classes]
     for wanted in (request.traits, *(part.traits for part in request.parts.values())):
         rule = trait_rule(wanted)

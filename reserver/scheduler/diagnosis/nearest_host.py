@@ -114,8 +114,9 @@ class NearestHostFinder:
                 yield row, self._by_state[state]
 
     def _examine(self, row: int) -> Diagnosis:
-        snapshot, shape, strategy = self._snapshot, self._shape, self._strategy
+        snapshot, strategy = self._snapshot, self._strategy
         topology, free = snapshot.topology_of(row), snapshot.free(row)
+        shape = self._shape.on(topology)
         sizes, pairs = snapshot.capacities(row), len(shape.needs) * len(topology.nodes)
         solves = itertools.count(step=1 + pairs // _PAIRS_PER_SOLVE)
 

@@ -79,7 +79,7 @@ class Attempt:
     def solve(self, row: int, instances: int) -> list[Placement] | None:
         """Find room for this many more instances on one host, without charging them."""
         topology, shape = self.snapshot.topology_of(row), self.ranking.shape
-        problem = cached_problem(self._whole, topology)
+        problem = cached_problem(self._whole.on(topology), topology)
         found = self._search(problem, row, instances)
         if not found and shape.spans and (spanning := cached_problem(shape, topology)).divided:
             found = self._search(problem := spanning, row, instances)

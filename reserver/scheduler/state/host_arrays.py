@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reserver.scheduler.state.request_shape import RequestShape
+from reserver.scheduler.state import flat_hosts
+from reserver.scheduler.state.request_shape import Need, RequestShape
 from reserver.scheduler.state.snapshot import Column, Snapshot
 from reserver.scheduler.state.topology import Topology
 
@@ -21,6 +22,8 @@ class SlotTable:
         self.snapshot = snapshot
         self.shape = shape
         self.slots: Column = np.zeros((len(shape.amounts), 1, 0), np.int32)
+        # By term and topology: what divides a slot's amounts. Only `allow_flat` needs it.
+        self.divisors: Column = np.ones((len(shape.amounts), 1, 0))
         self.has_traits: Column = np.zeros(0, np.bool_)
         # By need, NUMA node, provider and topology: whether the provider serves the need there.
         self.in_numa: Column = np.zeros((len(shape.sized), 1, 1, 0), np.bool_)
@@ -42,15 +45,11 @@ class SlotTable:
         shape = self.shape
         terms, old_width, known = self.slots.shape
         added = self.snapshot.topologies[known:]
-        found = [
-            [
-                [takes[at][0] for takes in options]
-                for need in shape.sized
-                for options in [shape.options(need, topology).values()]
-                for at in range(len(need.resources))
-            ]
-            for topology in added
-        ]
+        terms_of = [[t for need in shape.sized for t in self._terms(need, each)] for each in added]
+        found = [[slots for slots, _ in each] for each in terms_of]
+        if shape.request.allow_flat:
+            divisors = np.array([[divisor for _, divisor in each] for each in terms_of])
+            self.divisors = np.concatenate([self.divisors, divisors.T[:, None]], axis=2)
         width = max(old_width, *(len(slots) for each in found for slots in each))
         table = np.full((terms, width, known + len(added)), NO_SLOT, np.int32)
         table[:, :old_width, :known] = self.slots
@@ -58,12 +57,28 @@ class SlotTable:
             for term, slots in enumerate(each):
                 table[term, : len(slots), number] = slots
         self.slots = table
-        self.has_traits = np.append(self.has_traits, [shape.has_traits(each) for each in added])
+        matches = [shape.on(each).has_traits(each) for each in added]
+        self.has_traits = np.append(self.has_traits, matches)
         others = [min(len(each.devices - set(shape.size)), MOST_DEVICE_CLASSES) for each in added]
         self.other_devices = np.append(self.other_devices, others)
         self.any_other_devices |= any(others)
         if shape.may_be_far or shape.may_be_split:
             self._add_numa_nodes(added, width)
+
+    def _terms(self, need: Need, topology: Topology) -> Iterator[tuple[list[int], float]]:
+        """For each of the need's classes, the slots that could serve it, and their divisor."""
+        is_flat = self.shape.on(topology) is not self.shape
+        if not (is_flat and flat_hosts.is_numa_part(dict(need.resources), need.traits)):
+            options = self.shape.options(need, topology).values()
+            for at in range(len(need.resources)):
+                yield [takes[at][0] for takes in options], 1
+            return
+        # The root stands in for each of the nodes, with an equal share of what it has. Its unit
+        # rules bind the sum of these needs, so they are left to the solver.
+        for resource, _ in need.resources:
+            counted, size = flat_hosts.counted_as(resource, topology)
+            slot = topology.slots.get(("", counted), NO_SLOT)
+            yield [slot] * need.providers, size * need.providers
 
     def _add_numa_nodes(self, topologies: list[Topology], width: int) -> None:
         needs, old_count, old_width, known = self.in_numa.shape
@@ -98,6 +113,10 @@ class HostArrays:
         slots = table.slots.take(topologies, axis=2) + snapshot.start[rows]
         self.capacity: Column = snapshot.capacity.take(slots, mode="clip")
         self.free: Column = np.maximum(self.capacity - snapshot.used.take(slots, mode="clip"), 0)
+        if self.shape.request.allow_flat:
+            divisors = table.divisors.take(topologies, axis=2)
+            self.capacity = (self.capacity // divisors).astype(np.int64)
+            self.free = (self.free // divisors).astype(np.int64)
         self.total_free: Column = total(self.free)
         self._pieces_by_numa: Column | None = None
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from reserver.errors import BadInput
 from reserver.model.specs.request import Request, trait_rule
+from reserver.scheduler.state import flat_hosts
 from reserver.scheduler.state.resource_classes import CATEGORIES, Category, category_of, may_span
 from reserver.scheduler.state.topology import Topology
 
@@ -53,7 +54,14 @@ def shape_key(request: Request) -> Hashable:
         for name, part in request.parts.items()
     )
     resources = tuple(request.resources.items())
-    return resources, request.traits, parts, request.same_subtree, request.isolate
+    return (
+        resources,
+        request.traits,
+        parts,
+        request.same_subtree,
+        request.isolate,
+        request.allow_flat,
+    )
 
 
 class RequestShape:
@@ -108,6 +116,16 @@ class RequestShape:
         self.in_subtree = {name for names in self.same_subtree for name in names}
         self.may_be_far = self._may_separate("cpu", "device")
         self.may_be_split = self._may_separate("cpu", "memory")
+        self._flat: dict[bool, RequestShape] = {}  # by whether the host lists huge pages
+
+    def on(self, topology: Topology) -> "RequestShape":
+        """The shape that a host of this topology has to fit."""
+        if not (self.request.allow_flat and topology.is_flat):
+            return self
+        if (pages := flat_hosts.lists_pages(topology)) not in self._flat:
+            request = flat_hosts.flattened(self.request, topology)
+            self._flat[pages] = RequestShape(request, self._check_units, self.spans)
+        return self._flat[pages]
 
     def _may_separate(self, *categories: Category) -> bool:
         """Whether it has needs of all these categories, and no same_subtree joins them all."""

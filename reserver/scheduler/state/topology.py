@@ -63,6 +63,7 @@ class Topology:
             if not self.numa_of[provider] and categories & {"cpu", "memory"}:
                 self.numa_of[provider] = self.numa_count
                 self.numa_count += 1
+        self.is_flat = self.numa_count == 1
         # Pairs of a NUMA node and a slot. The root's memory is near no device in particular.
         self.memory_slots = [
             (numa, slot)

@@ -14,7 +14,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
 from reserver.model.messages import results
 from reserver.model.specs.external_instances import parse_external_instances
-from reserver.model.specs.flavor import parse_flavors
+from reserver.model.specs.flavor import declared_names, parse_flavors
 from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
@@ -194,6 +194,7 @@ class Api:
         token: Name | None = None,
     ) -> dict[str, Any]:
         amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
+        self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
         id = self._ledger.read(lookup.instance_id, id, project)
         new_id = ids.derived(id, token) if token else ids.new()
         self._operations().moves.resize(id, amounts, new_id, policy.caller.get().request_id)
@@ -222,8 +223,8 @@ class Api:
         imported = parse_external_instances(fleet, parsed)
         return self._ledger.decide(inventory.import_fleet, parsed, imported, dry_run)
 
-    def fleet_export(self) -> dict[str, Any]:
-        return self._ledger.read(lookup.fleet)
+    def fleet_export(self, full: bool = False) -> dict[str, Any]:
+        return self._ledger.read(lookup.fleet, full)
 
     def host_list(
         self, after: Name | None = None, limit: Page = limits.BATCH
@@ -260,16 +261,16 @@ class Api:
         return last
 
     def quota_set(self, project: Name, limits: Any) -> results.Quota:
-        writes = quotas.set_limits(validation.name(project, "project"), limits)
-        self._ledger.write([writes])
-        return self.quota_show(project)
+        project = validation.name(project, "project")
+        warnings = self._ledger.decide(quotas.set_limits, project, limits)
+        return msgspec.structs.replace(self.quota_show(project), warnings=warnings)
 
     def quota_show(self, project: Name | None = None) -> results.Quota:
         return self._ledger.read(quotas.quota, project or DEFAULT_PROJECT)
 
     def flavor_import(self, flavors: Any, dry_run: bool = False) -> results.Imported:
-        parsed = parse_flavors(flavors)
-        return self._ledger.decide(flavor_table.import_flavors, parsed, dry_run)
+        parsed, declared = parse_flavors(flavors), declared_names(flavors)
+        return self._ledger.decide(flavor_table.import_flavors, parsed, declared, dry_run)
 
     def flavor_list(self) -> builtins.list[results.Flavor]:
         return self._ledger.read(flavor_table.flavors)

@@ -17,7 +17,8 @@ from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
-from reserver.worker.hosts import external_instances, restore, unknown_guests
+from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
+from reserver.worker.queries import newer_names
 from reserver.worker.queries.lookup import host_record
 
 _NOVA_DISABLED_TRAIT, _NOVA_DISABLED_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
@@ -34,6 +35,8 @@ def add(writes: WriteSet, host: Host) -> HostRecord:
         zone=host.zone,
         rack=host.rack,
         aggregates=host.aggregates,
+        uuid=host.uuid or None,
+        child_uuids=host.child_uuids or None,
     )
     _follow_nova(record, (), host.tree.traits)
     writes.inserts.append(record)
@@ -45,6 +48,7 @@ def import_fleet(
     reader: Reader, hosts: list[Host], imported: list[ExternalInstance] | None, dry_run: bool
 ) -> tuple[WriteSet, results.Imported]:
     records = reader.records(HostRecord, (each.name for each in hosts))
+    hosts, replaced = provider_uuids.identify(reader, hosts, records)
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
@@ -63,7 +67,8 @@ def import_fleet(
         if name in records:
             check.version = records[name].version  # or it may have been deleted since
     writes.unguarded = ("",)  # an import records what is, even past a ceiling
-    warnings = tuple(_overfull(reader, changed, writes))
+    writes.inserts += newer_names.to_record(reader, added + changed)
+    warnings = (*replaced, *_overfull(reader, changed, writes))
     for host in added:
         add(writes, host)
     for host in changed:
@@ -162,7 +167,8 @@ def _set_ceilings(writes: WriteSet, host: Host) -> None:
 
 def _affects_claims(old: Host, new: Host) -> bool:
     moved = (old.cell, old.zone, old.rack) != (new.cell, new.zone, new.rack)
-    return moved or not _counters(old).keys() <= _counters(new).keys()
+    other_machine = old.uuid not in (None, new.uuid)
+    return moved or other_machine or not _counters(old).keys() <= _counters(new).keys()
 
 
 def _update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> None:
@@ -172,6 +178,7 @@ def _update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> No
     _follow_nova(record, record.tree.traits, host.tree.traits)
     record.tree, record.aggregates = host.tree, host.aggregates
     record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
+    record.uuid, record.child_uuids = host.uuid, host.child_uuids or None
     record.refusals = 0  # they were about the old figures
     writes.edit(record, alone=alone)
     # The edit raises the host's rev, and renews the version that a check would compare.

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from reserver.errors import BadInput
 from reserver.ledger.reader import Reader
+from reserver.model import validation
 from reserver.model.specs import flavor
-from reserver.model.specs.request import Request
+from reserver.model.specs.request import Request, check_names
 from reserver.model.storage import charges
 from reserver.model.storage.records import FlavorRecord, ReservationRecord
+from reserver.worker.queries import newer_names
 from reserver.worker.scheduling import server_groups
 
 
@@ -35,16 +37,22 @@ def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
         rule = request.group
         if conflict := rule and groups[charges.group_id(request)].conflict(rule):
             return BadInput(f"{where}.group: {conflict}")
-        if not request.flavor:
-            return request
-        if request.flavor not in flavors:
+        if request.flavor and request.flavor not in flavors:
             return BadInput(f"{where}.flavor: no flavor is named {request.flavor!r}")
         try:
+            check_request_names(reader, request, where)
+            if not request.flavor:
+                return request
             return flavor.apply(flavors[request.flavor].size, request, where)
         except BadInput as error:
             return error
 
     return [judge(each.where, each.request) for each in new]
+
+
+def check_request_names(reader: Reader, request: Request, where: str) -> None:
+    if names := validation.newer(request.names()):
+        check_names(request, where, newer_names.among(reader, names))
 
 
 def passed(verdict: Verdict) -> str | Request:

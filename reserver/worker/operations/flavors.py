@@ -1,18 +1,35 @@
 """Imports and shows flavors."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import msgspec
 
 from reserver.errors import NotFound
 from reserver.ledger.reader import Reader
 from reserver.model.messages import results
-from reserver.model.specs.request import Request
+from reserver.model.query import PlacementQuery
+from reserver.model.specs.request import Request, check_names
 from reserver.model.storage.records import FlavorRecord
 from reserver.model.storage.write_set import WriteSet
+from reserver.worker.queries import newer_names, offers
+
+if TYPE_CHECKING:
+    from reserver.scheduler.search.attempt import Attempt
+
+_HOSTS_EXAMINED = 8
 
 
 def import_flavors(
-    reader: Reader, flavors: dict[str, Request], dry_run: bool
+    reader: Reader, flavors: dict[str, Request], declared: set[str], dry_run: bool
 ) -> tuple[WriteSet, results.Imported]:
+    """`declared` has the newer classes and traits that the file itself vouches for."""
+    newer = {
+        *declared,
+        *newer_names.among(reader, (n for f in flavors.values() for n in f.names())),
+    }
+    for index, size in enumerate(flavors.values()):
+        check_names(size, f"flavors[{index}]", newer)
     writes, known = WriteSet(), reader.records(FlavorRecord, flavors)
     for name, size in flavors.items():
         if name not in known:
@@ -20,8 +37,34 @@ def import_flavors(
         elif known[name].size != size:
             writes.updates.append(FlavorRecord(id=name, size=size, rev=known[name].rev + 1))
     added, changed = (tuple(each.id for each in rows) for rows in (writes.inserts, writes.updates))
-    result = results.Imported(added, changed, len(flavors) - len(added) - len(changed), dry_run)
+    unchanged, warnings = len(flavors) - len(added) - len(changed), tuple(_misfits(reader, flavors))
+    result = results.Imported(added, changed, unchanged, dry_run, warnings)
     return WriteSet() if dry_run else writes, result
+
+
+def _misfits(reader: Reader, flavors: dict[str, Request]) -> Iterator[str]:
+    """Name each flavor that would fit no host even if all of them were empty and up."""
+    # These are slow to import, and most calls need neither.
+    from reserver.scheduler.scheduler import Scheduler
+    from reserver.scheduler.state.snapshot import Snapshot
+
+    snapshot = Snapshot()
+    for host in offers.distinct_hosts(reader):
+        snapshot.put(host, {})
+    scheduler = Scheduler(snapshot)
+    for name, size in flavors.items() if snapshot else ():
+        attempt = scheduler.attempt(PlacementQuery(size))
+        if not attempt.take_back() and not attempt.undecided:
+            yield f"the flavor {name!r} fits no host, even an empty one: {_why(attempt)}"
+
+
+def _why(attempt: "Attempt") -> str:
+    from reserver.scheduler.diagnosis.nearest_host import diagnose
+
+    found = diagnose(attempt, _HOSTS_EXAMINED)
+    if found.unknown:
+        return f"no host has {found.unknown}"
+    return f"on the nearest host, {found.nearest}, {found.reason}"
 
 
 def flavors(reader: Reader) -> list[results.Flavor]:

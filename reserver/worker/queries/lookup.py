@@ -165,5 +165,11 @@ def host(reader: Reader, name: str, timeouts: Timeouts) -> results.Host:
     )
 
 
-def fleet(reader: Reader) -> dict[str, Any]:
-    return {"hosts": [host_entry(each.spec()) for page in reader.scan(HostRecord) for each in page]}
+def fleet(reader: Reader, full: bool) -> dict[str, Any]:
+    return {"hosts": [fleet_entry(each, full) for page in reader.scan(HostRecord) for each in page]}
+
+
+def fleet_entry(record: HostRecord, full: bool) -> dict[str, Any]:
+    """Without `full`, it has none of the keys that a client of release 0.1.0 would refuse."""
+    entry = host_entry(record.spec() if full else record.spec().without_uuids())
+    return {key: value for key, value in entry.items() if full or key != "newer_names"}

@@ -106,7 +106,7 @@ class HostCache:
                 if name in self.routes and self.routes[name].version == record.version:
                     self.snapshot.set_used(name, used)
                 else:
-                    self.snapshot.put(record.spec(), used)
+                    self.snapshot.put(record.spec().without_uuids(), used)
                 self._note(record, now)
 
     def _note(self, record: HostRecord, now: int) -> None:

@@ -103,9 +103,9 @@ def _place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Re
 
 
 def _too_small(snapshot: Snapshot, kind: Domain, moving: Sequence[MovingInstance]) -> set[str]:
-    needed = sum(
-        (collections.Counter(each.spec.size()) for each in moving), collections.Counter[str]()
-    )
+    # What a request with `allow_flat` takes depends on the host.
+    sizes = (each.spec.resources if each.spec.allow_flat else each.spec.size() for each in moving)
+    needed = sum(map(collections.Counter, sizes), collections.Counter[str]())
     free: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for name, row in snapshot.rows.items():
         amounts, domain = snapshot.free(row), free[snapshot.host(name).domain(kind)]

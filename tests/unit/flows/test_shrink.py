@@ -51,4 +51,4 @@ def test_a_guest_shrinks_under_a_lowered_quota(make_world):
     world.run(5)
     assert world.admin.quota_show().used["VCPU"] == 11
     assert world.client.instance_resize(id, {"VCPU": 4}).cause == "quota"
-    assert world.settled()
+    assert {each.kind for each in world.findings()} == {"over-ceiling"}

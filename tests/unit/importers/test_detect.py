@@ -170,6 +170,12 @@ def test_sizes(read, title, cells, mib):
         ("Host,Disk GB,CPU ratio\na,1.800,1.5", "column 'Disk GB': '1.800' may mean 1.8 or 1800"),
         ("Host,CPUs\n", "has no rows"),
         ("a,2,64\nb,2,64\n", "found no header row"),
+        ("Host,Sockets\na,2\n", "or for memory, such as 'Memory GiB'; its header has 'Host', 'Soc"),
+        (xlsx(Hosts=[["Host", "Sockets"], ["a", 2]]), "or for memory, such as 'Memory GiB'"),
+        ("Machine,CPUs\na,2\n", "has no column 'Hostname'"),
+        (printed([row[:-1] for row in openstack.HYPERVISORS], "csv"), "no column 'Memory MB'"),
+        ("Host,CPUs\na,2.5E+00", "row 2, column 'CPUs': expected a whole number"),
+        ("Host,CPUs\na,1E+999", "row 2, column 'CPUs': '1E+999' is too large"),
         (printed([row[:5] for row in openstack.HYPERVISORS], "json"), "import from Placement"),
         (printed(openstack.HYPERVISORS, "table", max_width=90), "cells are wrapped"),
         (printed(openstack.AGGREGATES, "table", max_width=60), "cells are wrapped"),
@@ -187,6 +193,23 @@ def test_an_error_names_the_row_column_and_cause(read, content, message):
     with pytest.raises(BadInput, match=r"kvm-1\.dat: ") as error:
         read(content)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("cell", ["2.56E+02", "2,56E+02", "2.5600e2", "256E0", "2.5E-01 TiB"])
+def test_a_number_may_be_in_scientific_notation(read, saved, cell):
+    table = f"Host;CPUs;Memory GiB\na;6.40E+01;{cell}"
+    assert read(table)["a"]["inventory"] == {"VCPU": 64, "MEMORY_MB": 256 * 1024}
+    assert detect.read_hosts(saved(table)).notes == ["Read a table of hosts."]
+
+
+def test_scientific_notation_that_may_hide_digits_is_pointed_out(saved):
+    notes = detect.read_hosts(saved("Host,CPUs,Memory MB\na,4,1.31E+05")).notes
+    assert notes[-1].endswith("may have rounded them: row 2, column 'Memory MB'.")
+
+
+def test_a_table_without_memory_is_read_and_the_column_is_named(saved):
+    notes = detect.read_hosts(saved("Host,CPUs\na,4")).notes
+    assert notes[-1] == "The table has no column for memory, such as 'Memory GiB'."
 
 
 def test_workbooks_that_are_refused(read, monkeypatch):

@@ -234,16 +234,26 @@ def test_a_reshape_moves_live_claims_into_the_new_tree(make_world):
     moved = sorted(path for each in world.admin.instance_list() for path in each.allocations)
     assert moved == ["a/numa0", "a/numa1"]
     assert sorted(path for each in world.journals["a"].counted("a") for path in each.share) == moved
-    assert world.client.boot(vcpu(2)).cause == "no-capacity"
+    assert world.client.boot({"parts": {"cpu": vcpu(2)}}).cause == "no-capacity"
     assert world.settled()
 
 
 def test_a_reshape_that_would_not_fit_names_the_instance_and_changes_nothing(make_world):
     world = make_world(flat(8))
-    world.client.boot(vcpu(6, name="wide"))
+    world.client.boot({"name": "wide", "parts": {"cpu": vcpu(6)}})
     with pytest.raises(Refused, match="'wide'"):
         world.admin.fleet_import({"hosts": [numa(4, 4)]})
     assert world.admin.fleet_export() == {"hosts": flat(8)}
+
+
+def test_a_reshape_lets_a_wide_guest_span_the_new_nodes(make_world):
+    world = make_world(flat(8))
+    world.client.boot(vcpu(6))
+    world.add_hosts([numa(4, 4)])
+    world.run(2)
+    (instance,) = world.admin.instance_list()
+    assert instance.allocations == {"a/numa0": {"VCPU": 4}, "a/numa1": {"VCPU": 2}}
+    assert world.settled()
 
 
 def test_a_host_with_nodes_serves_a_ledger_that_holds_it_as_flat(make_world):

@@ -23,7 +23,7 @@ def test_each_sample_imports_once_and_the_export_reads_back(empty, tmp_path):
         assert (again["added"], again["changed"]) == ([], [])
     (file := tmp_path / "fleet.yaml").write_text(empty("fleet export").out)
     assert empty.json("fleet import", file)["unchanged"] == 8
-    assert "hw:cpu_policy" in empty("flavor import", SAMPLES / "flavors.csv").err
+    assert "Ignored columns: ID, Is Public" in empty("flavor import", SAMPLES / "flavors.csv").err
     assert empty.json("boot --flavor m1.small")["state"] == "committed"
 
 

@@ -25,3 +25,14 @@ def test_a_quota_is_set_enforced_and_lifted(cli):
 def test_a_bad_limit_changes_nothing(cli, bad):
     assert "VCPU" in cli.error(f"quota set web INSTANCES=1 {bad}")
     assert cli.json("quota show web")["limits"] == {}
+
+
+def test_a_limit_on_a_class_that_no_host_has_is_set_with_a_warning(cli):
+    run = cli("quota set vision CUSTOM_A100=8 FPGA=1 VGPU=2 INSTANCES=3 PGPU=unlimited")
+    assert " ".join(run.err.split()) == (
+        "Warning: no host has the resource class CUSTOM_A100, so its limit has no effect; "
+        "CUSTOM_A100 is a trait, and a quota counts only resource classes. "
+        "Warning: no host has the resource class FPGA, so its limit has no effect."
+    )
+    assert cli.json("quota show vision")["limits"]["CUSTOM_A100"] == 8
+    assert cli("quota set vision VGPU=4").err == ""

@@ -66,8 +66,8 @@ def test_devices_and_disks_do_not_span():
 
 
 def test_a_gang_that_cannot_fit_is_rejected_without_trying_each_division_of_memory():
-    _, scheduler = fleet(host("a", *FOUR, *gpus(5, 5, 5)))
-    parts = {"a": part(VGPU=3), "b": part(VGPU=2), "c": part(VGPU=2)}
+    _, scheduler = fleet(host("a", *FOUR, *gpus(9, 7)))
+    parts = {"a": part(VGPU=5), "b": part(VGPU=3)}
     query = query_for(2, resources={"MEMORY_MB": 100_000}, parts=parts)
     assert scheduler.place(query).cause == "no-capacity"
 
