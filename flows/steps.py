@@ -9,6 +9,7 @@ import abc
 import collections
 import contextlib
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,9 @@ from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
 from reserver.model.rules import claims, instances, outbox, reservations
 from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
-from reserver.model.text import list_names
+from reserver.model.text import list_names, span
+
+LOG = logging.getLogger(__name__)
 
 MOST_FAILED_TRIES = 100  # for one instance
 _MOST_LOST_RACES = 20  # after so many, suspect that a host's counter has drifted
@@ -62,14 +65,18 @@ class Begin(task.Task):
     def revert(self, lease: Lease, sender: OrderSender, flow_failures: Any, **_: Any) -> None:
         def undo(unit: UnitOfWork, now: int) -> set[str]:
             # The reservation is still undecided only if a step has raised by mistake.
-            error = "; ".join(str(each.exception) for each in flow_failures.values())
-            reason = f"the worker failed: {error}"[:1000]
+            error = "; ".join(f"{type(each).__name__}: {each}" for each in errors)
+            reason = f"an internal error in Reserver, not a host's refusal: {error}"[:1000]
             reservations.give_up(unit.reservation, "refused", reason, now, lease.worker)
             if unit.reservation.state == "reverting":
                 self.release(unit, now)
                 reservations.finish_revert(unit, now, lease.worker)
             return outbox.take_due(unit, now, lease.timeouts.lease_ms)
 
+        errors = [each.exception for each in flow_failures.values()]
+        for error in errors:
+            if not isinstance(error, GivenUp | TryAnotherHost):
+                LOG.error("a step of reservation %s failed", lease.reservation.id, exc_info=error)
         sender.deliver(lease.record, lease.revert(undo))
 
     @abc.abstractmethod
@@ -199,7 +206,7 @@ def reject(lease: Lease, rejection: Rejection, now: int) -> None:
     if reservation.state != "pending":
         cause, reason = "refused", f"{reservation.last_error}. {reason}"
     elif reservation.request.queue_for and KINDS[reservation.kind].may_queue:
-        reason = f"It waited {reservation.request.queue_for:g} s. {reason}"
+        reason = f"It waited {span(reservation.request.queue_for)}. {reason}"
     reservations.give_up(reservation, cause, reason, now, lease.worker)
 
 

@@ -47,8 +47,9 @@ class Client:
     `transport` is an oslo.messaging RPC transport, which stays the caller's to clean up.
     `context` is an oslo.context RequestContext, or its dict, to send with every call.
 
-    Wherever a method takes an `id`, a unique prefix, a reservation's key or an instance's name
-    will do. `project` narrows that look-up.
+    Wherever a method takes an `id`, a reservation's key, the name of an instance or a gang, or a
+    unique prefix will do. A method that changes something needs six characters of a prefix.
+    `project` narrows the look-up.
     """
 
     def __init__(self, transport: Any, context: Any = None) -> None:
@@ -103,8 +104,9 @@ class Client:
         """Set the deadline to `ttl` seconds from now. An ended reservation is left unchanged."""
         return self._call(Reservation, "extend", id=id, ttl=ttl, project=project)
 
-    def show(self, id: str, *, project: str | None = None) -> Reservation:
-        return self._call(Reservation, "show", id=id, project=project)
+    def show(self, id: str, *, project: str | None = None, strict: bool = False) -> Reservation:
+        """`strict` looks `id` up as a method that changes it would, with the same warnings."""
+        return self._call(Reservation, "show", id=id, project=project, **_if_set(strict=strict))
 
     def list(
         self,
@@ -150,8 +152,13 @@ class Client:
         """List the live instances, held ones included."""
         return self._pages(Instance, "instance_list", host=host, project=project)
 
-    def instance_show(self, id: str, *, project: str | None = None) -> Instance:
-        return self._call(Instance, "instance_show", id=id, project=project)
+    def instance_show(
+        self, id: str, *, project: str | None = None, strict: bool = False
+    ) -> Instance:
+        """`strict` looks `id` up as a method that changes it would."""
+        return self._call(
+            Instance, "instance_show", id=id, project=project, **_if_set(strict=strict)
+        )
 
     def instance_release(
         self, id: str, *, wait: bool = True, project: str | None = None
@@ -264,6 +271,11 @@ class Client:
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
+
+
+def _if_set(**arguments: Any) -> dict[str, Any]:
+    """An older worker refuses an argument that it does not know."""
+    return {name: value for name, value in arguments.items() if value}
 
 
 def _as_list(names: str | Iterable[str]) -> list[str]:

@@ -22,6 +22,13 @@ def duration(text: str) -> float:
     return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
+def hold_time(text: str) -> float:
+    if (seconds := duration(text)) > limits.SECONDS:
+        most = limits.SECONDS // _SECONDS_PER_UNIT["d"]
+        raise argparse.ArgumentTypeError(f"the limit is {most}d, got {validation.quoted(text)}")
+    return seconds
+
+
 def whole_number(text: str) -> int:
     if not re.fullmatch(r"-?[0-9]{1,100}", text):
         raise argparse.ArgumentTypeError(f"expected a whole number, got {validation.quoted(text)}")
@@ -46,8 +53,8 @@ _REQUEST_FLAGS: dict[str, tuple[Any, str, str]] = {
     "name": (str, "NAME", "the instance's name; several instances get numbered names"),
     "image": (str, "IMAGE", "the image that the guests boot from"),
     "flavor": (str, "FLAVOR", "the flavor that gives the size of each instance"),
-    "ttl": (duration, "TIME", "how long the hold lasts (such as 90, 90s, 2m, 1h or 1d)"),
-    "queue_for": (duration, "TIME", "if there is no room, wait this long for some"),
+    "ttl": (hold_time, "TIME", "how long the hold lasts (such as 90, 90s, 2m, 1h or 1d)"),
+    "queue_for": (hold_time, "TIME", "if there is no room, wait this long for some"),
     "host": (str, "HOST", "place them only on this host"),
     "cell": (str, "CELL", "place them only in this cell"),
     "zone": (str, "ZONE", "place them only in this zone"),
@@ -114,7 +121,8 @@ def add_id(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
         "ids" if nargs else "id",
         nargs=nargs,
         metavar="ID",
-        help="an id, a unique prefix of one, a reservation's key or an instance's name",
+        help="a reservation's key, the name of an instance or a gang, an id, or a prefix of one "
+        "(six characters or more, to change something)",
     )
     parser.add_argument("--project", help="look in this project only")
 
@@ -127,7 +135,8 @@ def add_resources(parser: argparse._ActionsContainer, help: str, required: bool 
 
 def add_duration(parser: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
     help += " (such as 90, 90s, 2m, 1h or 1d)"
-    parser.add_argument(flag, type=duration, metavar="TIME", help=help, **options)
+    options.setdefault("type", duration)
+    parser.add_argument(flag, metavar="TIME", help=help, **options)
 
 
 def add_no_wait(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cliff import command
@@ -21,7 +21,7 @@ from reserver.errors import BadInput, NotFound, ReserverError
 if TYPE_CHECKING:
     from reserver.client import Client
     from reserver.conf import Settings
-    from reserver.model.messages.results import View
+    from reserver.model.messages.results import Reservation, View
 
 Args = argparse.Namespace
 
@@ -79,6 +79,7 @@ class Command(command.Command):
         super().__init__(app, app_args)
         self._options = app_args
         self._exit_stack = contextlib.ExitStack()
+        self._warned: set[str] = set()
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         """Add the command's own arguments."""
@@ -146,6 +147,30 @@ class Command(command.Command):
             sys.stdout.flush()  # so that a note comes after the result
         if if_empty and not result:
             print_note(if_empty)
+
+    def warn(self, reservations: Iterable[Reservation]) -> None:
+        """Print each of their warnings, unless this command already has."""
+        for warning in (warning for each in reservations for warning in each.warnings):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                print_note(f"Warning: {warning}.")
+
+    def look_up(self, ids: Iterable[str]) -> list[Reservation]:
+        """Find them all before any is changed, so that nothing changes if one is mistyped."""
+        found = [self.client.show(each, project=self.args.project, strict=True) for each in ids]
+        self.warn(found)
+        return found
+
+    def unknown_host(self, name: str | None) -> str | None:
+        """A note for a filter that matched nothing, if that is because there is no such host."""
+        try:
+            if name is not None:
+                self.client.host_show(name)
+        except NotFound as error:
+            return f"Nothing matches, and {error}"
+        except ReserverError:
+            pass  # a failed look-up must not hide the command's result
+        return None
 
     def instance_names(self, ids: Collection[str]) -> dict[str, str]:
         """Map ids to names where possible. A failed look-up must not hide the command's result."""

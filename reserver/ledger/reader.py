@@ -31,8 +31,11 @@ R = TypeVar("R", bound=Record)
 _CHUNK = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
-_ROUTES = sa.select(_h.id, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced)
 _UUIDS = sa.select(_h.uuid, _h.id)
+_ROUTES = sa.select(
+    *(_h.id, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
+    sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
+).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
@@ -242,6 +245,16 @@ class Reader:
         query = query.order_by(ended, c.serial.desc()).limit(20)
         return codec.decode(kind, self._connection.execute(query))
 
+    def unplaced_named(self, name: str, project: str | None) -> list[ReservationRecord]:
+        """Boots that asked for this name and have no instance, being queued or rejected."""
+        asked = _r.request.contains(f'"name":{codec.text(name)}', autoescape=True)
+        query = _ALL[ReservationRecord].where(_r.members == "[]", asked)
+        if project:
+            query = query.where(_r.project == project)
+        query = query.order_by(_r.state != "pending", _r.serial.desc()).limit(20)
+        found = codec.decode(ReservationRecord, self._connection.execute(query))
+        return [each for each in found if each.request.name == name]  # and not just its group
+
     def prefixed(self, kind: type[R], prefix: str, project: str | None) -> list[R]:
         c = schema.TABLES[kind].c
         # The range lets an index serve, whatever the collation.
@@ -258,7 +271,8 @@ class Reader:
         if project:
             query = query.where(c.project == project)
         if after:
-            at = self._connection.execute(sa.select(c.serial).where(c.id == after)).scalar()
+            marker = query.with_only_columns(c.serial).where(c.id == after)
+            at = self._connection.execute(marker).scalar()
             if at is None:
                 raise NotFound(f"after: {after!r} is not in the ledger; name an earlier row")
             query = query.where(c.serial >= at, (c.serial > at) | (c.id > after))

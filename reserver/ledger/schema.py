@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = sa.MetaData()
 
@@ -53,6 +53,7 @@ reservations = sa.Table(
     sa.Column("due_at", sa.BigInteger),
     sa.Column("quiet_since", sa.BigInteger),
     _needs("rev", sa.BigInteger),
+    _needs("by_operator", sa.Boolean, server_default=sa.false()),
     sa.UniqueConstraint("key", "project", name="reservations_key"),
     # Whatever has not ended is due some time, so cleanup cannot overlook it.
     sa.CheckConstraint(

@@ -10,6 +10,7 @@ import msgspec
 
 from reserver.errors import BadInput
 from reserver.model import limits
+from reserver.model.text import span
 
 T = TypeVar("T")
 
@@ -99,9 +100,12 @@ def seconds(value: object, where: str, zero: bool = False) -> float:
         or not 0 <= value <= limits.SECONDS
         or (value == 0 and not zero)
     ):
+        given = quoted(value)
+        if isinstance(value, int | float) and limits.SECONDS < value < 10**12:
+            given = span(value)
         raise BadInput(
-            f"{where}: expected seconds, {'from' if zero else 'above'} 0 and at most "
-            f"{limits.SECONDS}, got {quoted(value)}"
+            f"{where}: expected a time {'from' if zero else 'above'} 0 and at most "
+            f"{span(limits.SECONDS)} ({limits.SECONDS} seconds), got {given}"
         )
     return float(value)
 

@@ -37,9 +37,11 @@ class Calls:
     def call_and_wait(self, method: str, wait: bool, **arguments: Any) -> Reservation:
         seconds = _POLL_SECONDS if wait else 0
         reply = self.call(dict[str, Any], method, wait=seconds, **arguments)
+        warnings = reply.get("warnings", ())  # those about the name come only with this reply
         while wait and not reply["done"]:
             reply = self.call(dict[str, Any], "wait", id=reply["id"], wait=seconds)
-        return msgspec.convert(reply, Reservation)
+        warnings = [*dict.fromkeys([*warnings, *reply.get("warnings", ())])]
+        return msgspec.convert(reply | {"warnings": warnings}, Reservation)
 
     def pages(self, kind: type[T], method: str, **arguments: Any) -> list[T]:
         found: list[T] = []

@@ -4,7 +4,7 @@ import abc
 import functools
 from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import datetime
 
 from reserver.cmd import arguments
 from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, print_note
@@ -12,8 +12,10 @@ from reserver.cmd.commands.reservations import REVERT_STATES, call_for_each
 from reserver.cmd.output import details, humanize
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import BadInput
-from reserver.model.messages.results import Reservation
+from reserver.model.kinds import MOVING
+from reserver.model.messages.results import CONFLICT, Reservation
 from reserver.model.states import GIVEN_UP
+from reserver.model.text import list_names
 
 _PARALLEL_RETRIES = 8
 
@@ -50,13 +52,13 @@ class _SelectorCommand(Command):
         if has_selectors == bool(args.ids):
             both = ", not both" if has_selectors else ""
             raise BadInput(f"{self.verb} takes IDs, or --stuck, --host or --older-than{both}")
-        # Look up every ID first, so that nothing changes if one is mistyped.
-        named = [self.client.show(each, project=args.project) for each in args.ids]
-        results = named or self._select(args)
+        results = self.look_up(args.ids) or self._select(args)
         if not args.dry_run:
             self.note_if_slow("a host")
             results = self.apply([each.id for each in results])
         none_match = f"Nothing to {self.verb}: no reservation matches."
+        if not results:
+            none_match = self.unknown_host(args.host) or none_match
         self.emit(results, if_empty=none_match, unwrap=not has_selectors)
         if results and args.dry_run:
             count = humanize.plural(sum(map(self.applies_to, results)), "reservation")
@@ -71,14 +73,24 @@ class _SelectorCommand(Command):
             details.list_reservations(out, result)
 
     def _select(self, args: Args) -> list[Reservation]:
-        def old_enough(reservation: Reservation) -> bool:
-            age = datetime.now(UTC) - datetime.fromisoformat(reservation.created_at)
-            return not args.older_than or age.total_seconds() >= args.older_than
-
         found = self.client.list(
             stuck=args.stuck, unsettled=True, host=args.host, project=args.project
         )
-        return [each for each in found if old_enough(each) and self.applies_to(each)]
+        found = [each for each in found if self.applies_to(each)]
+        if found and args.older_than:
+            # The ledger's clock, because this machine's may be wrong.
+            now = datetime.fromisoformat(self.client.overview().at)
+            ages = {each.id: now - datetime.fromisoformat(each.created_at) for each in found}
+            found = [each for each in found if ages[each.id].total_seconds() >= args.older_than]
+        disputed = [
+            each.id for each in found if each.waiting and each.waiting.waits_for == CONFLICT
+        ]
+        if disputed:
+            print_note(
+                "These are left out, because a host's report contradicts the restored ledger: "
+                f"{list_names(disputed)}. See reserver audit, and decide on each by its id."
+            )
+        return [each for each in found if each.id not in disputed]
 
 
 class Cancel(_SelectorCommand):
@@ -104,9 +116,13 @@ class Cancel(_SelectorCommand):
         return call_for_each(cancel, ids, self.args.wait)
 
     def exit_status(self, results: list[Reservation]) -> int:
-        committed = ", ".join(each.key or each.id for each in results if each.state == "committed")
-        if committed:
-            print_note(f"Already committed: {committed}. Use reserver instance release instead.")
+        committed = [each for each in results if each.state == "committed"]
+        if boots := ", ".join(each.key or each.id for each in committed if each.kind not in MOVING):
+            print_note(f"Already committed: {boots}. Use reserver instance release instead.")
+        if moves := ", ".join(each.id for each in committed if each.kind in MOVING):
+            print_note(
+                f"Already committed: {moves}. To undo it, move or resize the instance again."
+            )
         return EXIT_NO if committed else EXIT_OK
 
 

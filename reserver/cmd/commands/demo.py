@@ -79,12 +79,13 @@ def _race(client: Client) -> None:
 
 
 def _expire(client: Client) -> None:
-    _print_heading(f"3. A hold for {_SHORT_SECONDS} s that nobody commits")
+    _print_heading("3. A hold that nobody commits")
     before = _vcpus(client)
     hold = client.reserve(_request("forgotten"))
     _expect(hold.state == "reserved", "a hold", hold.reason)
     during = _vcpus(client)
     # The hold is shortened only now, so that it cannot expire before it has been measured.
+    _print(f"The demo shortens the hold to {_SHORT_SECONDS} s, so that you need not wait.")
     client.extend(hold.id, _SHORT_SECONDS)
     ended = _wait_until_ended(client, hold.id)
     _print_history(ended)

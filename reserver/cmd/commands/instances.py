@@ -24,7 +24,8 @@ class List(Command):
         note = "No live instance matches."
         if args.host is None and args.project is None:
             note = "No live instances. Start one with: reserver boot --resource VCPU=1"
-        self.emit(self.client.instance_list(host=args.host, project=args.project), if_empty=note)
+        found = self.client.instance_list(host=args.host, project=args.project)
+        self.emit(found, if_empty="" if found else self.unknown_host(args.host) or note)
 
     def describe(self, out: TextOutput, result: list[Instance]) -> None:
         details.list_instances(out, result)
@@ -64,7 +65,10 @@ class Release(Command):
 
     def take_action(self, args: Args) -> None:
         # Look up every ID first, so that nothing changes if one is mistyped.
-        ids = [self.client.instance_show(each, project=args.project).id for each in args.ids]
+        ids = [
+            self.client.instance_show(each, project=args.project, strict=True).id
+            for each in args.ids
+        ]
         self.emit([self.client.instance_release(id, wait=args.wait) for id in ids], unwrap=True)
 
     def describe(self, out: TextOutput, result: list[Instance]) -> None:

@@ -124,7 +124,7 @@ class Evacuate(_MoveCommand):
             action="store_true",
             help="reserve every destination, and stop no guest until `reserver commit`",
         )
-        arguments.add_duration(parser, "--ttl", "how long --hold lasts")
+        arguments.add_duration(parser, "--ttl", "how long --hold lasts", type=arguments.hold_time)
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> int:

@@ -3,6 +3,7 @@
 import abc
 from argparse import ArgumentParser
 from collections.abc import Callable
+from typing import Any
 
 from reserver.cmd import arguments
 from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, print_note
@@ -10,6 +11,7 @@ from reserver.cmd.output import details, humanize
 from reserver.cmd.output.progress import progress_bar
 from reserver.cmd.output.terminal import TextOutput
 from reserver.importers import files
+from reserver.model import validation
 from reserver.model.kinds import MOVING
 from reserver.model.messages.results import Replayed, Reservation
 
@@ -45,6 +47,10 @@ class ReservationCommand(Command):
     """A command that prints one or more reservations in full."""
 
     view = Reservation
+
+    def emit(self, result: Any, **options: Any) -> None:
+        super().emit(result, **options)
+        self.warn(result if isinstance(result, list) else [result])
 
     def describe(self, out: TextOutput, result: Reservation | list[Reservation]) -> None:
         for reservation in result if isinstance(result, list) else [result]:
@@ -101,8 +107,7 @@ class _StepCommand(ReservationCommand):
     def step(self, id: str, wait: bool) -> Reservation: ...
 
     def take_action(self, args: Args) -> int:
-        # Look up every ID first, so that nothing changes if one is mistyped.
-        ids = [self.client.show(each, project=args.project).id for each in args.ids]
+        ids = [each.id for each in self.look_up(args.ids)]
         self.note_if_slow("a host")
         results = call_for_each(self.step, ids, args.wait)
         self.emit(results, unwrap=True)
@@ -145,7 +150,13 @@ class Extend(ReservationCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_id(parser)
-        arguments.add_duration(parser, "--ttl", "how long from now the hold lasts", required=True)
+        arguments.add_duration(
+            parser,
+            "--ttl",
+            "how long from now the hold lasts",
+            required=True,
+            type=arguments.hold_time,
+        )
 
     def take_action(self, args: Args) -> int:
         result = self.client.extend(args.id, args.ttl, project=args.project)
@@ -205,7 +216,15 @@ class List(Command):
             note = "Nothing is stuck."
         else:
             note = "No reservations yet. Make one with: reserver boot --resource VCPU=1"
-        self.emit(self.client.list(stuck=args.stuck, **filters), if_empty=note)
+        if not (found := self.client.list(stuck=args.stuck, **filters)):
+            note = self.unknown_host(args.host) or self._unknown_cell(args.cell) or note
+        self.emit(found, if_empty=note)
+
+    def _unknown_cell(self, name: str | None) -> str | None:
+        cells = [each.name for each in self.client.overview().cells if each.name] if name else []
+        if name is None or name in cells:
+            return None
+        return f"No host is in the cell {name!r}{validation.suggestion(name, cells) or '.'}"
 
     def describe(self, out: TextOutput, result: list[Reservation]) -> None:
         (details.list_stuck if self.args.stuck else details.list_reservations)(out, result)

@@ -7,7 +7,6 @@ from reserver.cmd.output.terminal import Row, TextOutput
 from reserver.model.kinds import MOVING
 from reserver.model.messages.results import Imported, Instance, Reservation, Waiting
 from reserver.model.specs.host import totals
-from reserver.model.states import GIVEN_UP
 from reserver.model.text import list_names
 
 
@@ -21,6 +20,7 @@ def show_reservation(out: TextOutput, reservation: Reservation) -> None:
             "reason": reservation.reason,
             "rolled back": rollback_reason(reservation),
             "key": reservation.key,
+            "name": None if reservation.instances else reservation.name,
             "project": reservation.project,
             "created": humanize.date_and_time(reservation.created_at),
             "expires": humanize.date_and_time(reservation.expires_at),
@@ -37,7 +37,7 @@ def rollback_reason(reservation: Reservation) -> str | None:
     if reservation.kind not in MOVING or reservation.state != "committed":
         return None
     last_claims = {claim.instance: claim for claim in reservation.claims}.values()
-    errors = (f"{c.host} {c.error}" for c in last_claims if c.error and c.state in GIVEN_UP)
+    errors = (f"{c.host} {c.error or 'did not start it'}" for c in last_claims if c.turned_back)
     return list_names(list(dict.fromkeys(errors)), 3) or None
 
 
@@ -94,7 +94,7 @@ def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = 
         {
             "id": instance.id,
             "name": instance.name,
-            "state": instance.state,
+            "state": _instance_state(instance),
             "host": instance.host,
             "project": instance.project,
             "cell": instance.cell,
@@ -110,7 +110,8 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
     """`host_paths` are the paths of all the providers of its host, if they are known."""
     out.heading(f"Instance {instance.id}")
     labels = ("name", "state", "reason", "host", "cell", "project", "reservation")
-    out.fields({label: getattr(instance, label) for label in labels})
+    fields = {label: getattr(instance, label) for label in labels}
+    out.fields(fields | {"state": _instance_state(instance)})
     mappings = instance.mappings
     used = sorted({*instance.allocations, *(path for paths in mappings.values() for path in paths)})
     rows = [
@@ -136,7 +137,8 @@ def show_import(out: TextOutput, result: Imported, noun: str) -> None:
 
 
 def display_name(reservation: Reservation) -> str:
-    return reservation.key or list_names([each.name for each in reservation.instances], 1)
+    names = list_names([each.name for each in reservation.instances], 1)
+    return reservation.key or names or reservation.name or ""
 
 
 def _natural_order(instance: Instance) -> tuple[str, str, int, str]:
@@ -147,6 +149,13 @@ def _natural_order(instance: Instance) -> tuple[str, str, int, str]:
 def _state(reservation: Reservation) -> str:
     stuck = reservation.waiting and reservation.waiting.stuck
     return f"{reservation.state} (stuck)" if stuck else reservation.state
+
+
+def _instance_state(instance: Instance) -> str:
+    """The state is the host's last answer, and a fenced or silent host gives no new one."""
+    unsure = instance.host_status in ("fenced", "silent")
+    ended = instance.state in ("failed", "released")
+    return instance.state + (f" (host {instance.host_status})" if unsure and not ended else "")
 
 
 def _waiting_fields(waiting: Waiting) -> Row:
@@ -165,12 +174,15 @@ def _summary(reservation: Reservation) -> str:
         expires_at = reservation.expires_at
         deadline = f"; expires {humanize.relative_time(expires_at)}" if expires_at else ""
         return f"waits for {reservation.waiting.waits_for}{deadline}"
+    if reservation.cause == "refused":  # which alone does not say by whom, or whether a host did
+        return f"refused: {reservation.reason}"
     if reservation.cause:
         return reservation.cause
     if reason := rollback_reason(reservation):
         return f"rolled back: {reason}"
-    states = [each.state for each in reservation.instances]
-    hosts = (each.host for each in reservation.instances if each.host and each.state == "running")
+    instances = reservation.instances
+    states = [_instance_state(each) for each in instances]
+    hosts = (each.host for each in instances if each.host and _instance_state(each) == "running")
     where = f" ({list_names(list(dict.fromkeys(hosts)), 3)})"
     return "; ".join(
         f"{states.count(state)} {state}{where if state == 'running' else ''}"

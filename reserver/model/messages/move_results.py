@@ -20,10 +20,14 @@ def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
     moved, failed, jobs, ids = [], list(begun.failed), [], []
     for planned, reservation in zip(begun.jobs, reservations, strict=True):
         last = {claim.instance: claim for claim in reservation.claims}
+        live = {i.id for i in reservation.instances if i.state not in ("failed", "released")}
         arrived = []
         for id in dict.fromkeys(step.instance for step in planned):
             claim = last.get(id)
-            if claim and claim.state not in (*GIVEN_UP, "starting"):
+            # A later move or resize may already have replaced the claim.
+            left = claim and claim.state in GIVEN_UP and not claim.turned_back and id in live
+            replaced = left and reservation.state == "committed"
+            if claim and (replaced or claim.state not in (*GIVEN_UP, "starting")):
                 arrived.append(Moved(id, sources[id], claim.host))
             elif reservation.state != "committed" or claim is None:
                 failed.append(NotMoved(id, reservation.reason or "it was released meanwhile"))

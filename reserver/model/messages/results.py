@@ -33,6 +33,7 @@ class Instance(View, frozen=True):
     cell: str | None
     allocations: Allocations
     mappings: Mappings
+    host_status: str | None = None  # unless it is up, `state` may be out of date
 
 
 class Claim(View, frozen=True):
@@ -44,6 +45,11 @@ class Claim(View, frozen=True):
     state: str
     since: str
     error: str | None
+    turned_back: bool = False  # its move was committed, but the guest did not start here
+
+
+# `Waiting.waits_for`, where cancelling or retrying the reservation would overrule a host.
+CONFLICT = "an operator to resolve a conflict between the restored ledger and a host's report"
 
 
 class Waiting(View, frozen=True):
@@ -73,6 +79,8 @@ class Reservation(View, frozen=True):
     claims: tuple[Claim, ...]
     history: tuple[Event, ...]
     waiting: Waiting | None
+    name: str | None = None  # that a boot asked for
+    warnings: tuple[str, ...] = ()
 
 
 class Provider(View, frozen=True):

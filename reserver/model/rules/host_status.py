@@ -1,7 +1,7 @@
 """Whether a host may be chosen, and whether it should be avoided."""
 
 from reserver.model.backends import BACKENDS
-from reserver.model.storage.records import AgentRecord, HostRecord
+from reserver.model.storage.records import AgentRecord, HostRecord, Route
 
 # A host that refused this often, each time within the window of the last, ranks below all others
 # until the window has passed.
@@ -18,6 +18,17 @@ def silent(backend: str, agent: AgentRecord | None, now: int, down_ms: int | Non
     if down_ms is None or not BACKENDS[backend].reports:
         return False
     return agent is None or now - agent.seen_at > down_ms
+
+
+def unheard_for(route: Route, now: int, ms: int | None) -> bool:
+    """As `silent`, for a host that was read with its claims."""
+    if ms is None or route.seen_at is None or not BACKENDS[route.backend].reports:
+        return False
+    return now - route.seen_at > ms
+
+
+def of_route(route: Route, now: int, down_ms: int | None) -> str:
+    return status(route.fenced, route.disabled, unheard_for(route, now, down_ms))
 
 
 def avoided_until(host: HostRecord) -> int:

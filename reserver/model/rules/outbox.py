@@ -12,6 +12,9 @@ from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
+# How a claim's error begins if its agent was not reached, as opposed to having refused.
+NO_ANSWER = "no answer"
+
 _WANTED: dict[str, Wanted] = {
     "held": "checked",
     "offered": "prepared",

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from reserver.model.rules import claims, instances, quarantine
+from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -46,6 +47,24 @@ def source(unit: UnitOfWork, instance: InstanceRecord) -> ClaimRecord:
 def destinations(unit: UnitOfWork, instance: InstanceRecord) -> list[ClaimRecord]:
     id = instance.move.reservation if instance.move else None
     return [each for each in unit.claims[instance.id] if each.reservation_id == id]
+
+
+def turned_back(own: list[ClaimRecord]) -> set[str]:
+    """Of one instance's claims, the ids of those on which a committed move could not start it.
+
+    The others lead, by way of their sources, to the claim that the instance has or had last.
+    """
+    started = [each for each in own if each.started]
+    failed = {each.id for each in started if each.source is not None and each.state in GIVEN_UP}
+    if not failed:
+        return failed
+    # A release erases the last claim's disk, and a failure gives that claim up after the others.
+    last = max(started, key=lambda c: (c.state not in GIVEN_UP, c.erase, c.since, c.number))
+    by_number = {each.number: each for each in own}
+    while last.source is not None and last.source in by_number:
+        failed.discard(last.id)
+        last = by_number[last.source]
+    return failed
 
 
 def _answer_for_fenced(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:

@@ -39,6 +39,7 @@ class ReservationRecord(Record, kw_only=True):
     key: str | None
     kind: str
     request_id: str | None = None  # from the context of the call that made it
+    by_operator: bool = False  # a move or resize that its project's members may not change
     request: Request  # as it was sent
     flavored: Request | None = None  # with its flavor applied, if it names one
     goal: str
@@ -169,7 +170,15 @@ class HostRecord(VersionedRecord, kw_only=True):
         return Host(self.id, self.tree, *place, self.aggregates, self.uuid, self.child_uuids or ())
 
     def route(self) -> "Route":
-        return Route(self.cell, self.agent, self.epoch, self.version, self.fenced)
+        return Route(
+            self.cell,
+            self.agent,
+            self.epoch,
+            self.version,
+            self.fenced,
+            self.disabled,
+            self.backend,
+        )
 
 
 class GroupRecord(VersionedRecord, kw_only=True):
@@ -234,6 +243,10 @@ class Route(msgspec.Struct, frozen=True, gc=False):
     epoch: str
     version: int
     fenced: bool
+    disabled: bool = False
+    backend: str = AGENT
+    # When its agent last reported, or 0 if it never has. None for a host that has just been chosen.
+    seen_at: int | None = None
 
 
 class Counter(msgspec.Struct, gc=False):

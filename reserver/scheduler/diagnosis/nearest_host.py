@@ -78,6 +78,9 @@ class NearestHostFinder:
         self, roomy: Column, constraints: list[Constraint], hosts: int
     ) -> tuple[str, str] | None:
         snapshot = self._snapshot
+        for each in constraints:
+            if each.names_host:  # whoever asks for one host has no use for another
+                roomy = roomy & each.passes
         if not roomy.any():
             return None
         # Prefer the host with the fewest things against it. A status counts less than a constraint.

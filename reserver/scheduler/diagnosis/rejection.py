@@ -75,9 +75,9 @@ def all_removed(attempt: Attempt) -> tuple[Removed, ...]:
 def _narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]]:
     """Clear in `left` the hosts that each constraint removes, and count them."""
     counts = []
-    for reason, passes in constraints:
-        counts.append((int(np.count_nonzero(left & ~passes)), reason))
-        left &= passes
+    for each in constraints:
+        counts.append((int(np.count_nonzero(left & ~each.passes)), each.reason))
+        left &= each.passes
     return counts
 
 

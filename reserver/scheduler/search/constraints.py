@@ -15,6 +15,7 @@ _NAMED_DOMAINS: tuple[Domain, ...] = ("host", "cell", "zone")
 class Constraint(NamedTuple):
     reason: str  # the words that follow "3 hosts" in a rejection when it removes three
     passes: Column
+    names_host: bool = False
 
 
 def present(snapshot: Snapshot) -> Column:
@@ -29,7 +30,7 @@ def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
         for kind in _NAMED_DOMAINS:
             if (name := getattr(request, kind)) is not None:
                 reason = f"not named {name!r}" if kind == "host" else f"outside {kind} {name!r}"
-                found.append(Constraint(reason, snapshot.in_domain(kind, name)))
+                found.append(Constraint(reason, snapshot.in_domain(kind, name), kind == "host"))
         if (name := request.aggregate) is not None:
             found.append(Constraint(f"outside aggregate {name!r}", snapshot.in_aggregate(name)))
     return found

@@ -25,7 +25,7 @@ from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
 from reserver.worker.operations import flavors as flavor_table
 from reserver.worker.operations.admission import NewRequest
-from reserver.worker.queries import describe, lookup, overview
+from reserver.worker.queries import describe, lookup, names, overview
 from reserver.worker.runtime.timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -65,24 +65,26 @@ class Api:
     def cancel(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> dict[str, Any]:
-        seconds, id = _seconds(wait), self._reservation_id(id, project)
-        self._operations().reservations.cancel(id, policy.caller.get().name, reason)
-        return self._wait(id, seconds)
+        seconds, target = _seconds(wait), self._target(id, project)
+        self._operations().reservations.cancel(target.id, policy.caller.get().name, reason)
+        return self._wait(target.id, seconds, target.warnings)
 
     def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
-        return self._wait(self._reservation_id(id, project), _seconds(wait))
+        target = self._ledger.read(names.reservation, id, policy.scope(project, strict=False))
+        return self._wait(target.id, _seconds(wait))
 
     def retry(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> results.Reservation:
-        id, seconds = self._reservation_id(id, project), _seconds(wait, _ROUND_SECONDS)
-        unit = self._operations().reservations.retry(id, seconds, policy.caller.get().name, reason)
-        return describe.reservation(unit, self._ledger.now(), self._timeouts)
+        target, who = self._target(id, project), policy.caller.get()
+        seconds, reservations = _seconds(wait, _ROUND_SECONDS), self._operations().reservations
+        unit = reservations.retry(target.id, seconds, who.name, reason, not who.confined)
+        return describe.reservation(unit, self._ledger.now(), self._timeouts, target.warnings)
 
     def extend(self, id: Name, ttl: Any, project: Name | None = None) -> results.Reservation:
-        ttl, id = validation.seconds(ttl, "ttl"), self._reservation_id(id, project)
-        unit = self._operations().reservations.extend(id, ttl)
-        return describe.reservation(unit, self._ledger.now(), self._timeouts)
+        ttl, target = validation.seconds(ttl, "ttl"), self._target(id, project)
+        unit = self._operations().reservations.extend(target.id, ttl)
+        return describe.reservation(unit, self._ledger.now(), self._timeouts, target.warnings)
 
     def check(self, requests: builtins.list[Any], first: int = 1) -> None:
         """Raise what `submit` would, and change nothing."""
@@ -104,8 +106,11 @@ class Api:
             self.show_many(ids, project)
         return self._operations().waiter.states(ids, seconds)
 
-    def show(self, id: Name, project: Name | None = None) -> results.Reservation:
-        return self._ledger.read(lookup.reservation, id, project, self._timeouts)
+    def show(
+        self, id: Name, project: Name | None = None, strict: bool = False
+    ) -> results.Reservation:
+        scope = policy.scope(project, strict)
+        return self._ledger.read(lookup.reservation, id, scope, self._timeouts)
 
     def show_many(
         self, ids: Names, project: Name | None = None
@@ -153,21 +158,26 @@ class Api:
         limit: Page = limits.BATCH,
     ) -> builtins.list[results.Instance]:
         return self._ledger.read(
-            lambda r: lookup.instances(r, r.live_instance_ids(after, limit, host, project))
+            lambda r: lookup.instances(
+                r, r.live_instance_ids(after, limit, host, project), self._timeouts
+            )
         )
 
-    def instance_show(self, id: Name, project: Name | None = None) -> results.Instance:
+    def instance_show(
+        self, id: Name, project: Name | None = None, strict: bool = False
+    ) -> results.Instance:
+        scope = policy.scope(project, strict)
         return self._ledger.read(
-            lambda r: lookup.instances(r, [lookup.instance_id(r, id, project)])[0]
+            lambda r: lookup.instances(r, [names.instance_id(r, id, scope)], self._timeouts)[0]
         )
 
     def instance_release(
         self, id: Name, wait: Wait = True, project: Name | None = None
     ) -> results.Instance:
         seconds = _seconds(wait, _ROUND_SECONDS)
-        id = self._ledger.read(lookup.instance_id, id, project)
-        unit = self._operations().instances.release(id, seconds)
-        return describe.instance(unit, unit.instances[id])
+        id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
+        unit = self._operations().instances.release(id, seconds, not policy.caller.get().confined)
+        return describe.instance(unit, unit.instances[id], self._ledger.now(), self._timeouts)
 
     def instance_move(
         self,
@@ -181,7 +191,8 @@ class Api:
         token: Name | None = None,
     ) -> results.Moves:
         """It answers once every destination is held. The moves go on by themselves."""
-        found = self._ledger.read(lambda r: {lookup.instance_id(r, id, project): 1 for id in ids})
+        scope = policy.scope(project, strict=True)
+        found = self._ledger.read(lambda r: {names.instance_id(r, id, scope): 1 for id in ids})
         within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
         return self._move([*found], within, None if plan else "committed", token, [])
 
@@ -195,9 +206,9 @@ class Api:
     ) -> dict[str, Any]:
         amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
         self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
-        id = self._ledger.read(lookup.instance_id, id, project)
-        new_id = ids.derived(id, token) if token else ids.new()
-        self._operations().moves.resize(id, amounts, new_id, policy.caller.get().request_id)
+        id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
+        new_id, who = ids.derived(id, token) if token else ids.new(), policy.caller.get()
+        self._operations().moves.resize(id, amounts, new_id, who.request_id, not who.confined)
         return self._wait(new_id, seconds)
 
     def evacuate(
@@ -292,8 +303,11 @@ class Api:
         token: str | None,
         leaving: builtins.list[str],
     ) -> results.Moves:
-        name, request_id = token or ids.new(), policy.caller.get().request_id
-        return self._operations().moves.begin(instance_ids, within, goal, name, leaving, request_id)
+        name, who = policy.own_token(token), policy.caller.get()
+        by_operator = bool(leaving) or not who.confined
+        return self._operations().moves.begin(
+            instance_ids, within, goal, name, leaving, who.request_id, by_operator
+        )
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""
@@ -302,8 +316,10 @@ class Api:
         assert isinstance(spec, Request)
         return spec
 
-    def _reservation_id(self, text: str, project: str | None) -> str:
-        return self._ledger.read(lookup.reservation_id, text, project)
+    def _target(self, text: str, project: str | None) -> names.Target:
+        """The reservation that a call is to change."""
+        scope = policy.scope(project, strict=True)
+        return policy.may_change(self._ledger.read(names.reservation, text, scope))
 
     def _create(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
         request, seconds = parse_request(raw), _seconds(wait)
@@ -312,15 +328,15 @@ class Api:
         return self._reply(self._operations().reservations.create(new, goal, seconds))
 
     def _raise_goal(self, text: str, project: str | None, goal: str, wait: float) -> dict[str, Any]:
-        seconds, id = _seconds(wait), self._reservation_id(text, project)
-        self._operations().reservations.raise_goal(id, goal)
-        return self._wait(id, seconds)
+        seconds, target = _seconds(wait), self._target(text, project)
+        self._operations().reservations.raise_goal(target.id, goal)
+        return self._wait(target.id, seconds, target.warnings)
 
-    def _wait(self, id: str, seconds: float) -> dict[str, Any]:
-        return self._reply(self._operations().waiter.wait([id], seconds)[0])
+    def _wait(self, id: str, seconds: float, warnings: Sequence[str] = ()) -> dict[str, Any]:
+        return self._reply(self._operations().waiter.wait([id], seconds)[0], warnings)
 
-    def _reply(self, outcome: Outcome) -> dict[str, Any]:
-        result = describe.reservation(outcome.unit, self._ledger.now(), self._timeouts)
+    def _reply(self, outcome: Outcome, warnings: Sequence[str] = ()) -> dict[str, Any]:
+        result = describe.reservation(outcome.unit, self._ledger.now(), self._timeouts, warnings)
         return msgspec.structs.asdict(result) | {"done": outcome.done}
 
 
@@ -330,8 +346,8 @@ METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
 def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
     """Check the arguments, make the call, and give the result as plain values."""
     function = getattr(Api, method)
-    policy.caller.set(policy.Caller.of(context))
     project, confined = api.policy.project_of(context, method)
+    policy.caller.set(policy.Caller.of(context, project, confined))
     arguments = checked(function, arguments)
     if project:
         arguments = policy.scoped(arguments, takes(function, "project"), project, confined)

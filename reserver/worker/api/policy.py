@@ -11,7 +11,9 @@ from oslo_config import cfg
 
 from reserver import conf
 from reserver.errors import BadInput, Forbidden
-from reserver.model import validation
+from reserver.model import ids, validation
+from reserver.model.specs.request import DEFAULT_PROJECT
+from reserver.worker.queries import names
 
 _ADMIN = "role:admin or is_admin:True"
 ANY_PROJECT = "any_project"
@@ -29,21 +31,45 @@ _IDENTITY = (
 
 
 class Caller(NamedTuple):
-    """Who is calling, for the history and the logs."""
+    """Who is calling."""
 
     name: str | None = None
     request_id: str | None = None
+    project: str | None = None
+    confined: bool = False  # to that project; a caller who is not counts as an operator
 
     @classmethod
-    def of(cls, context: dict[str, Any]) -> "Caller":
+    def of(cls, context: dict[str, Any], project: str | None, confined: bool) -> "Caller":
         def text(*keys: str) -> str | None:
             found = next((context[key] for key in keys if context.get(key)), None)
             return validation.storable(found, 200) if isinstance(found, str) else None
 
-        return cls(text("user_name", "user_id", "user", "operator"), text("request_id"))
+        return cls(
+            text("user_name", "user_id", "user", "operator"), text("request_id"), project, confined
+        )
 
 
 caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
+
+
+def scope(project: str | None, strict: bool) -> names.Scope:
+    """Where to look for a name that the caller gave."""
+    return names.Scope(project, caller.get().project or DEFAULT_PROJECT, strict)
+
+
+def may_change(target: names.Target) -> names.Target:
+    if target.reservation.by_operator and caller.get().confined:
+        raise Forbidden(
+            f"reservation {target.id}: an operator made this {target.reservation.kind}, so the "
+            "project's members may see it but not change it"
+        )
+    return target
+
+
+def own_token(token: str | None) -> str:
+    """A token that no other project's call can repeat."""
+    who = caller.get()
+    return ids.derived((who.confined and who.project) or "", token) if token else ids.new()
 
 
 def default_rules(methods: Sequence[str]) -> dict[str, str]:

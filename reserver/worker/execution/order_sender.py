@@ -57,7 +57,7 @@ class PendingOrders:
 
     def problem(self, claim: ClaimRecord) -> str:
         """Why there is no answer."""
-        reply = self.replies.get(claim.id, "no answer")
+        reply = self.replies.get(claim.id, outbox.NO_ANSWER)
         return validation.storable(reply if isinstance(reply, str) else reply.reason or "not yet")
 
 
@@ -141,6 +141,8 @@ class OrderSender:
                 claim.resends += 1
                 if answer is None:
                     claim.error = orders.problem(claim)
+                    if not (stale or claim.error.startswith(outbox.NO_ANSWER)):
+                        claim.error = f"{outbox.NO_ANSWER}: {claim.error}"
         due = self.take_due(unit, now)
         return [each for each in unit.all_claims() if each.id in due], {}
 

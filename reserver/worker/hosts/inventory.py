@@ -95,7 +95,8 @@ def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[WriteSet, 
     writes = WriteSet()
     for record in reader.records(HostRecord, names).values():
         if not record.disabled:
-            record.disabled, record.disabled_reason = True, "it was evacuated"
+            record.disabled = True
+            record.disabled_reason = "an operator disabled it in order to evacuate it"
             writes.edit(record)
     return writes, None
 

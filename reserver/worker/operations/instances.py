@@ -1,6 +1,6 @@
 """What callers do to instances without a reservation: release them, or fence their host."""
 
-from reserver.errors import Refused
+from reserver.errors import Forbidden, Refused
 from reserver.model.rules import instances, reservations
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.worker.execution.runner import Runner
@@ -15,7 +15,7 @@ class Instances:
         self._runner, self._reservations, self._waiter = runner, reservations, waiter
 
     @on_loop
-    def release(self, id: str, seconds: float) -> UnitOfWork:
+    def release(self, id: str, seconds: float, by_operator: bool = True) -> UnitOfWork:
         def release(unit: UnitOfWork, now: int) -> set[str] | None:
             if unit.instances[id].state == "held":
                 return None
@@ -23,6 +23,11 @@ class Instances:
             return self._sender.take_due(unit, now)
 
         record = self._records.open_instance(id)
+        if not by_operator and not all(c.backend.takes_orders for c in record.unit.claims[id]):
+            # Its guest would go on running, in room that the ledger calls free.
+            raise Forbidden(
+                f"instance {id} was imported: delete it with the scheduler that placed it"
+            )
         move = record.unit.instances[id].move
         due = record.write(release)
         if move:  # its flow finds that there is nothing left to move
@@ -30,7 +35,7 @@ class Instances:
             self._runner.take(parked, lambda unit, _: reservations.parked(unit.reservation))
         if due is None:
             self._cancel_hold(record.unit.instances[id].reservation_id, seconds)
-            return self.release(id, seconds)
+            return self.release(id, seconds, by_operator)
 
         def drop() -> None:
             self._sender.deliver(record, due)

@@ -41,12 +41,13 @@ class Moves:
         token: str,
         leaving: list[str],
         request_id: str | None = None,
+        by_operator: bool = True,
     ) -> results.Moves:
         """Plan the moves. With a `goal`, also store them, and wait until they hold their room."""
         ledger = self._runner.ledger
         earlier = ledger.read(_begun_with, token, len(instance_ids) + 16) if goal else []
         taken = {unit.reservation.id for unit in earlier}
-        numbered = (ids.derived("move", token, number) for number in itertools.count())
+        numbered = (_move_id(token, number) for number in itertools.count())
         names = (each for each in numbered if each not in taken)
         outcomes = [_outcome(unit) for unit in earlier]
         begun = {id for unit in earlier for id in unit.reservation.members}
@@ -70,13 +71,18 @@ class Moves:
             else:
                 members = [units[each.instance] for each in moved]
                 unit = self._new_unit(next(names), "move", within, goal, members)
-                unit.reservation.request_id = request_id
+                unit.reservation.request_id, unit.reservation.by_operator = request_id, by_operator
                 to_begin.append((unit, moved))
         return _answer(outcomes + self._store(to_begin))
 
     @on_loop
     def resize(
-        self, instance_id: str, resources: Resources, id: str, request_id: str | None = None
+        self,
+        instance_id: str,
+        resources: Resources,
+        id: str,
+        request_id: str | None = None,
+        by_operator: bool = True,
     ) -> None:
         while not self._records.reservations(id):  # it is there if this call is a repeat
             units, blocked = self._runner.ledger.read(self._read, [instance_id])
@@ -87,7 +93,7 @@ class Moves:
             if reason := _obstacle(units[instance_id], instance, blocked, []):
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
             unit = self._new_unit(id, "resize", spec, "committed", [units[instance_id]])
-            unit.reservation.request_id = request_id
+            unit.reservation.request_id, unit.reservation.by_operator = request_id, by_operator
             if record := self._records.insert([unit])[0]:
                 self._runner.run(record)
                 return
@@ -144,11 +150,16 @@ class Moves:
         return outcomes + [_outcome(unit) for unit in units if unit]
 
 
+def _move_id(token: str, number: int) -> str:
+    # The number comes first, where the id of a boot has its project's name.
+    return ids.derived(number, token)
+
+
 def _begun_with(reader: Reader, token: str, step: int) -> list[UnitOfWork]:
     """The reservations that this call made, if it is a repeat."""
     found: list[UnitOfWork] = []
     for first in itertools.count(0, step):
-        names = [ids.derived("move", token, n) for n in range(first, first + step)]
+        names = [_move_id(token, n) for n in range(first, first + step)]
         units = reader.units(names)
         found += (units[name] for name in names if name in units)
         if not units:

@@ -2,12 +2,13 @@
 
 import contextlib
 
-from reserver.errors import BadInput, NotFound, Refused, Unavailable
+from reserver.errors import BadInput, Forbidden, NotFound, Refused, Unavailable
 from reserver.model import limits
 from reserver.model.query import Hints
 from reserver.model.rules import claims, disputes, quarantine, reservations
 from reserver.model.specs.request import Request
 from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.model.text import span
 from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
 from reserver.worker.operations import admission
@@ -72,7 +73,7 @@ class Reservations:
     @on_loop
     def cancel(self, id: str, who: str | None = None, reason: str | None = None) -> None:
         def cancel(unit: UnitOfWork, now: int) -> bool:
-            by, why = who or self._name, reason or "its caller cancelled it"
+            by, why = who or self._name, reason or f"{who or 'its caller'} cancelled it"
             reservations.give_up(unit.reservation, "cancelled", why, now, by)
             if unit.reservation.state != "reverting":
                 return False
@@ -92,7 +93,7 @@ class Reservations:
                 reservation.expires_at = now + ms(ttl)
                 if parked:
                     reservations.park(reservation)
-                reservations.note(reservation, now, self._name, f"extended to {ttl:g} s")
+                reservations.note(reservation, now, self._name, f"it now expires in {span(ttl)}")
             return False
 
         if job := self._runner.take(self._records.open(id), extend):
@@ -101,7 +102,12 @@ class Reservations:
 
     @on_loop
     def retry(
-        self, id: str, seconds: float, who: str | None = None, reason: str | None = None
+        self,
+        id: str,
+        seconds: float,
+        who: str | None = None,
+        reason: str | None = None,
+        by_operator: bool = True,
     ) -> UnitOfWork:
         def make_due(unit: UnitOfWork, now: int) -> bool:
             if reason or diagnosis.waits_for(unit, now, self._runner.timeouts):
@@ -110,6 +116,11 @@ class Reservations:
             # Not while undecided: its next step may be to expire, and remove a running guest.
             disputed = any(each.quarantine == quarantine.DISPUTED for each in unit.all_claims())
             if disputed and not disputes.undecided(unit):
+                if not by_operator:
+                    raise Forbidden(
+                        f"reservation {id}: a host's report contradicts the restored ledger, "
+                        "and only an operator may resolve that"
+                    )
                 self._overrule(unit, now, who or self._name)
             for claim in unit.all_claims():
                 if claim.due_at is not None:

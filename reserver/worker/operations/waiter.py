@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reserver.errors import NotFound
+from reserver.model.rules import host_status
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.worker.execution.runner import Job, Runner
 from reserver.worker.queries import diagnosis
@@ -58,10 +59,15 @@ class Waiter:
     def _units(self, ids: list[str], local: list[Job]) -> dict[str, UnitOfWork]:
         """A flow that has just ended here saves reading its reservation back."""
         ended = (job.lease for job in local if job.ended.is_set and job.lease.all_stored)
-        units = {lease.reservation.id: lease.unit for lease in ended}
+        units = {lease.reservation.id: lease.unit for lease in ended if self._is_recent(lease.unit)}
         unknown = [id for id in ids if id not in units]
         for id, unit in zip(unknown, self._runner.records.reservations.many(unknown), strict=True):
             if unit is None:
                 raise NotFound(f"no reservation has the id {id!r}")
             units[id] = unit
         return units
+
+    def _is_recent(self, unit: UnitOfWork) -> bool:
+        """A flow that read its hosts long ago would have them all look silent."""
+        now, down_ms = self._runner.records.now(), self._runner.timeouts.down_ms
+        return not any(host_status.unheard_for(r, now, down_ms) for r in unit.routes.values())

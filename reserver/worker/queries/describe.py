@@ -1,9 +1,10 @@
 """Converts the ledger's records into the results that callers see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from reserver.model.kinds import KINDS
 from reserver.model.messages import results
-from reserver.model.rules import host_status
+from reserver.model.rules import host_status, reconcile
 from reserver.model.specs.host import totals
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
@@ -14,11 +15,16 @@ from reserver.worker.queries.diagnosis import waits_for
 from reserver.worker.runtime.timeouts import Timeouts
 
 
-def reservation(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Reservation:
+def reservation(
+    unit: UnitOfWork, now: int, timeouts: Timeouts, warnings: Sequence[str] = ()
+) -> results.Reservation:
     record, tries = unit.reservation, unit.own_claims()
     # An instance that was given up before the commit never ran, so it is left out.
     started = {each.instance_id for each in tries if each.started}
     members = [each for each in unit.instances.values() if each.live or each.id in started]
+    turned_back = {id for own in unit.claims.values() for id in reconcile.turned_back(own)}
+    routes = ((c.host, unit.routes.get(c.host)) for c in tries if c.state not in GIVEN_UP)
+    disabled = sorted({host for host, route in routes if route and route.disabled})
     return results.Reservation(
         id=record.id,
         key=record.key,
@@ -30,19 +36,34 @@ def reservation(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Reser
         reason=record.reason,
         created_at=timestamp(record.created_at),
         expires_at=timestamp(record.expires_at) if record.expires_at else None,
-        instances=tuple(instance(unit, each) for each in members),
+        instances=tuple(instance(unit, each, now, timeouts) for each in members),
         claims=tuple(
-            results.Claim(c.id, c.instance_id, c.host, c.state, timestamp(c.since), c.error)
+            results.Claim(
+                c.id,
+                c.instance_id,
+                c.host,
+                c.state,
+                timestamp(c.since),
+                c.error,
+                c.id in turned_back,
+            )
             for c in tries
         ),
         history=tuple(
             results.Event(timestamp(e.at), e.state, e.by, e.detail) for e in record.history
         ),
         waiting=waits_for(unit, now, timeouts),
+        name=record.request.name if KINDS[record.kind].creates_instances else None,
+        warnings=(
+            *warnings,
+            *(f"host {h} has been disabled since this was placed there" for h in disabled),
+        ),
     )
 
 
-def instance(unit: UnitOfWork, record: InstanceRecord) -> results.Instance:
+def instance(
+    unit: UnitOfWork, record: InstanceRecord, now: int, timeouts: Timeouts
+) -> results.Instance:
     claims = unit.claims[record.id]
     current = next((each for each in claims if each.state not in GIVEN_UP), None)
     # An instance that has ended still shows its last host.
@@ -61,6 +82,7 @@ def instance(unit: UnitOfWork, record: InstanceRecord) -> results.Instance:
         cell=route.cell if route else None,
         allocations=current.allocations if current else {},
         mappings=current.mappings if current else {},
+        host_status=host_status.of_route(route, now, timeouts.down_ms) if route else None,
     )
 
 

@@ -1,8 +1,10 @@
 """Tells an operator what a reservation waits for, what happens next, and which command helps."""
 
+import re
+
 from reserver.model.kinds import KINDS
 from reserver.model.messages import results
-from reserver.model.rules import disputes, quarantine, reservations
+from reserver.model.rules import disputes, host_status, outbox, quarantine, reservations
 from reserver.model.storage.records import ClaimRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import host_command, list_names, timestamp
@@ -19,6 +21,10 @@ _ORDERS = {
     "running": "bring back a guest that was missing from its last report",
     "prepared": "bring back a guest that was missing from its last report",
 }
+
+# Agents refuse in words alone. These two refusals do not end by being retried.
+_DISK_IS_MISSING = re.compile(r"the instance's disk .+ is missing")
+_NO_ROOM = re.compile(r"the agent on .+ found ")
 
 
 def has_outcome(unit: UnitOfWork, now: int, timeouts: Timeouts) -> bool:
@@ -58,7 +64,7 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
     offered = [each for each in unit.live_claims() if each.state == "offered"]
     stuck, command = False, None
     if (reservation.due_at or 0) <= now:
-        since, stuck, command = reservation.due_at or since, True, f"reserver retry {id}"
+        since, stuck, command = reservation.due_at or since, True, "reserver status"
         ends = reservations.overdue(reservation, now) or reservation.state == "reverting"
         what = "a worker or reserver-cleanup to pick it up"
         if owner:
@@ -78,7 +84,9 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
             instead = "it expires"
         then = f"the order is repeated until {timestamp(gives_up)}, and then {instead}"
         stuck = now - since >= timeouts.order_seconds * 1000
-        command = f"reserver cancel {id}" if stuck else None
+        if stuck:  # a refusal would have ended the try
+            host = min(offered, key=lambda each: each.since).host
+            then, command = f"{then}; {_about_the_agent(host)}", host_command("show", host)
     elif stopping := [each for each in unit.awaited_claims() if each.state == "stopping"]:
         since, what = min(each.since for each in stopping), f"{_hosts(stopping)} to stop the guest"
         then = (
@@ -114,7 +122,8 @@ def _waits_for_hosts(
     due = min(each.due_at or now for each in unanswered)
     late = now - oldest.since >= timeouts.order_seconds * 1000 and oldest.state != "running"
     what = f"{_hosts(same_order)} to {_ORDERS[oldest.state]}"
-    command = f"reserver retry {unit.reservation.id}"
+    then = f"the order is repeated from {timestamp(due)} until the host answers or is fenced"
+    advice, command = _remedy(unit, oldest, now, timeouts)
     if unit.instances[oldest.instance_id].state == "moving":
         what += ". The instance is down until the host answers"
         command = host_command("fence", oldest.host)
@@ -123,9 +132,35 @@ def _waits_for_hosts(
         since=timestamp(oldest.since),
         owner=None,
         last_error=oldest.error and f"{oldest.host}: {oldest.error}",
-        next=f"the order is repeated from {timestamp(due)} until the host answers or is fenced",
+        next=f"{then}; {advice}" if advice else then,
         help=command,
         stuck=late or any(each.resends for each in unanswered),
+    )
+
+
+def _remedy(
+    unit: UnitOfWork, claim: ClaimRecord, now: int, timeouts: Timeouts
+) -> tuple[str | None, str]:
+    """Advice and a command for an order that has not been carried out."""
+    route, error = unit.routes.get(claim.host), claim.error or outbox.NO_ANSWER
+    # A call to a dead agent fails well before its host counts as silent.
+    unanswered = error.startswith(outbox.NO_ANSWER)
+    quiet_ms = min(now - claim.since, timeouts.late_ms) if unanswered else timeouts.late_ms
+    if route and timeouts.down_ms and host_status.unheard_for(route, now, quiet_ms - 1):
+        return _about_the_agent(claim.host), host_command("show", claim.host)
+    if claim.must_restart and _DISK_IS_MISSING.search(error):
+        advice = "put the disk back, or release the instance if its disk is gone for good"
+        return advice, f"reserver instance release {claim.instance_id}"
+    if claim.must_restart and _NO_ROOM.search(error):
+        advice = "make room on the host, or move the instance"
+        return advice, f"reserver instance move {claim.instance_id}"
+    return None, f"reserver retry {unit.reservation.id}"
+
+
+def _about_the_agent(host: str) -> str:
+    return (
+        f"if the agent is down, start reserver-compute on {host}, or make sure that the host is "
+        f"off and run `{host_command('fence', host)}`"
     )
 
 
@@ -133,7 +168,7 @@ def _waits_after_restore(unit: UnitOfWork, quarantined: list[ClaimRecord]) -> re
     disputed = [each for each in quarantined if each.quarantine != quarantine.UNREPORTED]
     disputed.sort(key=lambda each: each.quarantine != quarantine.DUPLICATED)
     first, reservation = (disputed or quarantined)[0], unit.reservation
-    what = "an operator to resolve a conflict between the restored ledger and a host's report"
+    what = results.CONFLICT
     then, command = "nothing happens until an operator acts", None
     if not disputed and all(each.reported_state == "missing" for each in quarantined):
         what = "every host to report, because the ledger was restored from a backup"

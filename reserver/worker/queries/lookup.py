@@ -1,83 +1,20 @@
-"""Finds reservations, instances and hosts in the ledger. None of this needs a running worker."""
+"""Reads reservations, instances and hosts from the ledger. None of this needs a running worker."""
 
-import re
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from reserver.errors import BadInput, NotFound
+from reserver.errors import NotFound
 from reserver.ledger.reader import Reader
 from reserver.model.messages import results
 from reserver.model.rules import host_status
 from reserver.model.specs.host import host_entry
-from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
-from reserver.model.storage.records import (
-    ArchiveRecord,
-    HostRecord,
-    InstanceRecord,
-    ReservationRecord,
-)
-from reserver.model.text import list_names
-from reserver.worker.queries import describe
+from reserver.model.storage.records import HostRecord
+from reserver.worker.queries import describe, names
 from reserver.worker.runtime.timeouts import Timeouts
-
-Found = ReservationRecord | InstanceRecord
-
-_UUID = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
-
-
-def reservation_id(reader: Reader, text: str, project: str | None) -> str:
-    found = _find(reader, text, project, (ReservationRecord, InstanceRecord), "reservation")
-    return found.id if isinstance(found, ReservationRecord) else found.reservation_id
-
-
-def instance_id(reader: Reader, text: str, project: str | None) -> str:
-    found = _find(reader, text, project, (InstanceRecord, ReservationRecord), "instance")
-    if isinstance(found, InstanceRecord):
-        return found.id
-    if not found.members:
-        raise NotFound(f"the reservation {text!r} has no instance")
-    if len(found.members) > 1:
-        raise BadInput(f"id: {text!r} has {len(found.members)} instances; name one of them")
-    return found.members[0]
-
-
-def _find(
-    reader: Reader, text: str, project: str | None, kinds: tuple[type[Found], ...], what: str
-) -> Found:
-    """Tries the text as a whole id, then as a key or name, then as the start of an id."""
-    like_id = re.sub("[0-9a-f]", "x", text) == _UUID[: len(text)] and "x" not in text
-    searches = [reader.named, reader.prefixed] if like_id else [reader.named]
-    if len(text) == len(_UUID):
-        searches.reverse()
-    for search in searches:
-        for kind in kinds:
-            found: list[Any] = search(kind, text, project)
-            if search == reader.named:
-                found = _best_matches(found)
-            if len(found) > 1:
-                ids = list_names([f"{each.id} (project {each.project!r})" for each in found], 2)
-                raise BadInput(f"id: {text!r} could mean {ids}")
-            if found:
-                return found[0]
-    if _archived(reader, text, project):
-        raise NotFound(f"reservation {text} has ended and is archived, so it can only be shown")
-    raise NotFound(f"no {what} has the id, key or name {text!r}")
-
-
-def _archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
-    old = reader.records(ArchiveRecord, [id]).get(id)
-    return old if old and project in (None, old.project) else None
-
-
-def _best_matches(found: list[Found]) -> list[Found]:
-    found = [each for each in found if each.project == DEFAULT_PROJECT] or found
-    if found and isinstance(found[0], InstanceRecord):
-        return [each for each in found if each.state != "released"] or found[:1]
-    return found
 
 
 def reservations(
@@ -91,15 +28,17 @@ def reservations(
 
 
 def reservation(
-    reader: Reader, text: str, project: str | None, timeouts: Timeouts
+    reader: Reader, text: str, scope: names.Scope, timeouts: Timeouts
 ) -> results.Reservation:
     """An archived reservation is found only by its whole id."""
     try:
-        return reservations(reader, [reservation_id(reader, text, project)], timeouts)[0]
+        target = names.reservation(reader, text, scope)
     except NotFound:
-        if old := _archived(reader, text, project):
+        if old := names.archived(reader, text, scope.project):
             return msgspec.convert(old.document, results.Reservation)
         raise
+    unit = reader.units([target.id])[target.id]
+    return describe.reservation(unit, reader.now(), timeouts, target.warnings)
 
 
 def stuck(
@@ -115,9 +54,9 @@ def stuck(
     return found[:limit]
 
 
-def instances(reader: Reader, ids: list[str]) -> list[results.Instance]:
-    unit = reader.unit_of(ids)
-    return [describe.instance(unit, each) for each in unit.instances.values()]
+def instances(reader: Reader, ids: list[str], timeouts: Timeouts) -> list[results.Instance]:
+    unit, now = reader.unit_of(ids), reader.now()
+    return [describe.instance(unit, each, now, timeouts) for each in unit.instances.values()]
 
 
 def host_record(reader: Reader, name: str) -> HostRecord:
@@ -161,7 +100,9 @@ def host(reader: Reader, name: str, timeouts: Timeouts) -> results.Host:
     return replace(
         hosts(reader, [record], timeouts)[0],
         providers=describe.providers(record, reader.counters([scope])[scope]),
-        instances=tuple(instances(reader, reader.live_instance_ids(None, 10**6, name, None))),
+        instances=tuple(
+            instances(reader, reader.live_instance_ids(None, 10**6, name, None), timeouts)
+        ),
     )
 
 

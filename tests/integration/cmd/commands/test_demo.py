@@ -31,6 +31,8 @@ def test_the_demo_runs_every_scenario_and_ignores_the_users_settings(tmp_path):
     assert len(set(re.findall(r"db-\d is running on (\S+)", output))) == 3
     assert len(re.findall(r"db-\d is rejected", output)) == 1
     assert "the deadline passed" in output
+    assert "extended" not in output
+    assert output.index("The demo shortens the hold") < output.index("it now expires in 1 second")
     pid = re.search(r"Process (\d+) is booting", output)[1]
     assert f"taken over from embedded-doomed-{pid}" in output
     assert "phoenix is running" in output
