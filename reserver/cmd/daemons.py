@@ -7,10 +7,8 @@ import functools
 import gc
 import logging
 import os
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -18,16 +16,12 @@ from reserver import conf
 from reserver.cmd.command import Parser, print_error
 from reserver.compute.driver import open_hypervisor
 from reserver.conf import Settings
-from reserver.daemon import metrics, serving
+from reserver.daemon import metrics, serving, threads
+from reserver.daemon.threads import Service
 from reserver.errors import BadInput, ReserverError
 from reserver.model.specs.host import Host, parse_fleet
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
-
-LOG = logging.getLogger(__name__)
-
-# A function that serves until the event is set.
-Service = Callable[[threading.Event], None]
 
 
 def worker() -> None:
@@ -117,30 +111,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 
 def _run_until_stopped(services: list[Service]) -> None:
-    """Run each service on its own thread until SIGTERM or SIGINT, or until one of them fails."""
     # Running flows create many small, short-lived objects. With the default thresholds, a worker
     # spends a fifth of its time searching them for reference cycles.
     gc.set_threshold(50_000, 20, 20)
-    stop, failures = threading.Event(), []
-
-    def run(service: Service) -> None:
-        try:
-            service(stop)
-        except Exception as error:
-            failures.append(error)
-            stop.set()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    threads = [threading.Thread(target=run, args=(each,), daemon=True) for each in services]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        while thread.is_alive():
-            thread.join(0.2)  # wake up often, because a signal may go to another thread
-    if failures:
-        if not isinstance(failures[0], ReserverError):
-            LOG.error("stopped by an unexpected error", exc_info=failures[0])
-            raise ReserverError(f"stopped by an unexpected error: {failures[0]!r}")
-        raise failures[0]
-    LOG.info("stopped")
+    threads.run_until_stopped(services)

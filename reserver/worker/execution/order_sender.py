@@ -162,6 +162,9 @@ class OrderSender:
         self._loop.post(functools.partial(self._take_reply, sent, reply))
 
     def _take_reply(self, sent: list[_Outgoing], reply: list[Answer] | str) -> None:
+        asked = [(order.claim, order.version) for _, order, _ in sent]
+        if not isinstance(reply, str) and [(each.claim, each.version) for each in reply] != asked:
+            reply = "the agent's answers do not match the orders that it was sent"
         agent, unanswered = sent[0][0].agent, isinstance(reply, str)
         if unanswered and agent not in self._silent_agents:
             self._silent_agents.add(agent)
