@@ -26,6 +26,10 @@ class Proxy:
             silenced.set()
         return len(live)
 
+    def refuse(self):
+        """Accept no new connection."""
+        _close(self._listener)
+
     def close(self):
         for each in (self._listener, *(s for *ends, _ in self._connections for s in ends)):
             _close(each)

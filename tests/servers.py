@@ -27,10 +27,10 @@ _PORTS_GIVEN = set()  # their servers may not listen yet
 class Server:
     """A foreground process. Root hands it to the server's own account."""
 
-    def __init__(self, folder, account):
+    def __init__(self, folder, account=None):
         self.folder, self._process, self._as = folder, None, {}
         folder.mkdir()
-        if os.getuid() == 0:
+        if account and os.getuid() == 0:
             user = pwd.getpwnam(account)
             os.chown(folder, user.pw_uid, user.pw_gid)
             self._as = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
@@ -100,6 +100,55 @@ class MariaDB(Server):
     def probe(self):
         with services.engine(self._server).connect() as connection:
             connection.exec_driver_sql("CREATE DATABASE IF NOT EXISTS reserver")
+
+
+class MySQL(Server):
+    """MySQL 8 with no TLS. `url` has a password, which it then takes only under its RSA key."""
+
+    clean_stop = signal.SIGTERM
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        port, user = free_port(), pwd.getpwuid(os.getuid()).pw_name
+        own = [installed("mysql8") / "bin/mysqld", "--no-defaults", f"--datadir={folder}/data"]
+        own += [f"--user={user}", "--skip-log-bin", "--innodb-flush-method=nosync"]
+        self.run(*own, "--initialize-insecure")
+        self.command = [*own, "--bind-address=127.0.0.1", f"--port={port}", "--mysqlx=OFF"]
+        self.command += [f"--socket={folder}/socket", "--tls-version="]
+        self.root = f"mysql://root@127.0.0.1:{port}/"
+        self.url = f"mysql://reserver:s3cret-word@127.0.0.1:{port}/reserver"
+
+    def probe(self):
+        with services.engine(self.root).connect() as connection:
+            for statement in (
+                "CREATE DATABASE IF NOT EXISTS reserver",
+                "CREATE USER IF NOT EXISTS reserver IDENTIFIED BY 's3cret-word'",
+                "GRANT ALL ON `reserver%%`.* TO reserver",
+            ):
+                connection.exec_driver_sql(statement)
+
+
+class PgBouncer(Server):
+    """It pools by transaction, with `size` connections to the database at `server_url`."""
+
+    clean_stop = signal.SIGTERM
+
+    def __init__(self, folder, server_url, size=4):
+        super().__init__(folder, "postgres")
+        port, server = free_port(), sa.make_url(server_url)
+        password = f" password={server.password}" if server.password else ""
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n{server.database} = host={server.host} port={server.port or 5432}"
+            f" user={server.username}{password}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {size}\n"
+            "server_round_robin = 1\n"
+        )
+        self.command = ["pgbouncer", "pgbouncer.ini"]
+        self.url = server.set(host="127.0.0.1", port=port).render_as_string(hide_password=False)
+
+    def probe(self):
+        services.engine(self.url).connect().close()
 
 
 class RabbitMQ(Server):

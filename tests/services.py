@@ -48,6 +48,20 @@ def database(kind, folder):
 
 
 @contextlib.contextmanager
+def read_only(url):
+    """A PostgreSQL database is read-only meanwhile. Its open connections are ended first."""
+    name = sa.make_url(url).database
+    with engine(SERVERS["postgresql"]).connect() as connection:
+        connection.exec_driver_sql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+        end = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s"
+        connection.exec_driver_sql(end, (name,))
+        try:
+            yield
+        finally:
+            connection.exec_driver_sql(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+
+
+@contextlib.contextmanager
 def virtual_hosts(count=1):
     """The transport URLs of new virtual hosts, which are deleted afterwards."""
     names = [f"reserver-test-{uuid.uuid4().hex[:12]}" for _ in range(count)]

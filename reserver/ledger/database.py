@@ -1,13 +1,19 @@
 """Connections, transactions and the clock, on SQLite, PostgreSQL and MariaDB/MySQL."""
 
+import contextlib
+import functools
+import socket
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from reserver.errors import BadInput, Unavailable
+from reserver.ledger.watchdog import UNCONFIRMED_SECONDS, Session, Watchdog
 
 T = TypeVar("T")
 
@@ -24,7 +30,12 @@ _NOW_MS = {
     "mysql": "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000)",
 }
 _CONNECT_SECONDS, _LOCK_SECONDS = 4, 60
+# A reader may think for long between statements, but one that is gone must not keep its snapshot.
+_READER_IDLE_SECONDS = 600
+_LONGEST_PATIENCE_SECONDS = 2  # so that a reconnection fits into the time that a caller waits
 _DEADLOCKS = {"40001", "40P01", 1213}
+_READ_ONLY = {"25006", 1290, 1792, 1836, "SQLITE_READONLY"}
+_SESSION, _LOCAL_SETTINGS = "session", "local settings"  # keys in a connection's `info`
 _TRIES = 20
 
 
@@ -34,13 +45,21 @@ class Database:
     def __init__(
         self, url: str, idle_seconds: int = 5, clock: Callable[[], float] = time.time
     ) -> None:
-        """A stalled writer loses its locks after `idle_seconds`. Only SQLite uses `clock`."""
+        """Only SQLite uses `clock`.
+
+        Within `idle_seconds`, a stalled writer loses its locks and a silent connection is replaced.
+        """
         self.url = _parse(url)
         self.dialect = self.url.get_backend_name()
         self.now_ms = sa.literal_column(_NOW_MS[self.dialect], sa.BigInteger)
-        self._idle_seconds, self._clock = idle_seconds, clock
-        self.reader = self._engine("REPEATABLE READ")
-        self.writer = self._engine("READ COMMITTED")
+        self._clock, self._patience = clock, min(_LONGEST_PATIENCE_SECONDS, idle_seconds / 2)
+        self._watchdog: Watchdog | None = None
+        if self.dialect != "sqlite":
+            # Its connections are never set up, so the deadline for opening covers their whole life.
+            asking = self._server_engine(poolclass=sa.NullPool)
+            self._watchdog = Watchdog(asking, self._patience / 3)
+        self.reader = self._pool("REPEATABLE READ", _READER_IDLE_SECONDS)
+        self.writer = self._pool("READ COMMITTED", idle_seconds)
 
     @property
     def name(self) -> str:
@@ -56,8 +75,9 @@ class Database:
         return Path(self.url.database or "") if self.dialect == "sqlite" else None
 
     def close(self) -> None:
-        self.reader.dispose()
-        self.writer.dispose()
+        self._forget_connections()
+        if self._watchdog:
+            self._watchdog.close()
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._run(self.reader, work)
@@ -68,37 +88,74 @@ class Database:
 
     def _run(self, engine: sa.Engine, work: Callable[[sa.Connection], T]) -> T:
         # This does not use tenacity, whose import would slow the start of every command.
-        reconnected = False
+        reconnected, patience = False, self._patience
         for _ in range(_TRIES):
-            connection = None
+            connection = session = None
             try:
                 with engine.begin() as connection:
+                    if session := connection.info.get(_SESSION):
+                        session.patience = patience
+                        _apply_local_settings(connection, session)
                     return work(connection)
             except sa.exc.IntegrityError:
                 raise
             except sa.exc.TimeoutError:
                 raise Unavailable("every connection to the ledger is busy") from None
             except sa.exc.DBAPIError as error:
+                if session and session.was_cut:
+                    self._forget_connections()  # whatever silenced one has probably silenced all
+                    # If it was only slow in a way that the server could not see, it gets through.
+                    patience = UNCONFIRMED_SECONDS
                 if connection is not None and error.connection_invalidated and not reconnected:
                     reconnected = True
-                elif _code(error) not in _DEADLOCKS:
-                    problem = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
-                    raise Unavailable(f"cannot use the ledger at {self.name}: {problem}") from error
+                elif _codes(error).isdisjoint(_DEADLOCKS):
+                    raise self._unavailable(error, session) from error
         raise Unavailable(f"the ledger at {self.name} keeps deadlocking")
 
-    def _engine(self, isolation: str) -> sa.Engine:
-        options: dict[str, Any] = {"pool_size": 4, "max_overflow": 4, "hide_parameters": True}
-        if self.dialect == "sqlite":
-            options["connect_args"] = {"timeout": _LOCK_SECONDS, "isolation_level": None}
-        else:
-            options["isolation_level"] = isolation
-            if "connect_timeout" not in self.url.query:
-                options["connect_args"] = {"connect_timeout": _CONNECT_SECONDS}
-                if self.url.get_driver_name() == "pymysql":
-                    # connect_timeout does not cover the server's greeting. `_set_up` lifts this.
-                    options["connect_args"]["read_timeout"] = _CONNECT_SECONDS
+    def _unavailable(self, error: sa.exc.DBAPIError, session: Session | None) -> Unavailable:
+        problem = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
+        if session and session.was_cut:
+            problem = "the server stopped answering"
+        elif not _codes(error).isdisjoint(_READ_ONLY):
+            self._forget_connections()  # after a failover, a new one may reach the new primary
+            return Unavailable(f"the ledger at {self.name} is read-only: {problem}")
+        return Unavailable(f"cannot use the ledger at {self.name}: {problem}")
+
+    def _forget_connections(self) -> None:
+        self.reader.dispose()
+        self.writer.dispose()
+
+    def _pool(self, isolation: str, idle_seconds: int) -> sa.Engine:
+        size = {"pool_size": 4, "max_overflow": 4}
+        if self._watchdog is None:
+            options = {"timeout": _LOCK_SECONDS, "isolation_level": None}
+            engine = self._engine(connect_args=options, **size)
+            sa.event.listen(engine, "connect", self._set_up_sqlite)
+            # Taking the write lock first means that a writer waits, and never fails half way.
+            begin = "BEGIN IMMEDIATE" if isolation == "READ COMMITTED" else "BEGIN"
+            sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+            return engine
+        engine = self._server_engine(isolation_level=isolation, **size)
+        self._watchdog.time_calls_of(engine.dialect)
+        sa.event.listen(engine, "connect", functools.partial(self._set_up_server, idle_seconds))
+        if self.dialect == "mysql":
+            _join_by_key(engine.dialect)
+        return engine
+
+    def _server_engine(self, **options: Any) -> sa.Engine:
+        arguments: dict[str, Any] = {}
+        if "connect_timeout" not in self.url.query:
+            arguments["connect_timeout"] = _CONNECT_SECONDS
+        if self.dialect == "postgresql":
+            arguments["client_encoding"] = "utf8"  # by default it is the database's own
+        engine = self._engine(connect_args=arguments, **options)
+        sa.event.listen(engine, "do_connect", _connect)
+        sa.event.listen(engine, "close", _close_session)
+        return engine
+
+    def _engine(self, **options: Any) -> sa.Engine:
         try:
-            engine = sa.create_engine(self.url, **options)
+            return sa.create_engine(self.url, hide_parameters=True, **options)
         except ImportError as error:
             raise BadInput(
                 f"[database] connection: needs {error.name}; "
@@ -106,42 +163,94 @@ class Database:
             ) from None
         except (sa.exc.ArgumentError, ValueError):
             raise BadInput("[database] connection: SQLAlchemy cannot use this URL") from None
-        if self.dialect == "mysql":
-            _join_by_key(engine.dialect)
-        writes = isolation == "READ COMMITTED"
-        sa.event.listen(engine, "connect", lambda raw, _: self._set_up(raw, writes))
-        if self.dialect == "sqlite":
-            # Taking the write lock first means that a writer waits, and never fails half way.
-            begin = "BEGIN IMMEDIATE" if writes else "BEGIN"
-            sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
-        return engine
 
-    def _set_up(self, raw: Any, writes: bool) -> None:
-        settings = []
-        if self.url.get_driver_name() == "pymysql":
-            raw._read_timeout = float(str(self.url.query.get("read_timeout", 0))) or None
-        if self.dialect == "sqlite":
-            raw.create_function("now_ms", 0, lambda: int(self._clock() * 1000))
-            settings.append("PRAGMA synchronous = FULL")
-        elif self.dialect == "postgresql":
-            # A batch is joined to its table by key. Left to choose, the planner scans a table that
-            # was small when last analysed, and locks its rows in an order that deadlocks.
-            off = ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "jit")
-            settings += [f"SET {each} = off" for each in off]
-            settings.append(f"SET lock_timeout = '{_LOCK_SECONDS}s'")
-            if writes:
-                timeout = "idle_in_transaction_session_timeout"
-                settings.append(f"SET {timeout} = '{self._idle_seconds}s'")
-        elif writes:
-            # MySQL can only time out the whole connection, which is then made again.
-            mariadb = "mariadb" in raw.get_server_info().lower()
-            timeout = "idle_transaction_timeout" if mariadb else "wait_timeout"
-            settings.append(f"SET SESSION {timeout} = {self._idle_seconds}")
-        cursor = raw.cursor()
-        for each in settings:
-            cursor.execute(each)
-        cursor.close()
+    def _set_up_sqlite(self, raw: Any, _: ConnectionPoolEntry) -> None:
+        raw.create_function("now_ms", 0, lambda: int(self._clock() * 1000))
+        raw.execute("PRAGMA synchronous = FULL")
+
+    def _set_up_server(self, idle_seconds: int, raw: Any, entry: ConnectionPoolEntry) -> None:
+        with contextlib.closing(raw.cursor()) as cursor:
+            if self.dialect == "postgresql":
+                cursor.execute("SELECT pg_backend_pid()")
+                (server_id,) = cursor.fetchone()
+                # A pooler such as PgBouncer makes up the process id that it sends at log-in. Each
+                # transaction may then run in another server session, shared with other programs.
+                pooled = server_id != raw.info.backend_pid
+                settings = _postgresql_settings(idle_seconds, local=pooled)
+                if not pooled:
+                    cursor.execute(settings)
+                else:
+                    entry.info[_LOCAL_SETTINGS] = settings
+                    if self.url.get_driver_name() == "psycopg":
+                        raw.prepare_threshold = None
+            else:
+                cursor.execute("SELECT CONNECTION_ID(), VERSION()")
+                server_id, version = cursor.fetchone()
+                # MySQL can only time out the whole connection, which is then made again.
+                idle = "idle_transaction_timeout" if "MariaDB" in version else "wait_timeout"
+                cursor.execute(f"SET {idle} = {idle_seconds}, lock_wait_timeout = {_LOCK_SECONDS}")
         raw.commit()
+        if self._watchdog and (session := entry.info.get(_SESSION)):
+            session.opened(server_id)
+            self._watchdog.watch(raw, session)
+
+
+def _postgresql_settings(idle_seconds: int, *, local: bool) -> str:
+    """A query that gives the server session's id, and sets it up: if `local`, until the commit."""
+    # A batch is joined to its table by key. Left to choose, the planner scans a table that was
+    # small when last analysed, and locks its rows in an order that deadlocks.
+    settings = dict.fromkeys(
+        ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
+    )
+    settings["lock_timeout"] = f"{_LOCK_SECONDS}s"
+    settings["idle_in_transaction_session_timeout"] = f"{idle_seconds}s"
+    calls = (f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
+    return f"SELECT pg_backend_pid(), {', '.join(calls)}"
+
+
+def _apply_local_settings(connection: sa.Connection, session: Session) -> None:
+    if settings := connection.info.get(_LOCAL_SETTINGS):
+        session.server_id = None  # the last transaction's server session may serve another by now
+        session.server_id = connection.exec_driver_sql(settings).scalar()
+
+
+def _connect(dialect: Any, entry: ConnectionPoolEntry, args: Any, options: dict[str, Any]) -> Any:
+    """Connect, and keep hold of the socket so that the connection can be cut."""
+    seconds = float(options["connect_timeout"]) or threading.TIMEOUT_MAX
+    if dialect.name == "postgresql":
+        raw = dialect.connect(*args, **options)
+        entry.info[_SESSION] = Session(raw.fileno(), seconds)
+        return raw
+    # PyMySQL takes a socket that it is given for a TCP one, and so logs in as over a network.
+    if dialect.driver != "pymysql" or options.get("unix_socket"):
+        return dialect.connect(*args, **options)
+    raw, failure = (
+        dialect.connect(*args, **options, defer_connect=True),
+        dialect.dbapi.OperationalError,
+    )
+    source = (raw.bind_address, 0) if raw.bind_address else None
+    try:
+        own = socket.create_connection((raw.host, raw.port), seconds, source)
+    except OSError as error:
+        raise failure(f"cannot connect: {error.strerror or error}") from None
+    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    entry.info[_SESSION] = session = Session(own.fileno(), seconds)
+    try:
+        raw.connect(own)
+    except Exception as error:
+        session.close()
+        if session.was_cut:
+            raise failure(f"the server did not answer within {seconds:g} s") from None
+        if isinstance(error, RuntimeError):  # without TLS, MySQL 8's log-in needs `cryptography`
+            raise failure(f"{error}; install Reserver with its `mysql` extra") from None
+        raise
+    return raw
+
+
+def _close_session(_: Any, entry: ConnectionPoolEntry) -> None:
+    if session := entry.info.get(_SESSION):
+        session.close()
 
 
 def _join_by_key(dialect: Any) -> None:
@@ -174,7 +283,7 @@ def _parse(text: str) -> sa.URL:
     return url.set(drivername=f"{dialect}+{driver}" if driver else _DRIVERS[backend])
 
 
-def _code(error: sa.exc.DBAPIError) -> object:
-    original = error.orig
-    state = getattr(original, "pgcode", None) or getattr(original, "sqlstate", None)
-    return state or next(iter(original.args if original else ()), None)
+def _codes(error: sa.exc.DBAPIError) -> set[object]:
+    """Each driver has its own place for an error's code."""
+    named = (getattr(error.orig, name, None) for name in ("pgcode", "sqlstate", "sqlite_errorname"))
+    return {*named, *(error.orig.args[:1] if error.orig else ())}

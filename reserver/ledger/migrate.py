@@ -53,12 +53,24 @@ def _upgrade(database: Database) -> tuple[str | None, str]:
 def _revision(database: Database) -> str | None:
     def read(connection: sa.Connection) -> str | None:
         if not connection.dialect.has_table(connection, VERSION_TABLE):
+            _require_utf8(database, connection)
             return None
         return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
 
     if database.file and not database.file.exists():
         return None
     return database.read(read)
+
+
+def _require_utf8(database: Database, connection: sa.Connection) -> None:
+    """Only a new ledger is refused, since Reserver 0.1.0 made its tables in any encoding."""
+    if database.dialect == "postgresql":
+        encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+        if encoding != "UTF8":
+            raise Unavailable(
+                f"the database at {database.name} has the encoding {encoding}, but a ledger needs "
+                "UTF8: create it with `createdb --encoding UTF8 --template template0`"
+            )
 
 
 def _refuse_newer(database: Database, found: str | None) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import sqlalchemy as sa
 
 from reserver.errors import Unavailable
-from reserver.ledger import migrate
+from reserver.ledger import migrate, schema
 from reserver.ledger.database import Database
 from reserver.ledger.reader import Reader
 from reserver.model.storage.events import StateChange
@@ -101,6 +101,12 @@ class Ledger:
 
         self._check()
         self.database.write(beat)
+
+    def check_writable(self) -> None:
+        """Raise what a write would if the database is read-only. It changes and locks no row."""
+        nothing = schema.daemons.update().where(sa.false()).values(seen_at=0)
+        self._check()
+        self.database.write(lambda connection: connection.execute(nothing).close())
 
     @functools.cached_property
     def _statements(self) -> "Statements":
