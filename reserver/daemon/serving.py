@@ -15,7 +15,8 @@ import tenacity
 from reserver.compute.driver import Driver
 from reserver.compute.journal import Journal
 from reserver.conf import Settings
-from reserver.daemon import metrics
+from reserver.daemon import metrics, threads
+from reserver.daemon.heartbeat import Heartbeat
 from reserver.errors import Unavailable
 from reserver.model.specs.host import Host
 from reserver.model.states import ENDED
@@ -47,15 +48,24 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
     _serve_metrics(service, settings)
     public = endpoints.WorkerEndpoint(functools.partial(methods.call, service.api), methods.METHODS)
     for_agents = endpoints.ReportEndpoint(AgentReports(service.ledger))
-    servers = _Servers(settings.host, stop)
+    heartbeat = Heartbeat(service, "worker")
     if _retry(service.ledger.now, stop):
-        service.start()
-        for bus in buses.all.values():
-            servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
-        servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
-        _run_periodic_tasks("worker", service, main, settings, stop)
-    service.stop_waiting()
-    servers.stop()
+        _start_periodic_tasks("worker", service, heartbeat, main, settings, stop)
+        while _until(lambda: not heartbeat.overdue, stop):
+            paused = threading.Event()
+            servers = _Servers(settings.host, paused)
+            for bus in buses.all.values():
+                servers.start(bus, callers.REPORTS, for_agents, _REPORT_THREADS)
+            servers.start(main, callers.WORKERS, public, _API_THREADS, f"{service.name} is ready")
+            # Workers share their queues, so the calls that this one leaves go to the others.
+            if _until(lambda: heartbeat.overdue, stop):
+                line = "%s takes no calls until it can run flows and write to the ledger again"
+                LOG.error(line, service.name)
+            else:
+                service.stop_waiting()
+            paused.set()
+            servers.stop()
+        heartbeat.withdraw()
     service.close(_GRACE_SECONDS)
     buses.close()
 
@@ -65,10 +75,12 @@ def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     main = buses.of(None)
     service = _service("cleanup", settings, buses, settings.interval)
     _serve_metrics(service, settings)
+    heartbeat = Heartbeat(service, "cleanup")
     if _retry(service.ledger.now, stop):
-        service.start()
+        _start_periodic_tasks("cleanup", service, heartbeat, main, settings, stop)
         LOG.info("%s is ready", service.name)
-        _run_periodic_tasks("cleanup", service, main, settings, stop)
+        stop.wait()
+        heartbeat.withdraw()
     service.close(_GRACE_SECONDS)
     buses.close()
 
@@ -122,10 +134,15 @@ def run_agent(
     agent.close()
 
 
-def _run_periodic_tasks(
-    role: str, service: "Service", bus: Bus, settings: Settings, stop: threading.Event
+def _start_periodic_tasks(
+    role: str,
+    service: "Service",
+    heartbeat: Heartbeat,
+    bus: Bus,
+    settings: Settings,
+    stop: threading.Event,
 ) -> None:
-    """Run them until told to stop. Each has a thread, so that a dead bus delays no other."""
+    """They run until told to stop. Each has a thread, so that a dead bus delays no other."""
     from reserver.worker.queries import overview
 
     def repeat(task: Callable[[], object], seconds: float) -> None:
@@ -133,16 +150,20 @@ def _run_periodic_tasks(
         while _retry(lambda: stop.wait(0.01 if task() else seconds), stop):
             pass
 
+    service.start()
+    threads.start("heartbeat", repeat, heartbeat.beat, overview.BEAT_SECONDS)
     if role == "cleanup":
-        archive = (service.archive, settings.interval)
-        threading.Thread(target=repeat, args=archive, daemon=True).start()
+        threads.start("archive", repeat, service.archive, settings.interval)
     if service.ledger.notifies:
-        notify = (lambda: _notify(service, bus, settings), _NOTIFY_SECONDS)
-        threading.Thread(target=repeat, args=notify, daemon=True).start()
-    beat = functools.partial(overview.beat, service.ledger, service.name, role)
-    repeat(beat, overview.BEAT_SECONDS)
-    with contextlib.suppress(Unavailable):
-        beat(stopping=True)
+        notify = functools.partial(_notify, service, bus, settings)
+        threads.start("notifications", repeat, notify, _NOTIFY_SECONDS)
+
+
+def _until(condition: Callable[[], bool], stop: threading.Event) -> bool:
+    """Wait for the condition. Return False if told to stop first."""
+    while not stop.is_set() and not condition():
+        stop.wait(0.1)
+    return not stop.is_set()
 
 
 def _notify(service: "Service", bus: Bus, settings: Settings) -> bool:

@@ -23,6 +23,9 @@ OK, FAILED, NOT_NEEDED, UNKNOWN = "ok", "failed", "not needed", "unknown"
 _PING_SECONDS, _READ_SECONDS, _ALL_SECONDS = 3, 5, 9
 # The ledger's errors cross the bus as text. Those about its schema end with the remedy.
 _WRONG_SCHEMA = re.compile(r"(.*): (run `reserver db upgrade`|upgrade Reserver)")
+_READ_ONLY = re.compile(r"the ledger at .* is read-only: .*")
+# Workers take calls in turn, so several calls reach several workers.
+_MOST_PINGS, _PINGING_SECONDS = 16, 1
 
 
 class Check(View, frozen=True):
@@ -68,14 +71,14 @@ def checks(settings: Settings) -> list[Check]:
 
 def _embedded(settings: Settings) -> list[Check]:
     hypervisor_name(settings)  # an unknown driver would stop every other command
-    name, probe = _ask_ledger(settings)
-    seen = probe.answer()
+    name, reading, writing = _ask_ledger(settings)
+    seen = reading.answer()
     bus = Check("bus", NOT_NEEDED, "no transport_url is set, so each command runs embedded")
     if isinstance(seen, Overview) and any(each.alive for each in seen.daemons):
         detail = "daemons serve this ledger, but no transport_url is set"
         bus = Check("bus", FAILED, detail, "set [DEFAULT] transport_url as they have it")
     return [
-        *_ledger(seen, name),
+        *_ledger(seen, name, writing.answer()),
         bus,
         Check("workers", NOT_NEEDED, "each command does its own work"),
         Check("cleanup", NOT_NEEDED, "each command first does what is due"),
@@ -83,14 +86,16 @@ def _embedded(settings: Settings) -> list[Check]:
 
 
 def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
-    where, direct = _ask_ledger(settings) if settings.connection else ("", None)
+    where, direct, writing = _ask_ledger(settings) if settings.connection else ("", None, None)
     connections = {name: _Probe(bus.name, bus.connect) for name, bus in buses.items()}
     ping = _Probe("a worker", lambda: _ping(buses["bus"]))
     overview = _Probe("the workers' ledger", lambda: _overview(buses["bus"]))
+    working = _Probe("a worker", lambda: _try_workers(buses["bus"]))
 
     rows = [_bus(name, buses[name], probe.answer()) for name, probe in connections.items()]
     unanswered = ping.answer() if rows[0].status == OK else None
     theirs = overview.answer() if rows[0].status == OK and not unanswered else None
+    unfit = working.answer() if theirs else None
     own = direct.answer() if direct else None
     seen = next((each for each in (own, theirs) if isinstance(each, Overview)), None)
 
@@ -99,6 +104,8 @@ def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
         workers = Check("workers", UNKNOWN, f"they cannot be asked without the bus{beating}")
     elif unanswered:
         workers = Check("workers", FAILED, str(unanswered), "start reserver-worker, or see its log")
+    elif isinstance(theirs, Overview) and unfit:
+        workers = Check("workers", FAILED, str(unfit), "see the workers' logs")
     elif isinstance(theirs, Overview):
         count = _alive(theirs, "worker")
         workers = Check("workers", OK, f"one answered; {count} alive by heartbeat")
@@ -106,24 +113,33 @@ def _over_buses(settings: Settings, buses: dict[str, "Bus"]) -> list[Check]:
         advice = "check [database] connection where the workers run"
         workers = Check("workers", FAILED, f"one answered, but: {theirs}", advice)
     else:
-        workers = Check("workers", OK, "one answered")
-    ledger = _ledger(own, where) if direct else _ledger(theirs, "a worker reads it")
+        detail = "one answered, but it cannot read the ledger"
+        workers = Check("workers", FAILED, detail, "repair the database or its schema first")
+    # The workers' word counts most, since an operator may be given a replica to read.
+    unwritable = writing.answer() if writing and not theirs else unfit
+    read, source = (own, where) if direct else (theirs, "a worker reads it")
+    ledger = _ledger(read, source, unwritable)
     return [*ledger, *rows, workers, _cleanup(seen)]
 
 
-def _ask_ledger(settings: Settings) -> tuple[str, _Probe]:
+def _ask_ledger(settings: Settings) -> tuple[str, _Probe, _Probe]:
+    """The ledger's name, a read of its overview, and a trial write."""
     from reserver.worker.queries import overview
     from reserver.worker.runtime.timeouts import Timeouts
     from reserver.worker.service import open_ledger
 
-    ledger = open_ledger(settings)
+    reading, writing = open_ledger(settings), open_ledger(settings)
 
     def read() -> Overview:
-        with contextlib.closing(ledger):
-            return ledger.read(lambda reader: overview.overview(reader, Timeouts.of(settings)))
+        with contextlib.closing(reading):
+            return reading.read(lambda reader: overview.overview(reader, Timeouts.of(settings)))
 
-    name = ledger.database.name
-    return name, _Probe(f"the ledger at {name}", read)
+    def write() -> None:
+        with contextlib.closing(writing):
+            writing.check_writable()
+
+    name = reading.database.name
+    return name, _Probe(f"the ledger at {name}", read), _Probe(f"the ledger at {name}", write)
 
 
 def _ping(bus: "Bus") -> None:
@@ -132,6 +148,23 @@ def _ping(bus: "Bus") -> None:
 
     with contextlib.suppress(BadInput):
         bus.call(WORKERS, None, {}, "show", {}, _PING_SECONDS)
+
+
+def _try_workers(bus: "Bus") -> None:
+    """Raise if a worker takes calls although it cannot run flows or write to the ledger."""
+    from reserver.rpc.bus import Unanswered
+    from reserver.rpc.callers import WORKERS
+
+    until = time.monotonic() + _PINGING_SECONDS
+    for number in range(_MOST_PINGS):
+        if number >= 2 and time.monotonic() > until:
+            return
+        try:
+            bus.call(WORKERS, None, {}, "ping", {}, _READ_SECONDS)
+        except Unanswered:
+            raise Unavailable(
+                f"a worker's flows or its writes to the ledger stood still for {_READ_SECONDS} s"
+            ) from None
 
 
 def _overview(bus: "Bus") -> Overview:
@@ -144,12 +177,18 @@ def _overview(bus: "Bus") -> Overview:
         raise Unavailable(f"a worker could not read the ledger in {_READ_SECONDS} s") from None
 
 
-def _ledger(seen: Overview | ReserverError | None, where: str) -> list[Check]:
+def _ledger(
+    seen: Overview | ReserverError | None, where: str, unwritable: ReserverError | None
+) -> list[Check]:
     if seen is None:
         detail = "no worker could be asked, and [database] connection is not set"
         database = Check("database", UNKNOWN, detail)
     elif isinstance(seen, Overview):
-        return [Check("database", OK, where), Check("schema", OK, "up to date")]
+        database = Check("database", OK, where)
+        if _READ_ONLY.fullmatch(str(unwritable)):
+            advice = "make it writable, or point [database] connection at the primary server"
+            database = Check("database", FAILED, str(unwritable), advice)
+        return [database, Check("schema", OK, "up to date")]
     elif wrong := _WRONG_SCHEMA.fullmatch(str(seen)):
         remedy = wrong[2].removeprefix("run ").strip("`")
         return [Check("database", OK, where), Check("schema", FAILED, wrong[1], remedy)]

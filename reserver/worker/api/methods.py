@@ -292,6 +292,11 @@ class Api:
     def overview(self) -> results.Overview:
         return self._ledger.read(overview.overview, self._timeouts)
 
+    def ping(self) -> None:
+        """Return if this worker can run flows and write to the ledger."""
+        self._operations().ping()
+        self._ledger.check_writable()
+
     def audit(self, fix: bool = False) -> results.Audit:
         return audit.audit(self._ledger, fix)
 

@@ -112,6 +112,10 @@ class Runner:
             self.stopping.wait(min(seconds, _BACKLOG_SECONDS) if backlog else seconds)
 
     @on_loop
+    def ping(self) -> None:
+        """It returns only if the loop is turning."""
+
+    @on_loop
     def settle(self) -> None:
         """One pass of cleanup: start on all that is due, and wait for it."""
         while True:

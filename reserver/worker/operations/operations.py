@@ -10,7 +10,7 @@ from reserver.worker.scheduling.explain import Explainer
 
 class Operations:
     def __init__(self, runner: Runner) -> None:
-        self.settle = runner.settle
+        self.settle, self.ping = runner.settle, runner.ping
         self.waiter = Waiter(runner)
         self.reservations = Reservations(runner, self.waiter)
         self.instances = Instances(runner, self.reservations, self.waiter)

@@ -1,11 +1,11 @@
-"""One of the daemons, in which a function goes wrong once a file exists.
+"""One of the daemons, in which a function goes wrong while a file exists.
 
 python faulty.py DAEMON MODULE:FUNCTION raise|hang FILE [the daemon's own arguments]
 """
 
 import pkgutil
 import sys
-import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -19,9 +19,10 @@ if __name__ == "__main__":
     def faulty(*args, **kwargs):
         if Path(trigger).exists():
             Path(f"{trigger}.seen").touch()
-            if fault == "hang":
-                threading.Event().wait()
-            raise ZeroDivisionError("a planted fault")
+            if fault == "raise":
+                raise ZeroDivisionError("a planted fault")
+            while Path(trigger).exists():
+                time.sleep(0.05)
         return function(*args, **kwargs)
 
     mock.patch(target.replace(":", "."), faulty).start()

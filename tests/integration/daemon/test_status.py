@@ -52,6 +52,13 @@ def test_embedded(status, tmp_path, capsys):
     assert "schema  reserver db upgrade" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("ledger_url", ["postgresql"], indirect=True)
+def test_a_read_only_database_fails_with_no_worker_to_ask(status, tmp_path, ledger_url):
+    with services.read_only(ledger_url):
+        assert status(Cloud(tmp_path, ledger_url, None)) == (1, "failed, ok" + ", not needed" * 3)
+    assert "is read-only" in status.rows["database"]["detail"]
+
+
 def test_servers_that_hang_do_not_hold_it(status, tmp_path, port, monkeypatch):
     monkeypatch.setattr(probes, "_ALL_SECONDS", 0.3)
     port.listen()
@@ -79,6 +86,13 @@ def test_each_fault_is_told_apart(status, tmp_path, port, monkeypatch):
         assert status(cloud, cell_far=url("rabbit", port)) == (3, "ok, ok, ok, failed, ok, ok")
         assert status(cloud, DEFAULT=None) == (1, "ok, ok, failed, not needed, not needed")
 
+        with services.read_only(cloud.ledger_url):
+            for own in (cloud.ledger_url, None):
+                assert status(cloud, database=own)[0] == 1
+                assert status.rows["database"]["status"] == status.rows["workers"]["status"]
+                assert "is read-only" in status.rows["database"]["detail"]
+        until(lambda: status(cloud)[0] == 0)
+
         with services.engine(cloud.ledger_url).connect() as connection:
             connection.exec_driver_sql("ALTER TABLE daemons RENAME TO away")
-        assert status(cloud, database=None) == (1, "failed, unknown, ok, ok, unknown")
+        assert status(cloud, database=None) == (1, "failed, unknown, ok, failed, unknown")
