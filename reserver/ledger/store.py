@@ -35,6 +35,8 @@ class Ledger:
         self.notifies = False  # store a notification with each change of state
         # Each is called, on the writer's thread, with every change of state that has been stored.
         self.watchers: list[Callable[[StateChange], None]] = []
+        # It is called, on the writer's thread, with the error that a write is about to raise.
+        self.on_failed_write: Callable[[Unavailable], None] = lambda error: None
         self._checked = False
         self._synced: tuple[float, int] | None = None
 
@@ -69,7 +71,11 @@ class Ledger:
         self._check()
         for writes in write_sets if self.notifies else ():
             writes.inserts += [each.notification(self.now()) for each in writes.state_changes]
-        written = commit(self.database, self._statements, write_sets)
+        try:
+            written = commit(self.database, self._statements, write_sets)
+        except Unavailable as error:
+            self.on_failed_write(error)
+            raise
         for watcher in self.watchers:
             for writes in itertools.compress(write_sets, written):
                 for state_change in writes.state_changes:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from reserver.compute.driver import hypervisor_name
 from reserver.conf import Settings
-from reserver.errors import BadInput
+from reserver.errors import BadInput, Unavailable
 from reserver.worker.api import methods
 from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.service import Service, open_ledger
@@ -46,12 +46,22 @@ class Embedded:
         self._service = Service(
             "embedded", settings, timeouts, ledger, lambda: self._link, _SWEEP_SECONDS
         )
+        # A daemon waits for a full disk or a lost database to be mended. A command says so.
+        ledger.on_failed_write = self._service.abort
         self._read_only = methods.Api(
             ledger, Timeouts.of(settings), _refuse_to_write, settings.files
         )
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return self._call(context, method, arguments)
+        except Unavailable:
+            self._service.recover()
+            raise
+
+    def _call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         if method not in _FOLLOW_UPS:
+            self._service.recover()
             if self._served_elsewhere():
                 return methods.call(self._read_only, context, method, arguments)
             self._catch_up()
@@ -89,7 +99,7 @@ class Embedded:
     def _link(self) -> "LocalLink":
         from reserver.rpc.local import LocalLink
 
-        return LocalLink(self._agent, self._settings, self._ledger)
+        return LocalLink(self._agent, self._settings, self._ledger, self._service.abort)
 
 
 def _refuse_to_write(*_: object) -> NoReturn:

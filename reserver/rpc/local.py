@@ -8,6 +8,7 @@ from reserver.compute.driver import Driver, hypervisor_name, open_hypervisor
 from reserver.compute.journal import Journal
 from reserver.compute.simulated import SimulatedDriver
 from reserver.conf import Settings
+from reserver.errors import Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model.messages.orders import Answer, Order
 from reserver.model.specs.host import Host
@@ -20,7 +21,11 @@ _MAX_REPORTS_IN_A_ROW = 3  # each reply may ask for another report
 class LocalLink:
     """Simulates the ledger's hosts or, with a real hypervisor, serves this machine alone."""
 
-    def __init__(self, name: str, settings: Settings, ledger: Ledger) -> None:
+    def __init__(
+        self, name: str, settings: Settings, ledger: Ledger, abort: Callable[[Unavailable], None]
+    ) -> None:
+        """`abort` is told when the agent cannot use its files, the ledger or the hypervisor."""
+        self._abort = abort
         self._ledger, self._interval = ledger, settings.report_interval
         self._simulated = not hypervisor_name(settings)
         self._specs: dict[str, Host] = {}
@@ -65,6 +70,8 @@ class LocalLink:
             if stale := [order.host for order, answer in pairs if answer.outcome == "stale"]:
                 self._agent.report(stale)
         except Exception as error:  # as on the bus, a fault leaves the orders unanswered
+            if isinstance(error, Unavailable):
+                self._abort(error)
             reply(f"the agent failed: {error}")
         else:
             reply(answers)

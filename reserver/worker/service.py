@@ -87,6 +87,18 @@ class Service:
             runner = self._started[0]
             runner.loop.post(runner.stopping.set)
 
+    def abort(self, error: Unavailable) -> None:
+        """Give up every flow. Until `recover`, a call that needs the flows gets this error."""
+        if started := self._started:
+            started[0].loop.abort(str(error))
+
+    def recover(self) -> None:
+        """After `abort`, let the next call start afresh. It resumes flows as their leases end."""
+        with self._lock:
+            if self._started and self._started[0].loop.failure:
+                self._started[0].loop.stop()
+                self._started = None
+
     def close(self, grace_seconds: float) -> None:
         with self._lock:
             started, self._started, self._closed = self._started, None, True

@@ -113,13 +113,14 @@ def on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
 
 
 class Loop:
-    """Other threads may use `start`, `stop`, `call`, `submit` and `post`, and nothing else."""
+    """Other threads may use only `start`, `stop`, `abort`, `call`, `submit` and `post`."""
 
     def __init__(self, monotonic: Callable[[], float]) -> None:
         self.monotonic = monotonic
         self.ready: collections.deque[tuple[Any, Any]] = collections.deque()
         self.batches: list[Batch[Any, Any]] = []
         self.spawned = 0  # the greenlets that have not ended
+        self.failure: str | None = None  # why it was aborted
         self._live: set[Any] = set()
         self._timers: list[tuple[float, int, list[greenlet]]] = []
         self._order = itertools.count()
@@ -134,6 +135,11 @@ class Loop:
     def stop(self) -> None:
         self.post(functools.partial(setattr, self, "_stopped", True))
         self._thread.join()
+
+    def abort(self, why: str) -> None:
+        """End as a crash would. Every call, whether it waits now or comes later, is told why."""
+        self.failure = self.failure or why
+        self.post(functools.partial(setattr, self, "_stopped", True))
 
     def call(self, work: Callable[[], T]) -> T:
         return work() if getcurrent() in self._live else self.result_of(self.submit(work))
@@ -151,11 +157,12 @@ class Loop:
         return future
 
     def result_of(self, future: "Future[T]") -> T:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                return future.result(timeout=1)
+        while not future.done():
             if not self._thread.is_alive() and not future.done():
-                raise Unavailable("the worker has stopped")
+                raise Unavailable(self.failure or "the worker has stopped")
+            with contextlib.suppress(TimeoutError):
+                future.exception(timeout=1)  # `result` could raise the work's own TimeoutError
+        return future.result()
 
     def post(self, callback: Callable[[], object]) -> None:
         self._posted.put(callback)
