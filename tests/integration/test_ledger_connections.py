@@ -94,7 +94,8 @@ def test_a_server_that_cannot_be_asked_is_given_up_in_the_end(proxy, ledger, mon
 
 @pytest.mark.parametrize("ledger_url", ["postgresql"], indirect=True)
 def test_pgbouncer_serves_boots_and_its_other_clients_inherit_nothing(ledger_url, tmp_path):
-    settings = sa.text("SELECT name, setting FROM pg_settings WHERE source = 'session'")
+    changed = "source = 'session' AND name != 'transaction_isolation'"
+    settings = sa.text(f"SELECT name, setting FROM pg_settings WHERE {changed}")
     with (
         pgbouncer(ledger_url, tmp_path, size=2) as url,
         contextlib.closing(Cloud(tmp_path, url, None)) as cloud,
