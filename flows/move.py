@@ -69,12 +69,13 @@ class Reserve(steps.Reserve):
             steps.reject(lease, found, now)
             return
         members = [unit.instances[each.id] for each in query.moving]
-        for instance, claim in zip(members, claims.hold(unit, members, found, now), strict=True):
+        held = claims.hold(unit, members, found, now)
+        for instance, moving, claim in zip(members, query.moving, held, strict=True):
             source = reconcile.source(unit, instance)
             claim.disk, claim.inherit, claim.source = source.disk, True, source.number
             claim.replaces = source.id if claim.host == source.host else None
-            if query.resize and instance.move:
-                instance.move = replace(instance.move, spec=unit.reservation.request)
+            if instance.move and moving.spec != instance.spec:
+                instance.move = replace(instance.move, spec=moving.spec)
         detail = f"held on {list_names(list(found.routes))}"
         reservations.note_held(unit.reservation, now, lease.worker, detail)
 

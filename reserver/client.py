@@ -11,6 +11,7 @@ from reserver import conf
 from reserver.model.messages.results import (
     Audit,
     Capacity,
+    ChangedHost,
     Explanation,
     Flavor,
     Host,
@@ -27,6 +28,7 @@ from reserver.rpc import calls, channels
 __all__ = [
     "Audit",
     "Capacity",
+    "ChangedHost",
     "Client",
     "Explanation",
     "Flavor",
@@ -39,6 +41,8 @@ __all__ = [
     "Replayed",
     "Reservation",
 ]
+
+_Names = str | Iterable[str] | None
 
 
 class Client:
@@ -218,23 +222,57 @@ class Client:
 
     def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
         """Add or update the hosts of `fleet`, the content of a fleet file: all or none."""
-        return self._call(Imported, "fleet_import", fleet=_plain(fleet), dry_run=dry_run)
+        arguments = {"fleet": _plain(fleet), "dry_run": dry_run}
+        return self._call(Imported, "fleet_import", token=calls.token(), **arguments)
 
     def fleet_export(self) -> dict[str, Any]:
         return self._call(dict[str, Any], "fleet_export", full=True)
 
-    def host_list(self) -> builtins.list[Host]:
-        return self._pages(Host, "host_list")
+    def host_list(
+        self,
+        *,
+        status: str | None = None,
+        cell: str | None = None,
+        zone: str | None = None,
+        rack: str | None = None,
+    ) -> builtins.list[Host]:
+        return self._pages(Host, "host_list", status=status, cell=cell, zone=zone, rack=rack)
 
     def host_show(self, name: str) -> Host:
         return self._call(Host, "host_show", name=name)
 
-    def host_enable(self, name: str) -> Host:
-        return self._call(Host, "host_enable", name=name)
+    def host_set(
+        self,
+        name: str | Iterable[str],
+        *,
+        add_traits: _Names = None,
+        remove_traits: _Names = None,
+        zone: str | None = None,
+        rack: str | None = None,
+        add_aggregates: _Names = None,
+    ) -> Any:
+        """Change only these things, on all the hosts or none.
 
-    def host_disable(self, name: str, *, reason: str | None = None) -> Host:
-        """Place nothing new on the host. Its instances stay."""
-        return self._call(Host, "host_disable", name=name, reason=reason)
+        The result is a `ChangedHost` for one name, and a list of them for a list of names.
+        """
+        traits = {"add_traits": add_traits, "remove_traits": remove_traits}
+        changes = {"zone": zone, "rack": rack, "add_aggregates": add_aggregates, **traits}
+        return self._call_on_hosts(
+            ChangedHost, "host_set", name=name, token=calls.token(), **changes
+        )
+
+    def host_enable(self, name: _Names = None, *, rack: _Names = None) -> Any:
+        """Undo `host_disable`, which takes the same hosts and gives the same result."""
+        return self._call_on_hosts(Host, "host_enable", name=name, rack=rack)
+
+    def host_disable(
+        self, name: _Names = None, *, reason: str | None = None, rack: _Names = None
+    ) -> Any:
+        """Place nothing new on these hosts and on those in these racks. Their instances stay.
+
+        The result is a `Host` for one name, and a list of them for a list of names or a rack.
+        """
+        return self._call_on_hosts(Host, "host_disable", name=name, reason=reason, rack=rack)
 
     def host_fence(self, name: str) -> Host:
         """Declare that the host is off, so that its stops and drops count as carried out."""
@@ -245,7 +283,7 @@ class Client:
 
     def host_delete(self, name: str) -> Host:
         """Remove an empty host, and return its last state."""
-        return self._call(Host, "host_delete", name=name)
+        return self._call(Host, "host_delete", name=name, token=calls.token())
 
     def quota_set(self, project: str, limits: Mapping[str, int | None]) -> Quota:
         """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one."""
@@ -256,7 +294,8 @@ class Client:
 
     def flavor_import(self, flavors: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
         """Add or update flavors: {"flavors": [{"name": ..., "resources": ...}, ...]}."""
-        return self._call(Imported, "flavor_import", flavors=_plain(flavors), dry_run=dry_run)
+        arguments = {"flavors": _plain(flavors), "dry_run": dry_run}
+        return self._call(Imported, "flavor_import", token=calls.token(), **arguments)
 
     def flavor_list(self) -> builtins.list[Flavor]:
         return self._call(list[Flavor], "flavor_list")
@@ -271,6 +310,11 @@ class Client:
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
+
+    def _call_on_hosts(self, kind: Any, method: str, **arguments: Any) -> Any:
+        """Any collection of names is sent as a list. The result is one host, or a list."""
+        plain = {k: v if v is None or isinstance(v, str) else list(v) for k, v in arguments.items()}
+        return self._call(kind | list[kind], method, **plain)
 
 
 def _if_set(**arguments: Any) -> dict[str, Any]:

@@ -114,8 +114,9 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
     "compute": [
         cfg.StrOpt(
             "driver",
-            help="The hypervisor driver: libvirt, or simulated. Embedded mode defaults to "
-            "simulated. reserver-compute needs a real driver here, or else --simulate.",
+            choices=["simulated", "libvirt"],
+            help="The hypervisor driver. Embedded mode defaults to simulated. reserver-compute "
+            "needs a real driver here, or else --simulate.",
         ),
         cfg.StrOpt("cell", help="This host's cell. The agent uses that cell's bus."),
         cfg.StrOpt("libvirt_uri", default="qemu:///system", help="How to reach libvirt."),

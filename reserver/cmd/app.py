@@ -35,6 +35,7 @@ COMMANDS = {
     "evacuate": "moves:Evacuate",
     "host list": "hosts:List",
     "host show": "hosts:Show",
+    "host set": "hosts:Set",
     "host enable": "hosts:Enable",
     "host disable": "hosts:Disable",
     "host fence": "hosts:Fence",

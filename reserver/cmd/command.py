@@ -9,14 +9,15 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from cliff import command
 
 from reserver.cmd.output import formats
 from reserver.cmd.output.terminal import TextOutput, escape
 from reserver.errors import BadInput, NotFound, ReserverError
+from reserver.model.text import list_names
 
 if TYPE_CHECKING:
     from reserver.client import Client
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from reserver.model.messages.results import Reservation, View
 
 Args = argparse.Namespace
+T = TypeVar("T")
 
 EXIT_OK = 0
 EXIT_NO = 3  # the command worked, but its answer is no: for example, there is no room
@@ -41,6 +43,20 @@ def print_note(text: str) -> None:
 
 def print_error(text: str) -> None:
     print_note(f"reserver: {text}")
+
+
+def in_turn(call: Callable[[str], T], ids: Sequence[str]) -> list[T]:
+    """Make a call for each id. A failure after the first is never one that changed nothing."""
+    results: list[T] = []
+    for id in ids:
+        try:
+            results.append(call(id))
+        except ReserverError as error:
+            if not results:
+                raise
+            done = f"{len(results):,} of {len(ids):,}: {list_names(ids[: len(results)])}"
+            raise ReserverError(f"{error}; the command stopped at {id}, after {done}") from error
+    return results
 
 
 class Parser(argparse.ArgumentParser):

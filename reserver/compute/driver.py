@@ -9,8 +9,8 @@ from reserver.errors import BadInput, ReserverError
 from reserver.model.messages.orders import GuestState, Order
 from reserver.model.specs.host import Allocations, Host
 
-# To add a hypervisor, write a HypervisorDriver and list it here under its name for the setting
-# `[compute] driver`. Its Python packages go in the extra of the same name, in setup.cfg.
+# To add a hypervisor, write a HypervisorDriver and list it here under its name among the choices
+# of `[compute] driver`. Its Python packages go in the extra of the same name, in setup.cfg.
 HYPERVISORS = {"libvirt": "reserver.compute.libvirt.driver:LibvirtDriver"}
 
 
@@ -82,10 +82,7 @@ class HypervisorDriver(Driver, Protocol):
 
 def hypervisor_name(settings: Settings) -> str | None:
     """The name of the configured hypervisor, or None if guests are simulated."""
-    name, choices = settings.compute_driver, ["simulated", *HYPERVISORS]
-    if name and name not in choices:
-        raise BadInput(f"[compute] driver: expected {' or '.join(choices)}, got {name!r}")
-    return name if name in HYPERVISORS else None
+    return settings.compute_driver if settings.compute_driver in HYPERVISORS else None
 
 
 def open_hypervisor(settings: Settings) -> HypervisorDriver:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reserver.compute.driver import hypervisor_name
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.model.messages.results import Overview, View
@@ -70,7 +69,6 @@ def checks(settings: Settings) -> list[Check]:
 
 
 def _embedded(settings: Settings) -> list[Check]:
-    hypervisor_name(settings)  # an unknown driver would stop every other command
     name, reading, writing = _ask_ledger(settings)
     seen = reading.answer()
     bus = Check("bus", NOT_NEEDED, "no transport_url is set, so each command runs embedded")

@@ -52,10 +52,8 @@ class HostImport(NamedTuple):
             return self.content
         with prefix_errors(self.source):
             entries = list(map(host_entry, self.merge(known)))
-            names = [parse_host(entry, "host").name for entry in entries]
-        similar, new = merge.SimilarNames(known), [name for name in names if name not in known]
-        if alike := [f"{name} (like {found[0]})" for name in new if (found := similar.find(name))]:
-            self.notes.append(f"New hosts are named like known ones: {list_names(alike, 10)}.")
+            for entry in entries:
+                parse_host(entry, "host")
         return self.content | {"hosts": entries}
 
 
@@ -80,6 +78,7 @@ def from_placement(source: str, saved: Any) -> HostImport:
     with prefix_errors(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
     notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
+    stated = {key for provider in saved["resource_providers"] for key in provider}
     notes += placement.omissions(saved, fleet)
 
     def merged(known: dict[str, Host]) -> Iterable[Host]:
@@ -89,7 +88,7 @@ def from_placement(source: str, saved: Any) -> HostImport:
                 "These hosts came from Placement, but are not in this import. They and their "
                 f"instances were left as they are: {list_names(gone, 10)}."
             )
-        return merge.placement_hosts(hosts, known)
+        return merge.placement_hosts(hosts, known, stated)
 
     return HostImport(source, notes, fleet, merged)
 

@@ -1,9 +1,8 @@
 """Merges what a file says about a host into what is known. Whatever the file lacks is kept."""
 
-import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -11,6 +10,7 @@ from msgspec.structs import asdict, replace
 from reserver.errors import BadInput
 from reserver.importers.sources import capabilities
 from reserver.model.specs.host import Host, Inventory, Provider
+from reserver.model.specs.host_names import did_you_mean
 from reserver.model.text import list_names
 
 KnownHosts = dict[str, Host]
@@ -33,33 +33,13 @@ class HostRow:
     cluster: str = ""  # an aggregate that replaces any other cluster of the same table
 
 
-class SimilarNames:
-    """Finds known hosts by a name that may differ in case, or have more or less of the domain."""
-
-    def __init__(self, known: KnownHosts) -> None:
-        self._by_name = collections.defaultdict(list)
-        self._by_short_name = collections.defaultdict(list)
-        for name in known:
-            self._by_name[name.lower()].append(name)
-            self._by_short_name[_short_name(name)].append(name)
-
-    def find(self, name: str) -> list[str]:
-        if same := self._by_name.get(name.lower()):
-            return [name] if name in same else same
-        # Two names with different domains are different hosts.
-        return (self._by_name if "." in name else self._by_short_name).get(_short_name(name), [])
-
-
-def _short_name(name: str) -> str:
-    return name if re.fullmatch(r"[0-9.]+", name) else name.lower().partition(".")[0]
-
-
 def table_rows(rows: list[HostRow], known: KnownHosts, notes: list[str]) -> list[Host]:
     hosts, divided = [], []
     clusters = {row.cluster for row in rows}
     for row in rows:
         if row.name not in known and not row.totals:
-            raise BadInput(f"{row.where}: {row.name!r} is a new host, but has no vCPUs or memory")
+            problem = f"is a new host, but has no vCPUs or memory{did_you_mean(row.name, known)}"
+            raise BadInput(f"{row.where}: {row.name!r} {problem}")
         old = known.get(row.name) or Host(row.name, Provider())
         inventory = dict(old.tree.inventory)
         kept = _divided_classes(old, row) & row.totals.keys()
@@ -142,13 +122,24 @@ def _without_cpu_and_memory(provider: Provider) -> Provider:
     return replace(provider, inventory=inventory, children=children)
 
 
-def placement_hosts(hosts: list[Host], known: KnownHosts) -> Iterator[Host]:
-    """Placement has whole trees, but no cells, zones or racks, and no names for aggregates."""
+def placement_hosts(hosts: list[Host], known: KnownHosts, stated: Set[str]) -> Iterator[Host]:
+    """Placement has whole trees, but no cells, zones or racks, and no names for aggregates.
+
+    `stated` has the keys that the providers have, since saved data may leave some out.
+    """
     for new in hosts:
         old = known.get(new.name, new)
         topology = {field: getattr(new, field) or getattr(old, field) for field in _TOPOLOGY}
-        names = {each for each in old.aggregates if not _UUID.fullmatch(each)}
-        yield replace(new, aggregates=tuple(sorted(names.union(new.aggregates))), **topology)
+        kept = {a for a in old.aggregates if "aggregates" not in stated or not _UUID.fullmatch(a)}
+        tree = new.tree if "traits" in stated else _with_traits_of(old.tree, new.tree)
+        aggregates = tuple(sorted(kept.union(new.aggregates)))
+        yield replace(new, tree=tree, aggregates=aggregates, **topology)
+
+
+def _with_traits_of(old: Provider, new: Provider) -> Provider:
+    before = {child.name: child for child in old.children}
+    children = tuple(_with_traits_of(before.get(each.name, each), each) for each in new.children)
+    return replace(new, traits=old.traits, children=children)
 
 
 def differences(old: Host | None, new: Host) -> Iterator[tuple[str, str, str]]:

@@ -129,8 +129,14 @@ class Reader:
     def hosts_by_uuid(self, uuids: Iterable[str]) -> dict[str, str]:
         return {uuid: id for uuid, id in self._where(_UUIDS, _h.uuid, uuids)}  # noqa: C416
 
-    def hosts_after(self, name: str | None, limit: int) -> list[HostRecord]:
-        return self._page(HostRecord, _h.id > (name or ""), limit=limit)
+    def hosts_after(self, name: str | None, limit: int, **places: str | None) -> list[HostRecord]:
+        """`places` may name the cell, zone or rack that they must be in."""
+        there = (_h[kind] == place for kind, place in places.items() if place is not None)
+        return self._page(HostRecord, _h.id > (name or ""), *there, limit=limit)
+
+    def host_racks(self) -> dict[str, str]:
+        query = sa.select(_h.id, _h.rack).where(_h.rack.is_not(None))
+        return {id: rack for id, rack in self._connection.execute(query)}  # noqa: C416
 
     def due_reservations(self, now: int, limit: int) -> list[str]:
         return self._ids(sa.select(_r.id).where(_r.due_at <= now).order_by(_r.due_at).limit(limit))

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from reserver.model.specs.host import Allocations, Mappings
-from reserver.model.specs.request import Request, Resources
+from reserver.model.specs.request import PLACES, Request, Resources
 from reserver.model.storage import charges
 from reserver.model.storage.records import ClaimRecord, InstanceRecord, Route
 from reserver.model.storage.write_set import WriteSet
@@ -44,7 +45,7 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     members: Mapping[str, int] = {}
     # Hosts that must not be chosen, each with the reason, such as "was already tried".
     exclude: Mapping[str, str] = {}
-    # The place that a move was asked to go to, which binds as well as the request's own.
+    # The place that a move was asked to go to, which binds even if the request names none.
     within: Request | None = None
     quota: Resources = {}  # what each instance adds to its project's use
     moving: Sequence[MovingInstance] = ()  # the instances that must move together
@@ -58,7 +59,14 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     def for_move(
         cls, moving: list[MovingInstance], within: Request, exclude: Mapping[str, str]
     ) -> Self:
+        """A move's own cell, zone or aggregate replaces the one that an instance has asked for."""
+        moving = [replace(each, spec=_redirected(each.spec, within)) for each in moving]
         return cls(moving[0].spec, exclude=exclude, within=within, moving=moving)
+
+
+def _redirected(spec: Request, within: Request) -> Request:
+    both = (kind for kind in PLACES if getattr(spec, kind) and getattr(within, kind))
+    return replace(spec, **{kind: getattr(within, kind) for kind in both})
 
 
 class Hints(msgspec.Struct, frozen=True):

@@ -26,6 +26,7 @@ _ANSWER_SECONDS = 7
 _SLOW = {
     "fleet_import": 300,
     "fleet_export": 120,
+    "host_set": 300,
     "audit": 600,
     "submit": 60,
     "evacuate": 120,

@@ -36,7 +36,11 @@ def over(transport: Any) -> Channel:
 class _BusOrLedgerChannel:
     """Calls the workers, but reads the ledger directly if it can, so reads work without them."""
 
-    _READS = frozenset({"list", "overview", "show", "audit", "instance_list", "instance_show"})
+    # `explain` and the plans are not here, since the workers' scheduler settings decide them.
+    _READS = frozenset(
+        {"list", "show", "overview", "audit", "instance_list", "instance_show", "quota_show"}
+        | {"host_list", "host_show", "fleet_export", "flavor_list", "flavor_show"}
+    )
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

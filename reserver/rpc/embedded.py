@@ -25,9 +25,7 @@ class ReadOnlyChannel:
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = open_ledger(settings)
-        self._api = methods.Api(
-            self._ledger, Timeouts.of(settings), _refuse_to_write, settings.files
-        )
+        self._api = methods.Api(self._ledger, Timeouts.of(settings), _refuse_flows, settings.files)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         return methods.call(self._api, context, method, arguments)
@@ -48,8 +46,8 @@ class Embedded:
         )
         # A daemon waits for a full disk or a lost database to be mended. A command says so.
         ledger.on_failed_write = self._service.abort
-        self._read_only = methods.Api(
-            ledger, Timeouts.of(settings), _refuse_to_write, settings.files
+        self._ledger_only = methods.Api(
+            ledger, Timeouts.of(settings), _refuse_flows, settings.files
         )
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
@@ -63,19 +61,21 @@ class Embedded:
         if method not in _FOLLOW_UPS:
             self._service.recover()
             if self._served_elsewhere():
-                return methods.call(self._read_only, context, method, arguments)
+                return methods.call(self._ledger_only, context, method, arguments)
             self._catch_up()
         if method == "audit":
             self._link.report_all()  # no agent runs between commands to do it
+        # The agent is opened first, so that nothing has changed if that fails.
+        link = self._link if method in ("host_fence", "host_unfence") else None
         result = methods.call(self._service.api, context, method, arguments)
-        if method in ("host_fence", "host_unfence"):
-            self._link.report([arguments["name"]])
+        if link:
+            link.report([arguments["name"]])
             self._service.settle()
         return result
 
     def clean_up(self) -> None:
         if self._served_elsewhere():
-            _refuse_to_write()
+            _refuse_flows()
         self._catch_up()
         while self._service.archive():
             pass
@@ -102,8 +102,8 @@ class Embedded:
         return LocalLink(self._agent, self._settings, self._ledger, self._service.abort)
 
 
-def _refuse_to_write(*_: object) -> NoReturn:
+def _refuse_flows(*_: object) -> NoReturn:
     raise BadInput(
-        "[DEFAULT] transport_url: other agents serve this ledger's hosts, so embedded mode may "
-        "only read; set the message bus, or the [compute] driver that was used before"
+        "[DEFAULT] transport_url: other agents serve this ledger's hosts, and this command needs "
+        "their message bus; set it, or the [compute] driver that was used before"
     )

@@ -35,7 +35,10 @@ def _calls():
             p for p in inspect.signature(function).parameters.values() if p.name != "self"
         ]
         needed = [p.name for p in parameters if p.default is p.empty]
-        yield f"{name}({', '.join(needed)})"  # so a new argument must have a default
+        # A new argument must have a default, and one that was required may have gained one.
+        names = [each.name for each in parameters]
+        for count in range(len(needed), len(names) + 1):
+            yield f"{name}({', '.join(names[:count])})"
         for position, each in enumerate(parameters):
             by_position = name.startswith("python") and each.kind is each.POSITIONAL_OR_KEYWORD
             if each.default is not each.empty:

@@ -1,5 +1,6 @@
 """The `host` commands, and the `fleet` commands that import and export all the hosts."""
 
+import collections
 import json
 from argparse import ArgumentParser
 from pathlib import Path
@@ -9,10 +10,12 @@ from reserver.cmd.command import Args, Command, print_note
 from reserver.cmd.output import charts, details, humanize
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import BadInput
-from reserver.model.messages.results import Host, Imported
+from reserver.model.messages.results import ChangedHost, Host, Imported
 from reserver.model.specs.host import parse_fleet
+from reserver.model.text import list_names
 
 _NO_HOSTS = "No hosts yet. Add some with: reserver fleet import FILE"
+_MOST_CHANGES = 100  # rows in the table of a dry run
 
 
 class List(Command):
@@ -20,22 +23,18 @@ class List(Command):
 
     view = Host
 
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--status", help="only those that are up, silent, disabled or fenced")
+        for place in ("cell", "zone", "rack"):
+            parser.add_argument(f"--{place}", help=f"only those in this {place}")
+
     def take_action(self, args: Args) -> None:
-        self.emit(self.client.host_list(), if_empty=_NO_HOSTS)
+        filters = {name: getattr(args, name) for name in ("status", "cell", "zone", "rack")}
+        note = "No host matches." if any(filters.values()) else _NO_HOSTS
+        self.emit(self.client.host_list(**filters), if_empty=note)
 
     def describe(self, out: TextOutput, result: list[Host]) -> None:
-        rows = [
-            {
-                "name": host.name,
-                "status": _status(host),
-                "cell": host.cell,
-                "zone": host.zone,
-                "rack": host.rack,
-                "used/capacity": humanize.usage(host.used, host.capacity),
-            }
-            for host in result
-        ]
-        out.table(rows, optional=["cell", "zone", "rack"], wrap=["used/capacity"])
+        _list_hosts(out, result)
 
 
 class _HostCommand(Command):
@@ -74,22 +73,74 @@ class Show(_HostCommand):
         details.list_instances(out, result.instances, "Instances")
 
 
-class Enable(_HostCommand):
-    """Let a disabled host take new instances again."""
+class _HostsCommand(_HostCommand):
+    """A command that takes several hosts, and changes either all of them or none."""
 
-    def take_action(self, args: Args) -> None:
-        self.emit(self.client.host_enable(args.name))
+    def named(self) -> str | list[str]:
+        """One name gives one host as the result, and any other number gives a list."""
+        return self.args.names[0] if len(self.args.names) == 1 else self.args.names
+
+    def describe(self, out: TextOutput, result: Host | list[Host]) -> None:
+        if isinstance(result, list):
+            _list_hosts(out, result)
+        else:
+            super().describe(out, result)
 
 
-class Disable(_HostCommand):
-    """Stop placing instances on a host; existing ones stay."""
+class Set(_HostsCommand):
+    """Change the traits, zone, rack or aggregates of hosts.
+
+    Whatever you do not name stays as it is. It changes all the hosts or none.
+
+      reserver host set node-01 node-02 --add-trait CUSTOM_FAST --rack r7
+    """
+
+    view = ChangedHost
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        super().add_arguments(parser)
+        parser.add_argument("names", nargs="+", metavar="HOST", help="a host's name")
+        for flag, metavar, text in (
+            ("--add-trait", "TRAIT", "give each host this trait"),
+            ("--remove-trait", "TRAIT", "take this trait from each host and all its providers"),
+            ("--add-aggregate", "AGGREGATE", "add the hosts to this aggregate"),
+        ):
+            parser.add_argument(flag, action="append", metavar=metavar, help=f"{text}; repeatable")
+        for place in ("zone", "rack"):
+            parser.add_argument(f"--{place}", help=f"put the hosts in this {place}")
+
+    def take_action(self, args: Args) -> None:
+        result = self.client.host_set(
+            self.named(),
+            add_traits=args.add_trait,
+            remove_traits=args.remove_trait,
+            zone=args.zone,
+            rack=args.rack,
+            add_aggregates=args.add_aggregate,
+        )
+        self.emit(result)
+        for warning in (result[0] if isinstance(result, list) else result).warnings:
+            print_note(f"Warning: {warning}.")
+
+
+class Enable(_HostsCommand):
+    """Let disabled hosts take new instances again."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        _add_hosts_or_racks(parser)
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_enable(self.named(), rack=args.rack))
+
+
+class Disable(_HostsCommand):
+    """Stop placing instances on hosts; existing ones stay."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        _add_hosts_or_racks(parser)
         parser.add_argument("--reason", help="the reason, which `reserver host show` will print")
 
     def take_action(self, args: Args) -> None:
-        self.emit(self.client.host_disable(args.name, reason=args.reason))
+        self.emit(self.client.host_disable(self.named(), reason=args.reason, rack=args.rack))
 
 
 class Fence(_HostCommand):
@@ -196,11 +247,21 @@ class ImportFleet(Command):
                 "Would add, change or release" if result.dry_run else "Added, changed or released"
             )
             out.paragraph(f"{verb} {humanize.plural(result.instances, 'external instance')}.")
-        rows = [
-            {"host": host, "field": field, "now": old or "-", "would be": new or "-"}
-            for host, field, old, new in self._changes
-        ]
-        out.table(rows, "Changes", wrap=["now", "would be"])
+        _list_changes(out, self._changes)
+
+
+def _list_changes(out: TextOutput, changes: list[tuple[str, str, str, str]]) -> None:
+    """Hosts share a row if a field changes in the same way on each."""
+    hosts = collections.defaultdict(list)
+    for host, field, old, new in changes:
+        hosts[field, old, new].append(host)
+    rows = [
+        {"host": list_names(names, 3), "field": field, "now": old or "-", "would be": new or "-"}
+        for (field, old, new), names in hosts.items()
+    ]
+    out.table(rows[:_MOST_CHANGES], "Changes", wrap=["host", "now", "would be"])
+    if more := len(rows[_MOST_CHANGES:]):
+        out.paragraph(f"The table leaves out {humanize.plural(more, 'further change')}.")
 
 
 def _save(path: str, document: dict[str, Any]) -> None:
@@ -224,6 +285,26 @@ class ExportFleet(Command):
         self.emit(fleet)
         if not fleet["hosts"]:
             print_note(_NO_HOSTS)
+
+
+def _add_hosts_or_racks(parser: ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="HOST", help="a host's name")
+    parser.add_argument("--rack", action="append", help="every host in this rack; repeatable")
+
+
+def _list_hosts(out: TextOutput, hosts: list[Host]) -> None:
+    rows = [
+        {
+            "name": host.name,
+            "status": _status(host),
+            "cell": host.cell,
+            "zone": host.zone,
+            "rack": host.rack,
+            "used/capacity": humanize.usage(host.used, host.capacity),
+        }
+        for host in hosts
+    ]
+    out.table(rows, optional=["cell", "zone", "rack"], wrap=["used/capacity"])
 
 
 def _status(host: Host) -> str:

@@ -1,10 +1,11 @@
 """The `instance` commands."""
 
 import contextlib
+import functools
 from argparse import ArgumentParser
 
 from reserver.cmd import arguments
-from reserver.cmd.command import Args, Command
+from reserver.cmd.command import Args, Command, in_turn
 from reserver.cmd.output import details
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import ReserverError
@@ -65,11 +66,18 @@ class Release(Command):
 
     def take_action(self, args: Args) -> None:
         # Look up every ID first, so that nothing changes if one is mistyped.
-        ids = [
-            self.client.instance_show(each, project=args.project, strict=True).id
-            for each in args.ids
+        named = [
+            self.client.instance_show(each, project=args.project, strict=True) for each in args.ids
         ]
-        self.emit([self.client.instance_release(id, wait=args.wait) for id in ids], unwrap=True)
+        # One that is held with others is refused, so it goes first, while nothing has changed.
+        ids = [each.id for each in sorted(named, key=self._held_with_others, reverse=True)]
+        release = functools.partial(self.client.instance_release, wait=args.wait)
+        released = dict(zip(ids, in_turn(release, ids), strict=True))
+        self.emit([released[each.id] for each in named], unwrap=True)
+
+    def _held_with_others(self, instance: Instance) -> bool:
+        held = instance.state == "held"
+        return held and len(self.client.show(instance.reservation).instances) > 1
 
     def describe(self, out: TextOutput, result: list[Instance]) -> None:
         details.list_instances(out, result)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reserver.cmd import arguments
-from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, print_note
+from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, in_turn, print_note
 from reserver.cmd.output import details, humanize
 from reserver.cmd.output.progress import progress_bar
 from reserver.cmd.output.terminal import TextOutput
@@ -37,10 +37,8 @@ def call_for_each(
     call: Callable[..., Reservation], ids: list[str], wait: bool
 ) -> list[Reservation]:
     """Start the call for every id before waiting for any, so that they run in parallel."""
-    if wait and len(ids) > 1:
-        for id in ids:
-            call(id, wait=False)
-    return [call(id, wait=wait) for id in ids]
+    started = in_turn(lambda id: call(id, wait=wait and len(ids) == 1), ids)
+    return [call(id, wait=True) for id in ids] if wait and len(ids) > 1 else started
 
 
 class ReservationCommand(Command):

@@ -132,7 +132,7 @@ def show_import(out: TextOutput, result: Imported, noun: str) -> None:
         f"{len(result.changed):,}; {result.unchanged:,} unchanged."
     )
     out.fields({"new": list_names(result.added, 10), "changed": list_names(result.changed, 10)})
-    for warning in result.warnings[:20]:
+    for warning in result.warnings:
         out.paragraph(f"Warning: {warning}.")
 
 

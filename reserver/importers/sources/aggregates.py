@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from reserver.errors import BadInput
 from reserver.importers.formats import openstack_values
 from reserver.importers.formats.tables import Table
-from reserver.importers.merge import KnownHosts, SimilarNames
+from reserver.importers.merge import KnownHosts
 from reserver.model.specs.host import Host
+from reserver.model.specs.host_names import SimilarNames
 from reserver.model.text import list_names
 from reserver.model.validation import quoted
 

@@ -107,6 +107,12 @@ class Host(View, frozen=True):
     instances: tuple[Instance, ...] = ()
 
 
+class ChangedHost(Host, frozen=True):
+    """A host after `host set`."""
+
+    warnings: tuple[str, ...] = ()  # those of the whole call, as an import would give them
+
+
 class Imported(View, frozen=True):
     added: tuple[str, ...]
     changed: tuple[str, ...]

@@ -3,6 +3,8 @@
 from reserver.model.backends import BACKENDS
 from reserver.model.storage.records import AgentRecord, HostRecord, Route
 
+STATUSES = ("up", "silent", "disabled", "fenced")
+
 # A host that refused this often, each time within the window of the last, ranks below all others
 # until the window has passed.
 AVOID_AFTER = 3

@@ -15,6 +15,8 @@ Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affini
 Domain = Literal["host", "rack", "zone", "cell"]
 
 DEFAULT_PROJECT = "default"
+# The fields of a request that say where its instances may be, for as long as they live.
+PLACES = ("cell", "zone", "aggregate")
 
 
 class Value(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -71,7 +71,7 @@ class Move(msgspec.Struct, frozen=True, omit_defaults=True):
 
     reservation: str
     source: int  # the number of the claim that it leaves
-    spec: Request | None = None  # the new size, once a resize holds it
+    spec: Request | None = None  # the new size or place, once the move holds it
     returning: bool = False
     # The hosts on which the move throttle counts it as in flight.
     throttled_hosts: tuple[str, ...] = msgspec.field(default=(), name="lanes")
@@ -198,7 +198,10 @@ class NewerNameRecord(Record, kw_only=True):
 
 
 class ArchiveRecord(Record, kw_only=True):
-    """Its id is the reservation's, and the document is what `show` last gave."""
+    """Its id is the reservation's, and the document is what `show` last gave.
+
+    A row with no project is instead the receipt of a call (see `worker.api.receipts`).
+    """
 
     project: str
     at: int

@@ -4,6 +4,7 @@ import numpy as np
 
 from reserver.model.messages.results import Removed
 from reserver.model.query import Rejection
+from reserver.model.specs.host_names import did_you_mean
 from reserver.scheduler.diagnosis.nearest_host import Diagnosis, diagnose
 from reserver.scheduler.diagnosis.smaller_request import SmallerRequest
 from reserver.scheduler.ranking.scores import OUT
@@ -31,7 +32,8 @@ def describe(attempt: Attempt, counts: tuple[Removed, ...], diagnosis: Diagnosis
             "host had enough room. Ask for fewer parts or instances at once.",
         )
     if query.request.host is not None and query.request.host not in attempt.snapshot:
-        return Rejection("no-capacity", f"No host is named {query.request.host!r}.")
+        hint = did_you_mean(query.request.host, attempt.snapshot.rows)
+        return Rejection("no-capacity", f"No host is named {query.request.host!r}{hint or '.'}")
     for kind in ("cell", "zone"):
         name = getattr(query.request, kind) or (query.within and getattr(query.within, kind))
         if name and not attempt.snapshot.in_domain(kind, name).any():

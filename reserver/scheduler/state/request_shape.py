@@ -170,6 +170,12 @@ class RequestShape:
         wanted = [*(frozenset([trait]) for trait in sorted(rule.required)), *rule.any_of]
         return [choice for choice in wanted if choice.isdisjoint(topology.nodes[0].traits)]
 
+    def suits(self, topology: Topology) -> bool:
+        """Whether the tree has providers with the classes and traits, whatever their room."""
+        shape = self.on(topology)
+        enough = (len(shape.options(need, topology)) >= need.providers for need in shape.needs)
+        return all(enough) and shape.has_traits(topology)
+
     def has_traits(self, topology: Topology) -> bool:
         """Whether the top-level traits, and the parts that are only traits, could be met."""
         if trait_rule(self.traits).forbidden & topology.nodes[0].traits:

@@ -14,6 +14,7 @@ from reserver.model import limits, validation
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Note = Annotated[str, Meta(min_length=1, max_length=1000)]
 Names = Annotated[list[Name], Meta(max_length=limits.BATCH)]
+OneOrMore = Name | Names | None
 Page = Annotated[int, Meta(ge=1, le=limits.BATCH)]
 # True, False, or the most seconds to wait.
 Wait = bool | float
@@ -41,6 +42,10 @@ def checked(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str
                 if isinstance(each, str):
                     validation.name(each, name, len(each))
     return values
+
+
+def as_list(names: OneOrMore) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reserver.errors import BadInput
+from reserver.errors import BadInput, ReserverError
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
@@ -19,8 +20,19 @@ from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
 from reserver.worker.api import policy
-from reserver.worker.api.arguments import Name, Names, Note, Page, Wait, checked, takes
-from reserver.worker.hosts import inventory
+from reserver.worker.api.arguments import (
+    Name,
+    Names,
+    Note,
+    OneOrMore,
+    Page,
+    Wait,
+    as_list,
+    checked,
+    takes,
+)
+from reserver.worker.api.receipts import decide_once
+from reserver.worker.hosts import edits, evacuation, inventory
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
 from reserver.worker.operations import flavors as flavor_table
@@ -222,54 +234,83 @@ class Api:
         if plan and hold:
             raise BadInput("plan: changes nothing, so it cannot go with hold")
         within = Request(ttl=None if ttl is None else validation.seconds(ttl, "ttl"))
-        residents = self._ledger.read(lookup.residents, hosts)
-        if not plan:
-            self._ledger.decide(inventory.disable_for_evacuation, hosts)
-            residents = self._ledger.read(lookup.residents, hosts)
         goal = None if plan else "reserved" if hold else "committed"
-        return self._move(residents, within, goal, token, hosts)
+        self._operations()  # if no flow can run here, that must show before a host is disabled
+        with contextlib.nullcontext() if plan else evacuation.disabled(self._ledger, hosts):
+            residents = self._ledger.read(lookup.residents, hosts)
+            return self._move(residents, within, goal, token, hosts)
 
-    def fleet_import(self, fleet: Any, dry_run: bool = False) -> results.Imported:
+    def fleet_import(
+        self, fleet: Any, dry_run: bool = False, token: Name | None = None
+    ) -> results.Imported:
         parsed = parse_fleet(fleet)
-        imported = parse_external_instances(fleet, parsed)
-        return self._ledger.decide(inventory.import_fleet, parsed, imported, dry_run)
+        arguments = parsed, parse_external_instances(fleet, parsed), dry_run
+        return decide_once(
+            self._ledger, token, results.Imported, inventory.import_fleet, *arguments
+        )
 
     def fleet_export(self, full: bool = False) -> dict[str, Any]:
         return self._ledger.read(lookup.fleet, full)
 
     def host_list(
-        self, after: Name | None = None, limit: Page = limits.BATCH
+        self,
+        after: Name | None = None,
+        limit: Page = limits.BATCH,
+        status: Name | None = None,
+        cell: Name | None = None,
+        zone: Name | None = None,
+        rack: Name | None = None,
     ) -> builtins.list[results.Host]:
-        return self._ledger.read(
-            lambda r: lookup.hosts(r, r.hosts_after(after, limit), self._timeouts)
-        )
+        places = {"cell": cell, "zone": zone, "rack": rack}
+        return self._ledger.read(lookup.host_page, after, limit, self._timeouts, status, **places)
 
     def host_show(self, name: Name) -> results.Host:
         return self._ledger.read(lookup.host, name, self._timeouts)
 
-    def host_enable(self, name: Name) -> results.Host:
-        self._ledger.decide(inventory.set_disabled, name, False, None)
-        return self.host_show(name)
+    def host_set(
+        self,
+        name: OneOrMore,
+        add_traits: OneOrMore = None,
+        remove_traits: OneOrMore = None,
+        zone: Name | None = None,
+        rack: Name | None = None,
+        add_aggregates: OneOrMore = None,
+        token: Name | None = None,
+    ) -> results.ChangedHost | builtins.list[results.ChangedHost]:
+        names, traits = as_list(name), (as_list(add_traits), as_list(remove_traits))
+        changes = edits.Changes(*traits, zone, rack, as_list(add_aggregates))
+        said = decide_once(self._ledger, token, tuple[str, ...], edits.set_fields, names, changes)
+        hosts = self._ledger.read(lookup.hosts_with_providers, names, self._timeouts)
+        changed = [results.ChangedHost(**msgspec.structs.asdict(h), warnings=said) for h in hosts]
+        return changed[0] if isinstance(name, str) else changed
 
-    def host_disable(self, name: Name, reason: Note | None = None) -> results.Host:
-        self._ledger.decide(inventory.set_disabled, name, True, reason)
-        return self.host_show(name)
+    def host_enable(
+        self, name: OneOrMore = None, rack: OneOrMore = None
+    ) -> results.Host | builtins.list[results.Host]:
+        return self._set_disabled(name, rack, False, None)
+
+    def host_disable(
+        self, name: OneOrMore = None, reason: Note | None = None, rack: OneOrMore = None
+    ) -> results.Host | builtins.list[results.Host]:
+        return self._set_disabled(name, rack, True, reason)
 
     def host_fence(self, name: Name) -> results.Host:
         self._ledger.decide(inventory.set_fenced, name, True)
         claims = self._ledger.read(Reader.live_claims, [name])
         if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
-            self._operations().instances.apply_fence(waiting)
+            # The fence is whole without this, which only spares the wait for cleanup.
+            with contextlib.suppress(ReserverError):
+                self._operations().instances.apply_fence(waiting)
         return self.host_show(name)
 
     def host_unfence(self, name: Name) -> results.Host:
         self._ledger.decide(inventory.set_fenced, name, False)
         return self.host_show(name)
 
-    def host_delete(self, name: Name) -> results.Host:
-        last = self.host_show(name)
-        self._ledger.decide(inventory.delete, name)
-        return last
+    def host_delete(self, name: Name, token: Name | None = None) -> results.Host:
+        return decide_once(
+            self._ledger, token, results.Host, inventory.delete, name, timeouts=self._timeouts
+        )
 
     def quota_set(self, project: Name, limits: Any) -> results.Quota:
         project = validation.name(project, "project")
@@ -279,9 +320,12 @@ class Api:
     def quota_show(self, project: Name | None = None) -> results.Quota:
         return self._ledger.read(quotas.quota, project or DEFAULT_PROJECT)
 
-    def flavor_import(self, flavors: Any, dry_run: bool = False) -> results.Imported:
-        parsed, declared = parse_flavors(flavors), declared_names(flavors)
-        return self._ledger.decide(flavor_table.import_flavors, parsed, declared, dry_run)
+    def flavor_import(
+        self, flavors: Any, dry_run: bool = False, token: Name | None = None
+    ) -> results.Imported:
+        arguments = parse_flavors(flavors), sorted(declared_names(flavors)), dry_run
+        decision = flavor_table.import_flavors
+        return decide_once(self._ledger, token, results.Imported, decision, *arguments)
 
     def flavor_list(self) -> builtins.list[results.Flavor]:
         return self._ledger.read(flavor_table.flavors)
@@ -299,6 +343,15 @@ class Api:
 
     def audit(self, fix: bool = False) -> results.Audit:
         return audit.audit(self._ledger, fix)
+
+    def _set_disabled(
+        self, name: OneOrMore, rack: OneOrMore, disabled: bool, reason: str | None
+    ) -> results.Host | builtins.list[results.Host]:
+        names, racks = as_list(name), as_list(rack)
+        names = self._ledger.decide(edits.set_disabled, names, racks, disabled, reason)
+        if isinstance(name, str) and not racks:
+            return self.host_show(name)
+        return self._ledger.read(lookup.hosts_with_providers, names, self._timeouts)
 
     def _move(
         self,

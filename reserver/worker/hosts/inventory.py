@@ -8,20 +8,23 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages import results
 from reserver.model.rules import claims as claim_rules
+from reserver.model.specs import host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import Host
 from reserver.model.specs.request import Request
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
-from reserver.model.storage.records import ClaimRecord, HostRecord
+from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
-from reserver.worker.queries import newer_names
+from reserver.worker.queries import lookup, newer_names, stranded
 from reserver.worker.queries.lookup import host_record
+from reserver.worker.runtime.timeouts import Timeouts
 
 _NOVA_DISABLED_TRAIT, _NOVA_DISABLED_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
+_MOST_NAMED = 20
 
 
 def add(writes: WriteSet, host: Host) -> HostRecord:
@@ -51,12 +54,14 @@ def import_fleet(
     hosts, replaced = provider_uuids.identify(reader, hosts, records)
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
+    warnings = host_names.check_new([h.name for h in hosts], reader.host_revs()) if added else []
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
     restructured = {h.name: h for h in changed if _affects_claims(records[h.name].spec(), h)}
     concerned = {claim.instance_id for claim in reader.live_claims(restructured)}
     if imported is not None:
         concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
     unit, touched = reader.unit_of(concerned | {each.id for each in imported or ()}), 0
+    live = [each for each in unit.instances.values() if each.live]
     if imported is not None:
         touched = external_instances.follow(
             unit, imported, {each.name for each in hosts}, reader.now()
@@ -68,37 +73,20 @@ def import_fleet(
             check.version = records[name].version  # or it may have been deleted since
     writes.unguarded = ("",)  # an import records what is, even past a ceiling
     writes.inserts += newer_names.to_record(reader, added + changed)
-    warnings = (*replaced, *_overfull(reader, changed, writes))
+    warnings += replaced
+    pairs = [(records[each.name].spec(), each) for each in changed]
+    warnings += losses.of_hosts(pairs)
+    warnings += _side_effects(records, changed, [each for each in live if not each.live])
+    warnings += stranded.warnings(reader, pairs, added)
+    warnings += _first_few(list(_overfull(reader, changed, writes)))
     for host in added:
         add(writes, host)
     for host in changed:
         _update(writes, records[host.name], host, alone=host.name in restructured)
-    names = [tuple(each.name for each in list_names) for list_names in (added, changed)]
-    result = results.Imported(
-        names[0], names[1], len(hosts) - len(added) - len(changed), dry_run, warnings, touched
-    )
+    new, edited = (tuple(each.name for each in some) for some in (added, changed))
+    unchanged = len(hosts) - len(added) - len(changed)
+    result = results.Imported(new, edited, unchanged, dry_run, tuple(warnings), touched)
     return WriteSet() if dry_run else writes, result
-
-
-def set_disabled(
-    reader: Reader, name: str, disabled: bool, reason: str | None
-) -> tuple[WriteSet, None]:
-    record, writes = host_record(reader, name), WriteSet()
-    record.disabled, record.disabled_reason = disabled, reason
-    if not disabled:
-        record.refusals = 0  # the operator says that it is well again
-    writes.edit(record)
-    return writes, None
-
-
-def disable_for_evacuation(reader: Reader, names: list[str]) -> tuple[WriteSet, None]:
-    writes = WriteSet()
-    for record in reader.records(HostRecord, names).values():
-        if not record.disabled:
-            record.disabled = True
-            record.disabled_reason = "an operator disabled it in order to evacuate it"
-            writes.edit(record)
-    return writes, None
 
 
 def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]:
@@ -111,7 +99,8 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]
     return writes, None
 
 
-def delete(reader: Reader, name: str) -> tuple[WriteSet, None]:
+def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, results.Host]:
+    """The result is the host as it last was."""
     record = host_record(reader, name)
     if record.unreported:
         raise Refused(f"host {name!r} has not reported since the restore: if it is off, fence it")
@@ -132,7 +121,27 @@ def delete(reader: Reader, name: str) -> tuple[WriteSet, None]:
     writes.unused_counters += [
         (scope, counter) for scope, each in counters.items() for counter in each
     ]
-    return writes, None
+    return writes, lookup.host(reader, name, timeouts)
+
+
+def _side_effects(
+    records: dict[str, HostRecord], changed: list[Host], released: list[InstanceRecord]
+) -> Iterator[str]:
+    by_nova = (h for h in changed if records[h.name].disabled_reason == _NOVA_DISABLED_REASON)
+    if enabled := [each.name for each in by_nova if _NOVA_DISABLED_TRAIT not in each.tree.traits]:
+        hosts = list_names(enabled)
+        yield f"without the trait {_NOVA_DISABLED_TRAIT}, these hosts are enabled again: {hosts}"
+    if released:
+        names = [i.id if i.name == i.id else f"{i.name} ({i.id})" for i in released]
+        lead = "these external instances are not in the source, and so are released"
+        yield f"{lead}: {list_names(sorted(names), _MOST_NAMED)}"
+
+
+def _first_few(overfull: list[str]) -> list[str]:
+    if (more := len(overfull) - _MOST_NAMED) <= 0:
+        return overfull
+    rest = f"{more:,} more are above their new capacity, and `reserver audit` will list them all"
+    return [*overfull[:_MOST_NAMED], rest]
 
 
 def _follow_nova(record: HostRecord, old: tuple[str, ...], new: tuple[str, ...]) -> None:

@@ -9,6 +9,7 @@ from reserver.errors import NotFound
 from reserver.ledger.reader import Reader
 from reserver.model.messages import results
 from reserver.model.query import PlacementQuery
+from reserver.model.specs import losses
 from reserver.model.specs.request import Request, check_names
 from reserver.model.storage.records import FlavorRecord
 from reserver.model.storage.write_set import WriteSet
@@ -37,8 +38,10 @@ def import_flavors(
         elif known[name].size != size:
             writes.updates.append(FlavorRecord(id=name, size=size, rev=known[name].rev + 1))
     added, changed = (tuple(each.id for each in rows) for rows in (writes.inserts, writes.updates))
-    unchanged, warnings = len(flavors) - len(added) - len(changed), tuple(_misfits(reader, flavors))
-    result = results.Imported(added, changed, unchanged, dry_run, warnings)
+    warnings = losses.of_flavors({name: (known[name].size, flavors[name]) for name in changed})
+    warnings += _misfits(reader, flavors)
+    unchanged = len(flavors) - len(added) - len(changed)
+    result = results.Imported(added, changed, unchanged, dry_run, tuple(warnings))
     return WriteSet() if dry_run else writes, result
 
 

@@ -5,11 +5,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from reserver.errors import NotFound
+from reserver.errors import BadInput, NotFound
 from reserver.ledger.reader import Reader
 from reserver.model.messages import results
 from reserver.model.rules import host_status
 from reserver.model.specs.host import host_entry
+from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import HostRecord
@@ -60,9 +61,33 @@ def instances(reader: Reader, ids: list[str], timeouts: Timeouts) -> list[result
 
 
 def host_record(reader: Reader, name: str) -> HostRecord:
-    if record := reader.records(HostRecord, [name]).get(name):
-        return record
-    raise NotFound(f"no host is named {name!r}")
+    return host_records(reader, [name])[0]
+
+
+def host_records(reader: Reader, names: list[str]) -> list[HostRecord]:
+    """Each host once, in the order of the names."""
+    records = reader.records(HostRecord, names)
+    for name in names:
+        if name not in records:
+            raise NotFound(f"no host is named {name!r}{did_you_mean(name, reader.host_revs())}")
+    return [records[name] for name in dict.fromkeys(names)]
+
+
+def host_page(
+    reader: Reader,
+    after: str | None,
+    limit: int,
+    timeouts: Timeouts,
+    status: str | None,
+    **places: str | None,
+) -> list[results.Host]:
+    if status not in (None, *host_status.STATUSES):
+        raise BadInput(f"status: {status!r} is none of {', '.join(host_status.STATUSES)}")
+    found: list[results.Host] = []
+    while len(found) < limit and (page := reader.hosts_after(after, limit, **places)):
+        found += (each for each in hosts(reader, page, timeouts) if status in (None, each.status))
+        after = page[-1].id
+    return found[:limit]
 
 
 def hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> list[results.Host]:
@@ -89,21 +114,25 @@ def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -
 
 def residents(reader: Reader, hosts: list[str]) -> list[str]:
     """The instances that still have a claim on any of these hosts."""
-    for name in sorted(set(hosts) - reader.records(HostRecord, hosts).keys()):
-        raise NotFound(f"no host is named {name!r}")
+    host_records(reader, hosts)
     claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)
     return sorted({each.instance_id for each in claims})
 
 
 def host(reader: Reader, name: str, timeouts: Timeouts) -> results.Host:
-    record, scope = host_record(reader, name), charges.HOST + name
-    return replace(
-        hosts(reader, [record], timeouts)[0],
-        providers=describe.providers(record, reader.counters([scope])[scope]),
-        instances=tuple(
-            instances(reader, reader.live_instance_ids(None, 10**6, name, None), timeouts)
-        ),
-    )
+    there = instances(reader, reader.live_instance_ids(None, 10**6, name, None), timeouts)
+    return replace(hosts_with_providers(reader, [name], timeouts)[0], instances=tuple(there))
+
+
+def hosts_with_providers(
+    reader: Reader, names: list[str], timeouts: Timeouts
+) -> list[results.Host]:
+    records = host_records(reader, names)
+    counters = reader.counters(charges.HOST + each for each in names)
+    return [
+        replace(view, providers=describe.providers(record, counters[charges.HOST + record.id]))
+        for record, view in zip(records, hosts(reader, records, timeouts), strict=True)
+    ]
 
 
 def fleet(reader: Reader, full: bool) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def instance_id(reader: Reader, text: str, scope: Scope) -> str:
 
 def archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
     old = reader.records(ArchiveRecord, [id]).get(id)
-    return old if old and project in (None, old.project) else None
+    return old if old and old.project and project in (None, old.project) else None
 
 
 def _keys_first(match: _Match) -> tuple[bool, ...]:

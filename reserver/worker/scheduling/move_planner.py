@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from reserver.model.query import MovingInstance, Placement, PlacementQuery, Rejection, Selection
 from reserver.model.specs.host import Allocations
-from reserver.model.specs.request import Domain, Request, Resources
+from reserver.model.specs.request import PLACES, Domain, Request, Resources
 from reserver.model.storage import charges
 from reserver.scheduler.state.snapshot import Snapshot
 from reserver.worker.scheduling.selection_batch import SelectionBatch
@@ -138,7 +138,14 @@ def _place_one(
     if instance.planned and (planned := batch.fit(_on(instance.planned, one))):
         return planned[0]
     placed = batch.place(one)
-    return placed if isinstance(placed, Rejection) else placed[0]
+    if not isinstance(placed, Rejection):
+        return placed[0]
+    own = [kind for kind in PLACES if getattr(instance.spec, kind) and not getattr(within, kind)]
+    if own and not query.resize:
+        flags = " and ".join(f"--{kind}" for kind in own)
+        hint = f"To replace the place that its request names, give `instance move` {flags}."
+        return replace(placed, reason=f"{placed.reason} {hint}")
+    return placed
 
 
 def _in_place(

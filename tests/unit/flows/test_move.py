@@ -108,12 +108,13 @@ def test_the_hardest_instances_are_placed_first(make_world):
     assert where(world) == {"easy": "c", "rare-1": "b", "rare-2": "b"}
 
 
-def test_a_move_keeps_the_original_zone_as_well_as_its_own(make_world):
+def test_a_move_keeps_the_original_zone_unless_it_names_another(make_world):
     hosts = [host | {"zone": zone} for host, zone in zip(flat(9, 8, 4), "xyx", strict=True)]
     world = make_world(hosts)
     world.client.boot(vcpu(name="vm", zone="x"))
-    assert "outside zone" in world.client.instance_move("vm", zone="y").failed[0].reason
+    assert "outside zone" in world.client.instance_move("vm", host="b").failed[0].reason
     assert world.client.instance_move("vm").moved[0].to == "c"
+    assert world.client.instance_move("vm", zone="y").moved[0].to == "b"
 
 
 @pytest.mark.parametrize("strategy", ["spread", "pack"])

@@ -314,7 +314,6 @@ def test_rows_of_totals_are_not_hosts(read, label):
         ("Host,CPUs\na,2\nb,4\nTotaal,6", "'Totaal' has as much as all the rows above"),
         ("Host,CPUs,Memory (bytes)\na,2,1024", "New hosts with no MEMORY_MB: a."),
         ("Host,CPUs,Rack\na,2,r1\nb,2,", "No rack is given for: b."),
-        ("Host,CPUs\nknown.example.org,2", "known.example.org (like known)"),
     ],
 )
 def test_what_may_be_a_mistake_gets_a_note(saved, content, note):

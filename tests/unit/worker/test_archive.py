@@ -12,7 +12,7 @@ DAY = 24 * 3600 * 1000
 
 def rows(world):
     with world.sql() as ledger:
-        tables = ("reservations", "instances", "claims", "archive")
+        tables = ("reservations", "instances", "claims", "archive WHERE project != ''")
         return [ledger.execute(f"SELECT count(*) FROM {each}").fetchone()[0] for each in tables]
 
 

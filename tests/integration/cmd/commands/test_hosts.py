@@ -124,3 +124,72 @@ def test_export_then_import_round_trips(cli, tmp_path, monkeypatch, format):
     monkeypatch.setenv("OS_DEFAULT__STATE_PATH", str(tmp_path / "other"))
     assert len(cli.json("fleet import", file)["added"]) == len(names) + 4
     assert cli.json("fleet export") == before
+
+
+def test_one_host_gives_an_object_and_several_give_an_array(cli):
+    assert cli.json("host set node-01 --rack r9")["rack"] == "r9"
+    assert [host["name"] for host in cli.json("host disable --rack r9")] == ["node-01"]
+    assert cli("host list --status disabled --rack r9 -f value -c name").out == "node-01\n"
+    assert [host["status"] for host in cli.json("host enable node-01 node-02")] == ["up", "up"]
+    assert cli("host list --status disabled").err == "No host matches.\n"
+    run = cli("host set node-01 node-02 --add-trait CUSTOM_X --add-aggregate g --zone z9")
+    assert [line.split()[0] for line in run.out.splitlines()] == ["NAME", "node-01", "node-02"]
+    run = cli("host set node-01 --remove-trait CUSTOM_X")
+    assert run.err == "Warning: node-01 loses the trait CUSTOM_X.\n"
+    assert cli.json("boot --resource VCPU=1 --trait CUSTOM_X --zone z9 --aggregate g")["claims"]
+    assert "name a host or a rack" in cli.error("host enable")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "hosts: [{name: NODE-01}]",
+        "Host,vCPUs\nnode-01.example.org,8\n",
+        '{"resource_providers": [{"uuid": "u", "name": "Node-01", "inventories": {}, '
+        '"parent_provider_uuid": null}]}'.replace('"u"', f'"{HOST}"'),
+        (SAMPLES / "capabilities.xml").read_text(),
+    ],
+    ids=["fleet file", "table", "placement", "capabilities"],
+)
+def test_no_kind_of_file_adds_a_second_name_for_a_host(cli, tmp_path, content):
+    (file := tmp_path / "NODE-01.txt").write_text(content)
+    assert "reserver host rename node-01 " in cli.error("fleet import", file, status=3)
+    assert len(cli.json("host list")) == 4
+
+
+def test_a_filter_or_a_row_with_a_mistyped_host_gets_a_suggestion(cli, tmp_path):
+    hint = "did you mean 'node-01'?"
+    for command in ("list", "instance list", "cancel", "retry"):
+        assert hint in cli(command, "--host", "NODE-01").err
+    (file := tmp_path / "racks.csv").write_text("Host,Rack\nNODE-01,r9\n")
+    assert hint in cli.error("fleet import", file)
+
+
+def test_a_traits_cell_for_many_hosts_names_the_traits_that_it_replaces(empty, tmp_path):
+    def table(trait):
+        rows = "".join(f"n{number:03},8,{trait}\n" for number in range(200))
+        (file := tmp_path / "hosts.csv").write_text(f"Host,vCPUs,Traits\n{rows}")
+        return file
+
+    empty("fleet import", table("CUSTOM_OLD"))
+    for flags in ("--dry-run", ""):
+        out = empty(f"fleet import {flags}", table("CUSTOM_NEW")).out
+        assert "n004 and 195 more lose the trait CUSTOM_OLD." in out
+        assert len(out.splitlines()) < 10
+
+
+def test_saved_placement_data_with_no_traits_or_aggregates_keeps_the_hosts_own(empty, tmp_path):
+    provider = {"uuid": HOST, "name": "a", "parent_provider_uuid": None}
+    provider["inventories"] = {"VCPU": {"total": 8}}
+
+    def imported(**stated):
+        (file := tmp_path / "saved.json").write_text(
+            json.dumps({"resource_providers": [provider | stated]})
+        )
+        warnings = empty.json("fleet import", file)["warnings"]
+        host = empty.json("host show a")
+        return host["providers"][0]["traits"], host["aggregates"], len(warnings)
+
+    assert imported(traits=["CUSTOM_X"], aggregates=[GROUP]) == (["CUSTOM_X"], [GROUP], 0)
+    assert imported() == (["CUSTOM_X"], [GROUP], 0)
+    assert imported(traits=[], aggregates=[]) == ([], [], 2)
