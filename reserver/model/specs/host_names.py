@@ -63,10 +63,10 @@ def check_new(names: Collection[str], known: Iterable[str]) -> list[str]:
             doubts.append(f"{name} (like {min(alike)})")
     if clashes:
         raise Refused(_clash(*clashes[0], more=len(clashes) - 1))
+    if not doubts:
+        return []
     advice = "if one is the same machine, delete it again and use `reserver host rename`"
-    return (
-        [f"new hosts are named like known ones: {list_names(doubts)}; {advice}"] if doubts else []
-    )
+    return [f"new hosts are named like known ones: {list_names(doubts)}; {advice}"]
 
 
 def _clash(old: str, new: str, more: int) -> str:

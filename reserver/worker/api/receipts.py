@@ -13,6 +13,9 @@ from reserver.model.storage.write_set import WriteSet
 
 T = TypeVar("T")
 
+# A database limits the size of a row. Only a huge import says more, and to repeat it is harmless.
+_MOST_BYTES = 2**20
+
 
 def decide_once(
     ledger: Ledger,
@@ -34,11 +37,10 @@ def decide_once(
         if receipt := reader.records(ArchiveRecord, [id]).get(id):
             return WriteSet(), msgspec.convert(receipt.document["result"], kind)
         writes, result = decision(reader, *arguments, **settings)
-        if writes:
-            document = {"result": msgspec.to_builtins(result)}
-            writes.inserts.append(
-                ArchiveRecord(id=id, project="", at=reader.now(), document=document)
-            )
+        document = {"result": msgspec.to_builtins(result)}
+        if writes and len(msgspec.json.encode(document)) <= _MOST_BYTES:
+            receipt = ArchiveRecord(id=id, project="", at=reader.now(), document=document)
+            writes.inserts.append(receipt)
         return writes, result
 
     return ledger.decide(decide)

@@ -4,6 +4,7 @@ import pytest
 
 from reserver.client import Client
 from reserver.errors import BadInput, NotFound, Unavailable
+from reserver.worker.api import receipts
 from reserver.worker.scheduling import move_planner
 from tests.world import flat, vcpu
 
@@ -167,6 +168,14 @@ def test_repeated_changes_still_say_what_they_did(make_world):
     assert client.flavor_import({"flavors": [vcpu(name="small")]}).added == ("small",)
     (warning,) = client.host_set("b", remove_traits=["CUSTOM_FAST"]).warnings
     assert warning == "b loses the trait CUSTOM_FAST"
+
+
+def test_a_result_too_large_for_one_row_is_not_kept(make_world, monkeypatch):
+    monkeypatch.setattr(receipts, "_MOST_BYTES", 50)
+    world = make_world()
+    assert Client(LosesFirstReplies(world)).fleet_import({"hosts": flat(4, 4)}).unchanged == 2
+    with world.sql() as ledger:
+        assert ledger.execute("SELECT * FROM archive").fetchall() == []
 
 
 def test_an_evacuation_that_cannot_be_planned_leaves_the_hosts_as_they_were(
