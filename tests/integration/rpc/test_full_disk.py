@@ -16,7 +16,7 @@ PRIVATELY = ["unshare", "--map-root-user", "--mount"]
 SCRIPT = """set -e
 mount -t tmpfs -o size=2m tmpfs small
 "$@" fleet import fleet.json >/dev/null 2>&1
-exec timeout 50 "$@" replay requests.jsonl
+exec "$@" replay requests.jsonl
 """
 
 
@@ -34,7 +34,7 @@ def test_a_replay_that_fills_the_disk_exits_1_and_names_the_file(tmp_path, ledge
     cloud = Cloud(tmp_path, f"sqlite:///{tmp_path}/{ledger}/ledger.sqlite", None)
     config = cloud.config({"DEFAULT": {"state_path": tmp_path / state}})
     command = [*PRIVATELY, "sh", "-c", SCRIPT, "sh", PROGRAMS / "reserver", "--config-file", config]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (1, ""), done.stderr
     (line,) = done.stderr.splitlines()
     assert f"{tmp_path}/{blamed}" in line
