@@ -134,6 +134,8 @@ class PgBouncer(Server):
     clean_stop = signal.SIGTERM
 
     def __init__(self, folder, server_url, size=4):
+        if not shutil.which("pgbouncer", path=_PATH):
+            services.missing("PgBouncer is not installed")
         super().__init__(folder, "postgres")
         port, server = free_port(), sa.make_url(server_url)
         password = f" password={server.password}" if server.password else ""
