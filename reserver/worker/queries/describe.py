@@ -71,6 +71,8 @@ def instance(
     route, reason = unit.routes.get(host or ""), record.reason
     if record.state == "released" and (left := [c.host for c in claims if c.state == "dropping"]):
         reason = f"its resources stay in use until {left[0]} confirms that the guest is deleted"
+    elif record.state == "released" and claims and not claims[-1].backend.takes_orders:
+        reason = "it was imported, so Reserver freed its room but deleted no guest"
     return results.Instance(
         id=record.id,
         name=record.name,
@@ -107,6 +109,8 @@ def host(
             if agent
             else "no agent (reserver-compute) has registered it"
         )
+    if silent and agent and not (record.fenced or record.unreported):
+        reasons.append("start reserver-compute there, or fence the host once it is surely off")
     if record.unreported:
         reasons.append(
             "it has not reported since the restore of the ledger: "

@@ -122,11 +122,12 @@ def _waits_for_hosts(
     due = min(each.due_at or now for each in unanswered)
     late = now - oldest.since >= timeouts.order_seconds * 1000 and oldest.state != "running"
     what = f"{_hosts(same_order)} to {_ORDERS[oldest.state]}"
-    then = f"the order is repeated from {timestamp(due)} until the host answers or is fenced"
+    then = f"the order is repeated from {timestamp(due)} until the host obeys it or is fenced"
     advice, command = _remedy(unit, oldest, now, timeouts)
     if unit.instances[oldest.instance_id].state == "moving":
         what += ". The instance is down until the host answers"
-        command = host_command("fence", oldest.host)
+        if not _was_refused(oldest):
+            command = host_command("fence", oldest.host)
     return results.Waiting(
         waits_for=what,
         since=timestamp(oldest.since),
@@ -142,10 +143,9 @@ def _remedy(
     unit: UnitOfWork, claim: ClaimRecord, now: int, timeouts: Timeouts
 ) -> tuple[str | None, str]:
     """Advice and a command for an order that has not been carried out."""
-    route, error = unit.routes.get(claim.host), claim.error or outbox.NO_ANSWER
+    route, error, refused = unit.routes.get(claim.host), claim.error or "", _was_refused(claim)
     # A call to a dead agent fails well before its host counts as silent.
-    unanswered = error.startswith(outbox.NO_ANSWER)
-    quiet_ms = min(now - claim.since, timeouts.late_ms) if unanswered else timeouts.late_ms
+    quiet_ms = timeouts.late_ms if refused else min(now - claim.since, timeouts.late_ms)
     if route and timeouts.down_ms and host_status.unheard_for(route, now, quiet_ms - 1):
         return _about_the_agent(claim.host), host_command("show", claim.host)
     if claim.must_restart and _DISK_IS_MISSING.search(error):
@@ -154,7 +154,13 @@ def _remedy(
     if claim.must_restart and _NO_ROOM.search(error):
         advice = "make room on the host, or move the instance"
         return advice, f"reserver instance move {claim.instance_id}"
-    return None, f"reserver retry {unit.reservation.id}"
+    retry = f"reserver retry {unit.reservation.id}"
+    return "fix what the last error names before you retry" if refused else None, retry
+
+
+def _was_refused(claim: ClaimRecord) -> bool:
+    # Until an order has been tried, the error is why the claim was given up.
+    return bool(claim.resends and claim.error and not claim.error.startswith(outbox.NO_ANSWER))
 
 
 def _about_the_agent(host: str) -> str:

@@ -149,3 +149,39 @@ def test_a_move_counts_as_made_though_its_instance_was_resized_meanwhile(world):
 
     result = world.client.evacuate("a", progress=resize_once)
     assert ([each.to for each in result.moved], result.failed) == (["b"], ())
+
+
+def test_nobody_is_told_to_fence_a_host_that_answers(world):
+    world.client.boot(vcpu(name="web", host="a"))
+    world.hypervisor.broken.update({("b", "start"), ("b", "drop")})
+    (id,) = world.client.instance_move("web", wait=False).reservations
+    world.run(40)
+    waiting = world.admin.show(id).waiting
+    assert "The instance is down" in waiting.waits_for
+    assert (waiting.last_error, waiting.help) == ("b: drop is broken", f"reserver retry {id}")
+    assert "fix what the last error names" in waiting.next
+
+
+def test_a_silent_host_says_what_to_do_until_it_is_fenced(world):
+    world.power_off("a")
+    world.run(70)
+    assert "start reserver-compute there, or fence" in world.admin.host_show("a").reason
+    assert "start reserver-compute" not in world.client.host_fence("a").reason
+
+
+def test_releasing_an_external_instance_does_not_claim_to_delete_its_guest(world):
+    id = "5a3c1e00-0000-4000-8000-000000000201"
+    external = {"id": id, "project": "p", "allocations": {"a": {"VCPU": 4}}}
+    world.client.fleet_import({"hosts": flat(8), "instances": [external]})
+    assert "deleted no guest" in world.client.instance_release(id).reason
+
+
+def test_a_call_that_fails_at_once_counts_as_no_answer(world, monkeypatch):
+    world.client.boot(vcpu(key="k", host="a"))
+    world.power_off("a")
+    world.run(1)
+    monkeypatch.setattr(world, "send", lambda route, orders, reply: reply("it has no queue"))
+    world.client.instance_release("k")
+    waiting = world.admin.show("k").waiting
+    assert waiting.last_error == "a: no answer: it has no queue"
+    assert waiting.help == "reserver host show a"
