@@ -57,6 +57,7 @@ GOOD = {
     "limits": [{"VCPU": 50, "INSTANCES": 20}],
     "resources": [{"VCPU": 2}],
     "token": ["token"],
+    "strict": [False, True],
     **dict.fromkeys(("add_traits", "remove_traits"), (None, ["CUSTOM_A"], "CUSTOM_B")),
     **{each: [None, good] for each, good in (("rack", "r"), ("status", "up"))},
     "add_aggregates": [None, ["g"]],
