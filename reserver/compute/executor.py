@@ -8,11 +8,10 @@ from reserver.compute.capacity import by_instance, shortage
 from reserver.compute.driver import Driver, InProgress, Refusal
 from reserver.compute.journal import Entry, HostState, Journal
 from reserver.model import validation
-from reserver.model.messages.orders import Answer, Order
+from reserver.model.messages.orders import NEEDS_ROOM, Answer, Order
 from reserver.model.specs.host import Allocations, Host
 
 _TAKES_ROOM = ("prepared", "running")
-_NEEDS_ROOM = ("checked", *_TAKES_ROOM)
 _Numbered = tuple[int, Order]
 _Admitted = tuple[int, Order, Entry]
 
@@ -89,20 +88,20 @@ class OrderExecutor:
             return "the order is from another epoch"
         if old and order.version < old.version:
             return "the agent has seen a newer order"
-        if host_state.fenced and order.state in _NEEDS_ROOM:
+        if host_state.fenced and order.state in NEEDS_ROOM:
             return "the host is fenced"
         return None
 
     def _shortage(self, order: Order, host_state: HostState, own: Allocations | None) -> str | None:
-        if order.state not in _NEEDS_ROOM:
+        if order.state not in NEEDS_ROOM:
             return None
         if (host := self._specs.get(order.host)) is None:
             reason: str | None = f"the agent found no host named {order.host}"
-        elif reason := shortage(host, host_state.used, own or {}, order.allocations):
+        elif reason := shortage(host, order, host_state.used, own or {}):
             # The running sum counts both claims of a resize in place, so count by instance.
             used, shares = by_instance(self._journal.counted(order.host))
             mine = shares.get(order.instance, {}) if order.replaces or own is not None else {}
-            reason = shortage(host, used, mine, order.allocations)
+            reason = shortage(host, order, used, mine)
         # A guest that is already there takes no new room, even if the host has since shrunk.
         return None if reason and own is not None and self._may_exist(order) else reason
 

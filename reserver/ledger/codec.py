@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
-from reserver.model.storage.records import Record
+from reserver.model.storage.records import HostRecord, Record, Route
 
 R = TypeVar("R", bound=Record)
 
@@ -43,6 +43,12 @@ def decode(kind: type[R], rows: Iterable[Sequence[Any]]) -> list[R]:
                 values[name] = decoder(values[name])
         found.append(kind(**values))
     return found
+
+
+def routes(rows: Iterable[Sequence[Any]]) -> dict[str, Route]:
+    """Make each host's route from a row of its name and the fields of a Route."""
+    decode_tree = dict(_decoders(HostRecord))["tree"]
+    return {name: Route(decode_tree(tree), *rest) for name, tree, *rest in rows}
 
 
 def text(value: object) -> str:

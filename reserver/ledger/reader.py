@@ -22,7 +22,6 @@ from reserver.model.storage.records import (
     NotificationRecord,
     Record,
     ReservationRecord,
-    Route,
 )
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -33,7 +32,7 @@ _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, sch
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _UUIDS = sa.select(_h.uuid, _h.id)
 _ROUTES = sa.select(
-    *(_h.id, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
+    *(_h.id, _h.tree, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _COUNTERS = sa.select(schema.counters)
@@ -290,7 +289,7 @@ class Reader:
         for claim in self.claims_of(instances):
             claims[claim.instance_id].append(claim)
         hosts = {claim.host for each in claims.values() for claim in each}
-        routes = {id: Route(*rest) for id, *rest in self._where(_ROUTES, _h.id, hosts)}
+        routes = codec.routes(self._where(_ROUTES, _h.id, hosts))
 
         def build(ids: Collection[str], reservation: ReservationRecord | None = None) -> UnitOfWork:
             # Copies, since two reservations may share an instance.

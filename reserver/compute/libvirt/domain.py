@@ -7,10 +7,11 @@ from xml.etree.ElementTree import Element, SubElement
 
 import msgspec
 
+from reserver.compute.capacity import as_found
 from reserver.compute.libvirt import numa
 from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Order
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, Host, Provider
 
 PREFIX = "reserver-"
 NAMESPACE = "urn:reserver:guest:1"
@@ -41,7 +42,9 @@ def definition(order: Order, disk: Path, host_xml: str, network: str | None) -> 
     SubElement(SubElement(domain, "os"), "type").text = "hvm"
     SubElement(SubElement(domain, "features"), "acpi")
     cpu = SubElement(domain, "cpu", {"mode": "host-model"} if kvm else {})
-    numa.bind(domain, cpu, order.allocations, capabilities.nodes(host_xml))
+    nodes = capabilities.nodes(host_xml)
+    host = capabilities.host(order.host, host_xml) if nodes else Host(order.host, Provider())
+    numa.bind(domain, cpu, as_found(host, order), nodes)
     devices = SubElement(domain, "devices")
     drive = SubElement(devices, "disk", type="file", device="disk")
     SubElement(drive, "driver", name="qemu", type="qcow2")

@@ -57,7 +57,7 @@ def _vcpus_and_memory(
         node = capabilities.node_of(path)
         for resource, amount in sorted(resources.items()):
             page_kib = capabilities.page_kib(resource)
-            if resource == "VCPU":
+            if resource in ("VCPU", "PCPU"):
                 if node is not None and not host_cpus.get(node):
                     raise Refusal(f"the host has no CPU on NUMA node {node}")
                 vcpus += [node] * amount
@@ -66,7 +66,7 @@ def _vcpus_and_memory(
                     raise Refusal(f"the host has no NUMA node {node}")
                 memory[node, page_kib] += amount * (page_kib or 1024)
     if not vcpus:
-        raise Refusal("a real guest needs VCPU in its request", blameless=True)
+        raise Refusal("a real guest needs VCPU or PCPU in its request", blameless=True)
     if not memory:
         raise Refusal("a real guest needs MEMORY_MB or huge pages in its request", blameless=True)
     return vcpus, [_MemoryRegion(*where, kib) for where, kib in memory.items()]

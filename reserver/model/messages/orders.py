@@ -4,10 +4,12 @@ from typing import Literal
 
 import msgspec
 
+from reserver.model.messages.ceilings import Ceilings
 from reserver.model.specs.host import Allocations, Host
 
 # `checked` changes nothing: it asks whether the host could take the claim and reach its disk.
 Wanted = Literal["checked", "prepared", "running", "stopped", "dropped"]
+NEEDS_ROOM = ("checked", "prepared", "running")
 GuestState = Literal["prepared", "running", "stopped", "missing"]
 
 
@@ -34,6 +36,8 @@ class Order(Message, frozen=True):
     erase: bool = False
     # In a resize in place, this is the stopped claim whose resources this one may reuse.
     replaces: str | None = None
+    # The ledger's figures for the allocations. A worker of release 0.1.0 sends none.
+    ceilings: Ceilings = {}
 
 
 class Answer(Message, frozen=True):

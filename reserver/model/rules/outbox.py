@@ -6,7 +6,8 @@ The claims are the outbox: one with a due time has an order that is sent until i
 from collections.abc import Iterable
 
 from reserver.model import validation
-from reserver.model.messages.orders import Answer, Order, Wanted
+from reserver.model.messages.ceilings import ceilings_of
+from reserver.model.messages.orders import NEEDS_ROOM, Answer, Order, Wanted
 from reserver.model.rules import claims, instances, quarantine, reconcile
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
@@ -85,12 +86,14 @@ def wanted(instance: InstanceRecord, claim: ClaimRecord) -> Wanted:
 
 def _order(unit: UnitOfWork, claim: ClaimRecord) -> Order:
     instance = unit.instances[claim.instance_id]
+    route, state = unit.routes[claim.host], wanted(instance, claim)
+    to_fit = claim.allocations if state in NEEDS_ROOM else {}
     return Order(
         claim=claim.id,
         host=claim.host,
-        epoch=unit.routes[claim.host].epoch,
+        epoch=route.epoch,
         version=claim.version,
-        state=wanted(instance, claim),
+        state=state,
         instance=instance.id,
         name=instance.name,
         allocations=claim.allocations,
@@ -99,4 +102,5 @@ def _order(unit: UnitOfWork, claim: ClaimRecord) -> Order:
         inherit=claim.inherit or claim.state == "running",
         erase=claim.erase and not any(each.keep_disk for each in unit.claims[instance.id]),
         replaces=claim.replaces,
+        ceilings=ceilings_of(claim.host, route.tree, to_fit),
     )

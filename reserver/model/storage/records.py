@@ -171,6 +171,7 @@ class HostRecord(VersionedRecord, kw_only=True):
 
     def route(self) -> "Route":
         return Route(
+            self.tree,
             self.cell,
             self.agent,
             self.epoch,
@@ -241,6 +242,7 @@ class AgentRecord(Record, kw_only=True):
 class Route(msgspec.Struct, frozen=True, gc=False):
     """Where and how to send a host's orders. It is read no later than the claims to be ordered."""
 
+    tree: Provider
     cell: str | None
     agent: str | None
     epoch: str
