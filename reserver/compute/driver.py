@@ -22,6 +22,14 @@ class Refusal(ReserverError):
         self.blameless = blameless
 
 
+def cannot_shrink(size_gb: int) -> Refusal:
+    return Refusal(f"a disk cannot shrink: DISK_GB must be at least {size_gb}", blameless=True)
+
+
+def missing_disk(disk: object) -> Refusal:
+    return Refusal(f"the instance's disk {disk} is missing", blameless=True)
+
+
 class InProgress(ReserverError):
     """The action has begun and takes time. Making the same call again later finishes it."""
 

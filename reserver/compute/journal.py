@@ -24,7 +24,6 @@ _SCHEMA = (
     )""",
 )
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Allocations).decode
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -61,6 +60,8 @@ class HostState:
 class Journal(SqliteFile):
     """Read under `locked()` and write under `transaction()`. Nothing is cached."""
 
+    rebuildable = True  # a host that has no epoch registers, and counts its guests again
+
     def __init__(self, folder: Path | None) -> None:
         super().__init__(folder / "journal.sqlite" if folder else None, _SCHEMA, durable=True)
 
@@ -70,7 +71,7 @@ class Journal(SqliteFile):
         ).fetchone()
         if row is None:
             return HostState(host)
-        return HostState(host, row[0], bool(row[1]), _decode(row[2]), row[3])
+        return HostState(host, row[0], bool(row[1]), self.allocations(row[2]), row[3])
 
     def hosts(self) -> list[str]:
         with self.transaction():
@@ -88,7 +89,7 @@ class Journal(SqliteFile):
             " WHERE host = ? AND counted IN (0, 1) AND claim = ?",
             (host, claim),
         ).fetchone()
-        return row and Entry(claim, row[0], row[1], row[2] and _decode(row[2]))
+        return row and Entry(claim, row[0], row[1], row[2] and self.allocations(row[2]))
 
     def counted(self, host: str) -> list[Entry]:
         """The host's entries that are not tombstones."""
@@ -96,7 +97,7 @@ class Journal(SqliteFile):
             "SELECT claim, version, instance, share FROM claims WHERE host = ? AND counted = 1",
             (host,),
         )
-        return [Entry(row[0], row[1], row[2], _decode(row[3])) for row in rows]
+        return [Entry(row[0], row[1], row[2], self.allocations(row[3])) for row in rows]
 
     def write(self, host_state: HostState, old: Entry | None, new: Entry) -> bool:
         """Replace `old` with `new`. Return True if `host_state` changed and so must be saved."""

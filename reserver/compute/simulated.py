@@ -4,10 +4,10 @@ from pathlib import Path
 
 import msgspec
 
-from reserver.compute.driver import GuestInfo, Refusal
+from reserver.compute.driver import GuestInfo, Refusal, cannot_shrink, missing_disk
 from reserver.compute.sqlite_file import SqliteFile
 from reserver.model.messages.orders import GuestState, Order
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import totals
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS guests (
@@ -16,6 +16,9 @@ _SCHEMA = (
         UNIQUE (host, claim)
     )""",
     "CREATE TABLE IF NOT EXISTS disks (disk TEXT PRIMARY KEY, image TEXT) WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS disk_sizes (disk TEXT PRIMARY KEY, gb INTEGER) WITHOUT ROWID",
+    """CREATE TRIGGER IF NOT EXISTS forget_size AFTER DELETE ON disks
+    BEGIN DELETE FROM disk_sizes WHERE disk = old.disk; END""",
     "CREATE INDEX IF NOT EXISTS guests_by_disk ON guests (disk)",
     # The disks of the latest drops, oldest first.
     """CREATE TABLE IF NOT EXISTS dropped (
@@ -24,7 +27,6 @@ _SCHEMA = (
 )
 DROPS_REMEMBERED = 10_000
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Allocations).decode
 
 
 class SimulatedDriver(SqliteFile):
@@ -42,6 +44,11 @@ class SimulatedDriver(SqliteFile):
     def check(self, order: Order) -> None:
         with self.locked():
             self._require_disk(order)
+            larger = self.db.execute(
+                "SELECT gb FROM disk_sizes WHERE disk = ? AND gb > ?", (order.disk, _disk_gb(order))
+            ).fetchone()
+        if larger:
+            raise cannot_shrink(larger[0])
 
     def prepare(self, order: Order) -> None:
         state = self.state(order.host, order.claim)
@@ -56,6 +63,8 @@ class SimulatedDriver(SqliteFile):
         )
         if not resumed.rowcount:
             self._boot(order, self.state(order.host, order.claim), "running")
+        if order.inherit:
+            self._grow_disk(order)
 
     def stop(self, order: Order) -> None:
         self.db.execute(
@@ -79,7 +88,7 @@ class SimulatedDriver(SqliteFile):
         rows = self.db.execute(
             "SELECT claim, instance, state, allocations, disk FROM guests WHERE host = ?", (host,)
         )
-        return [GuestInfo(row[0], row[1], row[2], _decode(row[3]), row[4]) for row in rows]
+        return [GuestInfo(row[0], row[1], row[2], self.allocations(row[3]), row[4]) for row in rows]
 
     def load(self, host: str) -> float | None:
         return None
@@ -98,11 +107,22 @@ class SimulatedDriver(SqliteFile):
                 self._remove(order)
             raise
         self.db.execute("INSERT OR IGNORE INTO disks VALUES (?, ?)", (order.disk, order.image))
+        if not order.inherit:
+            self._grow_disk(order)
         allocations = _encode(order.allocations).decode()
         self.db.execute(
-            "INSERT OR REPLACE INTO guests VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO guests VALUES (?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (host, claim) DO UPDATE SET state = excluded.state",
             (order.host, order.claim, order.instance, state, order.disk, allocations),
         )
+
+    def _grow_disk(self, order: Order) -> None:
+        if size_gb := _disk_gb(order):
+            self.db.execute(
+                "INSERT INTO disk_sizes VALUES (?, ?)"
+                " ON CONFLICT (disk) DO UPDATE SET gb = max(gb, excluded.gb)",
+                (order.disk, size_gb),
+            )
 
     def _require_disk(self, order: Order) -> None:
         exists, erased = self.db.execute(
@@ -111,7 +131,7 @@ class SimulatedDriver(SqliteFile):
             {"disk": order.disk},
         ).fetchone()
         if not exists and (erased or not order.inherit):
-            raise Refusal(f"the instance's disk {order.disk} is missing", blameless=True)
+            raise missing_disk(order.disk)
 
     def _record_drop(self, order: Order) -> None:
         """Also delete old drops and their unused disks, which may have left this simulator."""
@@ -132,3 +152,7 @@ class SimulatedDriver(SqliteFile):
         self.db.execute(
             "DELETE FROM guests WHERE host = ? AND claim = ?", (order.host, order.claim)
         )
+
+
+def _disk_gb(order: Order) -> int | None:
+    return totals(order.allocations).get("DISK_GB")

@@ -70,7 +70,8 @@ class LocalLink:
             if stale := [order.host for order, answer in pairs if answer.outcome == "stale"]:
                 self._agent.report(stale)
         except Exception as error:  # as on the bus, a fault leaves the orders unanswered
-            if isinstance(error, Unavailable):
+            # A corrupt journal is rebuilt when the orders are sent again.
+            if isinstance(error, Unavailable) and not self._journal.is_corrupt:
                 self._abort(error)
             reply(f"the agent failed: {error}")
         else:

@@ -1,24 +1,24 @@
 """The guests' disks. Each is a qcow2 file, either blank or an overlay on an image."""
 
-import json
 import os
 import re
 import shutil
-import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reserver.compute.driver import Refusal
+from reserver.compute.driver import Refusal, cannot_shrink
+from reserver.compute.libvirt import files
 from reserver.model import validation
 
 GIB = 2**30
-_QEMU_IMG_SECONDS = 60
 
 
 class Disks:
-    def __init__(self, disk_path: Path, image_path: Path) -> None:
+    def __init__(self, disk_path: Path, image_path: Path, connection: Callable[[], Any]) -> None:
         self._folder = disk_path
         self._images = image_path
+        self._connection = connection
 
     def total_gb(self) -> int:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -31,20 +31,21 @@ class Disks:
 
     def create(self, disk: str, image: str | None, size_gb: int | None) -> None:
         """Create the disk atomically. Its default size is the image's, or 1 GiB with no image."""
+        self._folder.mkdir(parents=True, exist_ok=True)
         size, backing = (size_gb or 1) * GIB, []
         if image is not None:
             source = self._find(image)
-            kind, least = _inspect(source)
+            kind, least = self._inspect_image(source)
             size = size if size_gb else least
             if size < least:
                 needs = f"DISK_GB of at least {-(-least // GIB)}"
                 raise Refusal(f"image {validation.quoted(image)} needs {needs}", blameless=True)
-            backing = ["-b", str(source), "-F", kind]
-        self._folder.mkdir(parents=True, exist_ok=True)
+            # With -u, qemu-img does not open the image, which the agent may be unable to read.
+            backing = ["-u", "-b", str(source), "-F", kind]
         temporary = self._temporary_path(disk)
         try:
             temporary.touch(mode=0o600)
-            _qemu_img("create", "-q", "-f", "qcow2", *backing, str(temporary), str(size))
+            files.qemu_img("create", "-q", "-f", "qcow2", *backing, str(temporary), str(size))
             if os.geteuid() == 0:
                 # An unprivileged libvirt cannot take a file over from root.
                 owner = self._folder.stat()
@@ -60,13 +61,11 @@ class Disks:
         path = self.path(disk)
         if not path.exists():
             raise Refusal(f"the two hosts share no storage: {path} is missing here", blameless=True)
-        info = _info(path, "-f", "qcow2")
-        image = info.get("full-backing-filename")
-        if image and not Path(image).is_file():
+        info = self._info(path, "-f", "qcow2")
+        if (image := info.backing_file) and not Path(image).is_file():
             raise Refusal(f"the host lacks the disk's image, {image}", blameless=True)
-        if size_gb and size_gb * GIB < info["virtual-size"]:
-            least = -(-info["virtual-size"] // GIB)
-            raise Refusal(f"a disk cannot shrink: DISK_GB must be at least {least}", blameless=True)
+        if size_gb and size_gb * GIB < info.size:
+            raise cannot_shrink(-(-info.size // GIB))
 
     def erase(self, disk: str) -> None:
         self.path(disk).unlink(missing_ok=True)
@@ -90,40 +89,28 @@ class Disks:
             raise Refusal(f"{name} is not a file name in {self._images}", blameless=True) from None
         return path
 
+    def _inspect_image(self, image: Path) -> tuple[str, int]:
+        """An image's format, and the size in bytes that a guest sees."""
+        name = f"image {validation.quoted(image.name)}"
+        try:
+            info = self._info(image)
+        except Refusal as error:
+            raise Refusal(f"{name} is unusable: {error}", blameless=True) from None
+        if info.format not in ("qcow2", "raw"):
+            raise Refusal(f"{name} is {info.format}, not qcow2 or raw", blameless=True)
+        # Either would let a guest read a file outside the image folder.
+        if info.backing_file or info.has_data_file:
+            raise Refusal(f"{name} refers to another file; flatten it first", blameless=True)
+        return info.format, info.size
 
-def _inspect(image: Path) -> tuple[str, int]:
-    """An image's format, and the size in bytes that a guest sees."""
-    name = f"image {validation.quoted(image.name)}"
-    try:
-        info = _info(image)
-    except Refusal as error:
-        raise Refusal(f"{name} is unusable: {error}", blameless=True) from None
-    if info["format"] not in ("qcow2", "raw"):
-        raise Refusal(f"{name} is {info['format']}, not qcow2 or raw", blameless=True)
-    # Either would let a guest read a file outside the image folder.
-    if "backing-filename" in info or "data-file" in info.get("format-specific", {}).get("data", {}):
-        raise Refusal(f"{name} refers to another file; flatten it first", blameless=True)
-    return info["format"], info["virtual-size"]
-
-
-def _info(path: Path, *options: str) -> Any:
-    return json.loads(_qemu_img("info", "--force-share", "--output=json", *options, str(path)))
-
-
-def _qemu_img(*arguments: str) -> str:
-    try:
-        done = subprocess.run(
-            ["qemu-img", *arguments],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_QEMU_IMG_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise TimeoutError(f"qemu-img took over {_QEMU_IMG_SECONDS} s") from None
-    if done.returncode:
-        raise Refusal(done.stderr.strip() or f"qemu-img ended with status {done.returncode}")
-    return done.stdout
+    def _info(self, path: Path, *options: str) -> files.FileInfo:
+        # Try first and check afterwards, since libvirt may take the file over at any moment.
+        try:
+            return files.ask_qemu_img(path, *options)
+        except Refusal:
+            if os.access(path, os.R_OK):
+                raise
+        return files.ask_libvirt(self._connection(), path, self._folder)
 
 
 def _sync(path: Path) -> None:

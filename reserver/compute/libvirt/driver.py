@@ -12,7 +12,7 @@ import libvirt
 import msgspec
 from msgspec.structs import replace
 
-from reserver.compute.driver import GuestInfo, InProgress, Refusal
+from reserver.compute.driver import GuestInfo, InProgress, Refusal, missing_disk
 from reserver.compute.libvirt import domain as xml
 from reserver.compute.libvirt.disks import GIB, Disks
 from reserver.conf import Settings
@@ -61,7 +61,7 @@ class LibvirtDriver:
         # Otherwise libvirt also prints each error, even an expected "no such domain".
         libvirt.registerErrorHandler(lambda context, error: None, None)
         self._settings = settings
-        self._disks = Disks(settings.disk_path, settings.image_path)
+        self._disks = Disks(settings.disk_path, settings.image_path, lambda: self._connection)
         self._connection: Any = None
 
     @_connected
@@ -149,7 +149,7 @@ class LibvirtDriver:
         fresh = domain is None and not order.inherit and not disk.exists()
         try:
             if not fresh and not disk.exists():
-                raise Refusal(f"the instance's disk {disk} is missing")
+                raise missing_disk(disk)
             if domain is None:
                 host_xml = self._connection.getCapabilities()
                 text = xml.definition(order, disk, host_xml, self._settings.libvirt_network)

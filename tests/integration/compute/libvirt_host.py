@@ -1,15 +1,14 @@
-"""A private, unprivileged libvirtd with real QEMU guests.
-
-To use it, import `libvirt_host_fixture` into a test module, and ask for `libvirt_host`.
-"""
+"""A private, unprivileged libvirtd with real QEMU guests."""
 
 import contextlib
 import itertools
+import json
 import os
 import pwd
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+REAPER = [sys.executable, "-IS", Path(__file__).with_name("reaper.py")]
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/bin"])
 # An x86 boot sector, for the ACPI registers of QEMU's PC.
 _OFF_AT_POWER_BUTTON = bytes.fromhex(
@@ -34,14 +34,15 @@ class LibvirtHost:
         self.disk_path = folder / "disks"
         self.uri = f"qemu+unix:///session?socket={folder}/run/libvirt/libvirt-sock"
         self._daemon = None
-        self._user = {}
+        self._as_user = []
         for each in ("images", "disks", "run", "config/libvirt"):
             (folder / each).mkdir(parents=True)
         # Without this, libvirtd would start a virtlogd that outlives it.
         (folder / "config/libvirt/qemu.conf").write_text('stdio_handler = "file"\nmax_core = 0\n')
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
-            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self._as_user = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"]
+            self._as_user.append("--clear-groups")
             for path in (folder, *folder.rglob("*")):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
 
@@ -137,14 +138,13 @@ class LibvirtHost:
             "XDG_CACHE_HOME": f"{folder}/cache",
         }
         with log.open("ab") as output:
-            self._daemon = subprocess.Popen(
-                [shutil.which("libvirtd", path=_PATH)],
+            self._daemon = self.launch(
+                shutil.which("libvirtd", path=_PATH),
                 env=environment,
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                **self._user,
             )
         deadline = time.monotonic() + 60
         # Wait for the socket first: a client that finds none starts a daemon of its own.
@@ -153,6 +153,20 @@ class LibvirtHost:
                 pytest.fail(f"libvirtd did not start: {log.read_text()}")
             time.sleep(0.02)
         self.states()
+
+    @contextlib.contextmanager
+    def as_daemons_user(self):
+        before = os.geteuid()
+        os.seteuid(self.folder.stat().st_uid)
+        try:
+            yield
+        finally:
+            os.seteuid(before)
+
+    def launch(self, libvirtd, **options):
+        # The daemon must not outlive the reaper, which is the process that `stop` may kill.
+        command = [*REAPER, "setpriv", "--pdeathsig=KILL", *self._as_user, libvirtd]
+        return subprocess.Popen(command, **options)
 
     def _listens(self):
         """The socket's file appears a moment before it takes connections."""
@@ -176,7 +190,7 @@ class LibvirtHost:
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ValueError):
                 process = psutil.Process(int(pid_file.read_text()))
                 # The id may have passed to another process since.
-                if str(self.folder) in " ".join(process.cmdline()):
+                if f"guest={pid_file.stem}," in " ".join(process.cmdline()):
                     process.kill()
 
     def clear(self):
@@ -200,13 +214,13 @@ def _missing():
 
 
 @contextlib.contextmanager
-def running():
+def running(kind=LibvirtHost):
     if missing := _missing():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"needs {', '.join(missing)}")
     # Not pytest's folder: another user must reach it, and a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="rsv-", dir="/tmp") as folder:
-        host = LibvirtHost(Path(folder))
+        host = kind(Path(folder))
         try:
             host.start()
             yield host
@@ -215,8 +229,5 @@ def running():
             host.kill_guests()
 
 
-@pytest.fixture(scope="module", name="libvirt_host")
-def libvirt_host_fixture():
-    """One daemon for the module. `clear()` empties it between tests."""
-    with running() as host:
-        yield host
+def disk_info(path):
+    return json.loads(subprocess.check_output(["qemu-img", "info", "-U", "--output=json", path]))

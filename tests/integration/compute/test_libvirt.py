@@ -1,8 +1,7 @@
-"""The agent with real QEMU guests."""
+"""What only the libvirt driver does: inventory, images, binding, disk locks and shutdowns."""
 
 import dataclasses
 import itertools
-import json
 import os
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from reserver.errors import BadInput, Unavailable
 from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Guest
 from tests.integration.cloud import until
-from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401
+from tests.integration.compute.libvirt_host import disk_info
 from tests.unit.compute import rig
 
 SMALL = {"VCPU": 1, "MEMORY_MB": 64, "DISK_GB": 2}
@@ -54,23 +53,10 @@ class Machine:
 
 
 @pytest.fixture
-def settings(libvirt_host, tmp_path):
-    (tmp_path / "reserver.conf").write_text(
-        libvirt_host.config() + "cell = east\nshutdown_timeout = 0\n"
-    )
-    yield conf.load(tmp_path / "reserver.conf")
-    libvirt_host.clear()
-
-
-@pytest.fixture
 def machine(settings):
     machine = Machine(settings)
     yield machine
     machine.agent.close()
-
-
-def disk_info(path):
-    return json.loads(subprocess.check_output(["qemu-img", "info", "-U", "--output=json", path]))
 
 
 def test_it_finds_the_inventory(machine):
@@ -86,22 +72,15 @@ def test_it_finds_the_inventory(machine):
 
 
 @pytest.mark.parametrize("kind", ["qcow2", "raw"])
-def test_a_guest_is_paused_then_runs_then_is_gone(machine, libvirt_host, kind):
+def test_a_guests_disk_is_an_overlay_on_its_image(machine, libvirt_host, kind):
     image = libvirt_host.image("base, one.img", kind)
     machine.do("a", "prepared", 1, image=image)
     assert libvirt_host.states() == {"a": "paused"}
     info = disk_info(libvirt_host.disk_path / "d-a.qcow2")
     assert info["backing-filename"] == str(libvirt_host.image_path / image)
     assert (info["backing-filename-format"], info["virtual-size"]) == (kind, 2 * 2**30)
-
     machine.do("a", "running", 2, image=image)
     assert libvirt_host.states() == {"a": "running"}
-    machine.do("a", "prepared", 3, image=image)
-    assert libvirt_host.states() == {"a": "running"}
-
-    machine.do("a", "dropped", 4, erase=True)
-    machine.do("a", "dropped", 4, erase=True)
-    assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
 
 
 def test_a_real_guest_is_bound_to_its_node(machine, libvirt_host):
@@ -253,38 +232,37 @@ def test_a_start_waits_for_a_guest_that_has_shut_down_but_not_yet_gone(machine, 
     assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
 
 
-def test_a_check_needs_the_disk_its_image_and_no_less_room(machine, libvirt_host):
+def test_a_check_needs_the_disk_and_its_image(machine, libvirt_host):
     inherits = {"disk": "d-a", "inherit": True}
 
-    def refusal(**fields):
-        answer = machine.execute("b", "checked", 0, **inherits, **fields)
+    def refusal():
+        answer = machine.execute("b", "checked", 0, **inherits)
         assert (answer.outcome, answer.blameless) == ("refused", True)
         return answer.reason
 
     assert "share no storage" in refusal()
     machine.do("a", "running", image=libvirt_host.image("base"))
     machine.do("b", "checked", 0, **inherits)
-    assert "at least 2" in refusal(resources=SMALL | {"DISK_GB": 1})
     (libvirt_host.image_path / "base").unlink()
     assert "lacks the disk's image" in refusal()
     assert libvirt_host.states() == {"a": "running"}
 
 
-@pytest.mark.parametrize("prepared", [True, False])
-def test_a_disk_grows_only_when_the_new_guest_runs(machine, libvirt_host, prepared):
-    disk = libvirt_host.disk_path / "d-a.qcow2"
-    inherits = {"resources": SMALL | {"DISK_GB": 3}, "disk": "d-a", "inherit": True}
-    machine.do("a", "prepared", 1)
-    machine.do("a", "stopped", 2)
-    machine.do("b", "checked", 0, **inherits)
-    if prepared:
-        machine.do("b", "prepared", 1, **inherits)
-    assert disk_info(disk)["virtual-size"] == 2 * 2**30
-    machine.do("b", "running", 2, **inherits)
-    machine.do("b", "dropped", 3, **inherits)
-    assert disk_info(disk)["virtual-size"] == 3 * 2**30
-    machine.do("a", "running", 3, inherit=True)
-    assert disk_info(disk)["virtual-size"] == 3 * 2**30
+@pytest.mark.parametrize("kind", ["qcow2", "raw", "overlay", "data file"])
+def test_libvirt_and_qemu_img_describe_a_file_alike(settings, libvirt_host, kind):
+    from reserver.compute.libvirt import files
+
+    other = libvirt_host.image_path / libvirt_host.image("other", "raw")
+    options = {"overlay": ["-b", other, "-F", "raw"], "data file": ["-o", f"data_file={other}"]}
+    name = libvirt_host.image(
+        "it", "raw" if kind == "raw" else "qcow2", "1G", *options.get(kind, ())
+    )
+    path = libvirt_host.image_path / name
+    with libvirt_host.connect() as connection, libvirt_host.as_daemons_user():
+        info = files.ask_libvirt(connection, path, libvirt_host.disk_path)
+        assert (connection.listAllStoragePools(), libvirt_host.disks()) == ([], [])
+    assert info == files.ask_qemu_img(path)
+    assert (bool(info.backing_file), info.has_data_file) == (kind == "overlay", kind == "data file")
 
 
 def test_a_missing_disk_is_not_created_for_a_guest_that_inherits_it(machine, libvirt_host):
@@ -328,17 +306,10 @@ def test_a_guest_that_cannot_start_leaves_nothing(settings, libvirt_host):
     assert (libvirt_host.states(), libvirt_host.disks(), machine.guests()) == ({}, [], ())
 
 
-def test_it_outlasts_a_restart_of_libvirtd_and_a_power_cut(machine, libvirt_host):
+def test_it_outlasts_a_restart_of_libvirtd(machine, libvirt_host):
     machine.do("a", "prepared", 1)
     libvirt_host.stop()
     libvirt_host.start()
-    machine.do("a", "running", 2)
-
-    libvirt_host.kill_guests()
-    deadline = time.monotonic() + 30
-    while libvirt_host.states() != {"a": "shutoff"} and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert machine.guests() == (Guest("a", "i-a", "stopped", 2),)
     machine.do("a", "running", 2)
     assert libvirt_host.states() == {"a": "running"}
 

@@ -5,7 +5,6 @@ import configparser
 import pytest
 
 from tests.integration.cloud import QUICK, running, until
-from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401
 
 
 @pytest.fixture(params=["embedded", "bus"])
@@ -40,4 +39,20 @@ def test_a_guest_is_paused_at_confirm_runs_at_commit_and_is_gone_at_expiry(clien
     assert client.show(hold.id).cause == "expired"
     assert libvirt_host.states() == {}
     assert libvirt_host.disks() == []
+    assert client.audit().findings == ()
+
+
+@pytest.mark.parametrize("client", ["embedded"], indirect=True)
+def test_a_real_host_takes_the_overcommit_and_the_gpu_that_were_imported(client, libvirt_host):
+    client.boot({"resources": {"VCPU": 1, "MEMORY_MB": 16}, "name": "first"})
+    (host,) = client.host_list()
+    cpus = host.capacity["VCPU"]
+    inventory = {"VCPU": {"total": cpus, "allocation_ratio": 4}, "MEMORY_MB": 256, "PGPU": 1}
+    client.fleet_import({"hosts": [{"name": host.name, "inventory": inventory}]})
+    for wanted in ({"VCPU": min(cpus, 8)}, {"VCPU": 1, "PGPU": 1}):
+        request = {"resources": {"MEMORY_MB": 16, **wanted}}
+        assert client.explain(request).fits
+        boot = client.boot(request)
+        assert boot.state == "committed", boot.reason
+    assert list(libvirt_host.states().values()) == ["running"] * 3
     assert client.audit().findings == ()

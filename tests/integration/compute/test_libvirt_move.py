@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 from tests.integration.cloud import QUICK, running, until
-from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401
 
 PATTERN = "-P 0x5a 8M 1M"
 

@@ -9,6 +9,8 @@ import pytest
 
 from reserver.compute.driver import Refusal
 from reserver.compute.libvirt.domain import definition
+from reserver.model.messages.ceilings import ceilings_of
+from reserver.model.specs.host import Inventory, Provider
 from tests import services
 from tests.unit.compute import rig
 from tests.unit.importers.sources.test_capabilities import SAMPLE
@@ -16,17 +18,17 @@ from tests.unit.importers.sources.test_capabilities import SAMPLE
 STRICT = {"mode": "strict"}
 
 
-def written(allocations):
-    order = rig.Ledger().order("a", "prepared", allocations=allocations)
+def written(allocations, **fields):
+    order = rig.Ledger().order("a", "prepared", allocations=allocations, **fields)
     return definition(order, Path("/disks/a.qcow2"), SAMPLE, None)
 
 
-def parsed(allocations):
+def parsed(allocations, **fields):
     """The definition, as libvirt gives it back."""
     if not shutil.which("virt-xml-validate"):
         services.missing("needs libvirt's schemas")
     libvirt = pytest.importorskip("libvirt")
-    text = written(allocations).replace('type="qemu"', 'type="test"')
+    text = written(allocations, **fields).replace('type="qemu"', 'type="test"')
     with contextlib.closing(libvirt.open("test:///default")) as connection:
         domain = connection.defineXMLFlags(text, libvirt.VIR_DOMAIN_DEFINE_VALIDATE)
         text = domain.XMLDesc()
@@ -87,6 +89,18 @@ def test_a_guest_that_spans_nodes_has_each_vcpu_on_the_node_that_gave_it():
 def test_what_the_host_itself_gives_is_not_bound():
     domain = parsed({"h": {"VCPU": 1, "MEMORY_MB": 64}})
     assert (domain.find("vcpu").get("cpuset"), domain.find("numatune")) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("node", "cpus", "bound_to"), [("numa0", 2, "0,2"), ("numa0", 5, None), ("numa9", 2, None)]
+)
+def test_a_guest_is_bound_only_where_the_ledgers_node_is_the_machines(node, cpus, bound_to):
+    """The machine has 2 CPUs on numa0 and 3 on numa2, so a node of 5 stands for both."""
+    child = Provider(node, {"VCPU": Inventory(cpus)})
+    tree = Provider("", {"MEMORY_MB": Inventory(64)}, children=(child,))
+    allocations = {f"h/{node}": {"VCPU": 2}, "h": {"MEMORY_MB": 64}}
+    domain = parsed(allocations, ceilings=ceilings_of("h", tree, allocations))
+    assert (domain.findtext("vcpu"), domain.find("vcpu").get("cpuset")) == ("2", bound_to)
 
 
 @pytest.mark.parametrize(

@@ -1,35 +1,29 @@
-"""The agent's part in moves and resizes."""
+"""The agent's part in moves and resizes, on the simulated and the libvirt driver."""
+
+import itertools
 
 import pytest
 
-from reserver.compute import simulated
 from reserver.compute.driver import InProgress, Refusal
 from tests.unit.compute import rig
-from tests.unit.compute.test_agent import Machine, raising
+from tests.unit.compute.rig import raising
 
 INHERITS = {"instance": "i-a", "disk": "d-a", "inherit": True}
 RESIZED = INHERITS | {"replaces": "a"}
 
 
 @pytest.fixture
-def m(tmp_path):
-    machine = Machine(tmp_path, rig.host(vcpu=8), rig.host("g"))
+def m(make_machine):
+    machine = make_machine(rig.host(vcpu=8), rig.host("g"))
     machine.agent.register()
-    yield machine
-    machine.agent.close()
-
-
-def lose_journal(m):
-    m.agent.close()
-    for path in m.folder.glob("journal.*"):
-        path.unlink()
-    m.open()
-    m.agent.register()
+    return machine
 
 
 def test_a_check_changes_nothing(m):
+    m.hypervisor.share_disk("d-a")
+    disks = m.disks()
     assert m.execute("b", "checked", 5, vcpu=8, **INHERITS) == "done"
-    assert (m.guests(), m.disks(), m.reported(), m.free()) == ({}, [], {}, 8)
+    assert (m.guests(), m.disks(), m.reported(), m.free()) == ({}, disks, {}, 8)
     assert m.execute("b", "prepared", 1, **INHERITS) == "done"
 
 
@@ -54,9 +48,17 @@ def test_a_check_respects_epochs_versions_and_fences(m):
     assert m.answer("c", "checked", 0, **INHERITS).reason == "the host is fenced"
 
 
-@pytest.mark.parametrize("rebuilt", [False, True])
-@pytest.mark.parametrize("survivor", ["a", "b"])
-@pytest.mark.parametrize(("old", "new"), [(5, 7), (7, 5)])
+# Real guests take time to start, so libvirt gets each value once, and not every combination.
+@pytest.mark.parametrize(
+    ("hypervisor", "old", "new", "survivor", "rebuilt"),
+    [
+        *itertools.product(["simulated"], [5], [7], "ab", [False, True]),
+        *itertools.product(["simulated"], [7], [5], "ab", [False, True]),
+        ("libvirt", 5, 7, "b", True),
+        ("libvirt", 7, 5, "a", False),
+    ],
+    indirect=["hypervisor"],
+)
 def test_a_resize_in_place_takes_the_larger_share(m, old, new, survivor, rebuilt):
     m.execute("a", "running", 1, old)
     assert m.execute("b", "checked", 0, new, **INHERITS) == "refused"
@@ -65,7 +67,7 @@ def test_a_resize_in_place_takes_the_larger_share(m, old, new, survivor, rebuilt
     m.execute("a", "stopped", 2, old)
     assert m.execute("b", "prepared", 1, new, **RESIZED) == "done"
     if rebuilt:
-        lose_journal(m)
+        m.lose_journal()
     assert m.free() == 1
     assert (m.execute("c", "running"), m.execute("d", "running")) == ("done", "refused")
     size = {"a": old, "b": new}
@@ -76,6 +78,7 @@ def test_a_resize_in_place_takes_the_larger_share(m, old, new, survivor, rebuilt
 
 
 def test_the_larger_share_is_taken_for_each_provider_and_class(m):
+    m.hypervisor.share_disk("d-a")
     with_gpu = {"h": {"VCPU": 2}, "h/gpu0": {"PGPU": 1}}
     m.execute("a", "stopped", 2, allocations=with_gpu)
     assert m.execute("b", "prepared", 1, 6, **RESIZED) == "done"
@@ -92,13 +95,43 @@ def test_a_stop_that_takes_time_is_stale_until_it_is_over(m):
     assert (m.execute("a", "stopped", 2), m.guests()) == ("done", {"a": "stopped"})
 
 
-def test_disks_come_from_other_simulators_and_old_drops_are_forgotten(m, monkeypatch):
-    monkeypatch.setattr(simulated, "DROPS_REMEMBERED", 4)
-    m.execute("y", "dropped", disk="new")
-    assert m.execute("x", "running", disk="new", inherit=True) == "done"
-    m.execute("w", "dropped", disk="new")
-    for n in range(20):
-        assert m.execute(f"c{n}", "running", 1, inherit=True) == "done"
-        m.execute(f"c{n}", "dropped", 2, erase=n % 2 == 0)
-    assert m.disks() == ["d-c17", "d-c19", "new"]
-    assert m.sql("SELECT count(*) FROM dropped") == [(4,)]
+def sized(disk_gb):
+    return {"allocations": {"h": {"VCPU": 1, "MEMORY_MB": 16, "DISK_GB": disk_gb}}}
+
+
+def test_a_check_refuses_to_shrink_a_disk(m):
+    m.execute("a", "running", **sized(2))
+    assert m.execute("b", "checked", 0, **sized(2), **INHERITS) == "done"
+    answer = m.answer("b", "checked", 0, **sized(1), **INHERITS)
+    assert (answer.outcome, answer.blameless) == ("refused", True)
+    assert answer.reason == "a disk cannot shrink: DISK_GB must be at least 2"
+    assert m.guests() == {"a": "running"}
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_a_disk_grows_only_when_the_new_guest_runs(m, prepared):
+    def do(*order, **fields):
+        assert m.execute(*order, **fields) == "done"
+        return m.hypervisor.disk_gb("d-a")
+
+    larger = sized(3) | INHERITS
+    do("a", "prepared", 1, **sized(2))
+    do("a", "stopped", 2, **sized(2))
+    assert do("b", "checked", 0, **larger) == 2
+    if prepared:
+        assert do("b", "prepared", 1, **larger) == 2
+    do("b", "running", 2, **larger)
+    assert do("b", "dropped", 3, **larger) == 3
+    assert do("a", "running", 3, **sized(2), inherit=True) == 3
+
+
+def test_a_guest_shrinks_in_place_on_an_overfull_host_but_cannot_grow(m):
+    m.execute("a", "running", 1, 4)
+    m.execute("c", "stopped", 1, 4)
+    m.specs["h"] = rig.host(vcpu=2)
+    assert m.execute("b", "checked", 0, 5, **RESIZED) == "refused"
+    assert m.execute("b", "checked", 0, 3, **RESIZED) == "done"
+    m.execute("a", "stopped", 2, 4)
+    assert m.execute("b", "prepared", 1, 3, **RESIZED) == "done"
+    assert m.execute("b", "running", 2, 3, **RESIZED) == "done"
+    assert m.guests() == {"a": "stopped", "b": "running"}
