@@ -1,6 +1,7 @@
 """Group commit: many write sets share one transaction, and each is still all or nothing."""
 
 import collections
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,9 +12,16 @@ import sqlalchemy as sa
 from reserver.ledger import schema
 from reserver.ledger.bulk import UnidentifiedFailure
 from reserver.ledger.database import Database
+from reserver.ledger.reader import Reader
 from reserver.ledger.statements import Statements
 from reserver.model.storage import charges
-from reserver.model.storage.records import Record, VersionedRecord
+from reserver.model.storage.records import (
+    InstanceRecord,
+    NotificationRecord,
+    Record,
+    ReservationRecord,
+    VersionedRecord,
+)
 from reserver.model.storage.write_set import CounterKey, RecordKey, WriteSet
 
 _by_id = operator.attrgetter("id")
@@ -33,11 +41,16 @@ def commit(
     written = [False] * len(write_sets)
     batches = _without_overlap(write_sets)
     identify = False  # whether to use the slower statements that say which row failed
+    taken: set[tuple[str, int]] = set()  # a second update to one of these is sure to fail its guard
     while batches:
-        batch = batches.pop(0)
+        batch = [i for i in batches.pop(0) if taken.isdisjoint(_new_revs(write_sets[i]))]
+        if not batch:
+            continue
         try:
-            transaction = _Transaction(statements, {i: write_sets[i] for i in batch}, identify)
-            database.write(transaction.run)
+            chosen = {i: write_sets[i] for i in batch}
+            stored = database.write(
+                functools.partial(_write, database, statements, chosen, identify)
+            )
         except UnidentifiedFailure:
             identify = True
             batches.insert(0, batch)
@@ -51,9 +64,49 @@ def commit(
             if len(batch) > 1:
                 batches[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
         else:
-            for i in batch:
+            for i in stored:
                 written[i] = True
+                taken.update(_new_revs(write_sets[i]))
     return written
+
+
+def _new_revs(writes: WriteSet) -> list[tuple[str, int]]:
+    kinds = (ReservationRecord, InstanceRecord)
+    return [(each.id, each.rev) for each in writes.updates if isinstance(each, kinds)]
+
+
+def _write(
+    database: Database,
+    statements: Statements,
+    write_sets: dict[int, WriteSet],
+    identify: bool,
+    connection: sa.Connection,
+) -> list[int]:
+    """Return the indexes of the write sets that were stored.
+
+    A call and its repeat may reach two workers, which then insert the same id or key. The loser
+    is left out here, where a duplicate key would have rolled the whole batch back.
+    """
+    new = {i: record for i, writes in write_sets.items() if (record := _only_reservation(writes))}
+    rows = sorted(new.values(), key=lambda each: (each.project, each.key or each.id))
+    statements.ensure_reservation.run(connection, rows, identify)
+    found = Reader(connection, database.now_ms).serials_and_owners(each.id for each in rows)
+    rest = dict(write_sets)
+    for index, record in new.items():
+        if found.get(record.id) == (record.serial, record.owner):
+            rest[index] = WriteSet(inserts=rest[index].inserts[1:])
+        else:
+            del rest[index]
+    _Transaction(statements, rest, identify).run(connection)
+    return list(rest)
+
+
+def _only_reservation(writes: WriteSet) -> ReservationRecord | None:
+    """The new reservation, if the write set has nothing else but its notification."""
+    if not writes.inserts or not isinstance(first := writes.inserts[0], ReservationRecord):
+        return None
+    notifies = all(isinstance(each, NotificationRecord) for each in writes.inserts[1:])
+    return first if notifies and not msgspec.structs.replace(writes, inserts=[]) else None
 
 
 def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:

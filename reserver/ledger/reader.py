@@ -37,6 +37,7 @@ _ROUTES = sa.select(
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
+_AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
 _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
 
 
@@ -89,6 +90,10 @@ class Reader:
         """Reservation ids by project and key."""
         rows = self._where(_KEYS, _r.key, {key for _, key in keys})
         return {(project, key): id for project, key, id in rows}
+
+    def serials_and_owners(self, reservation_ids: Iterable[str]) -> dict[str, tuple[int, str]]:
+        rows = self._where(_AUTHORS, _r.id, reservation_ids)
+        return {id: (serial, owner) for id, serial, owner in rows}
 
     def claims_of(self, instance_ids: Iterable[str]) -> list[ClaimRecord]:
         rows = self._where(_ALL[ClaimRecord], _c.instance_id, instance_ids)

@@ -40,6 +40,7 @@ class Statements:
         self.delete = {kind: self._delete(kinds[kind]) for kind in kinds}
         self.edit = {kind: self._edit(kinds[kind]) for kind in versioned}
         self.check_version = {kind: self._check_version(kind) for kind in versioned}
+        self.ensure_reservation = self._insert(schema.reservations, if_absent=True)
         self.ensure_counter = self._insert(schema.counters, if_absent=True)
         self.ensure_agent = self._insert(schema.agents, if_absent=True)
         self.count = self._count()

@@ -18,7 +18,8 @@ from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import parse_request
-from reserver.model.storage.records import Event, HostRecord, ReservationRecord
+from reserver.model.storage.events import StateChange
+from reserver.model.storage.records import Event, HostRecord, NotificationRecord, ReservationRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.hosts.inventory import add
 from tests import services
@@ -106,6 +107,21 @@ def test_a_failed_guard_writes_nothing_and_spoils_no_other_write_set(ledger, fau
     rows = (old, first.inserts[0], last.inserts[0], last.updates[0])
     assert stored(ledger) == {each.id: each for each in rows}
     assert used(ledger) == 3
+
+
+def test_a_new_reservation_whose_id_or_key_is_taken_is_left_out_without_a_rollback(ledger):
+    old, rollbacks = reservation(key="taken", owner="one"), []
+    assert ledger.write([WriteSet(inserts=[old])]) == [True]
+    sa.event.listen(ledger.database.writer, "rollback", rollbacks.append)
+    first, second, free = reservation(key="new"), reservation(key="new"), reservation()
+    rows = [replace(old, owner="two", key=None), first, reservation(key="taken"), second, free]
+    ledger.notifies = True
+    writes = [WriteSet(inserts=[row], state_changes=[StateChange(row, None)]) for row in rows]
+    assert ledger.write(writes) == [False, True, False, False, True]
+    assert rollbacks == []
+    assert stored(ledger) == {each.id: each for each in (old, first, free)}
+    notified = [each.payload for each in stored(ledger, NotificationRecord).values()]
+    assert {each["reserver_object.data"]["id"] for each in notified} == {first.id, free.id}
 
 
 def test_a_group_that_overfills_a_counter_is_served_in_order(ledger):

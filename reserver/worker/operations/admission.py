@@ -8,7 +8,8 @@ from reserver.model import validation
 from reserver.model.specs import flavor
 from reserver.model.specs.request import Request, check_names
 from reserver.model.storage import charges
-from reserver.model.storage.records import FlavorRecord, ReservationRecord
+from reserver.model.storage.records import FlavorRecord
+from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.worker.queries import newer_names
 from reserver.worker.scheduling import server_groups
 
@@ -19,21 +20,29 @@ class NewRequest(NamedTuple):
     id: str = ""  # its reservation's, unless it is a repeat
     request_id: str | None = None  # from the context of the call
 
+    def names(self) -> list[str | tuple[str, str]]:
+        """What a repeat has in common with it: the id that its token gives, or its key."""
+        return (
+            [self.id, (self.request.project, self.request.key)] if self.request.key else [self.id]
+        )
 
-# The id of the reservation that it repeats; or, if new, the request with its flavor applied.
-Verdict = str | Request | BadInput
+
+# The reservation that it repeats; or, if new, the request with its flavor applied.
+Verdict = UnitOfWork | Request | BadInput
 
 
 def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
     requests = [each.request for each in new]
     by_key = reader.by_keys({(each.project, each.key) for each in requests if each.key})
-    earlier = reader.records(ReservationRecord, by_key.values())
+    earlier = reader.units({*by_key.values(), *(each.id for each in new if each.id)})
     flavors = reader.records(FlavorRecord, {each.flavor for each in requests if each.flavor})
     groups = server_groups.read(reader, requests)
 
-    def judge(where: str, request: Request) -> Verdict:
+    def judge(request: Request, where: str, own_id: str) -> Verdict:
         if id := by_key.get((request.project, request.key or "")):
-            return _differs(where, request, earlier[id].request) or id
+            return _differs(where, request, earlier[id].reservation.request) or earlier[id]
+        if own_id in earlier:
+            return BadInput("token: already names another call") if request.key else earlier[own_id]
         rule = request.group
         if conflict := rule and groups[charges.group_id(request)].conflict(rule):
             return BadInput(f"{where}.group: {conflict}")
@@ -47,7 +56,7 @@ def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
         except BadInput as error:
             return error
 
-    return [judge(each.where, each.request) for each in new]
+    return [judge(each.request, each.where, each.id) for each in new]
 
 
 def check_request_names(reader: Reader, request: Request, where: str) -> None:
@@ -55,7 +64,7 @@ def check_request_names(reader: Reader, request: Request, where: str) -> None:
         check_names(request, where, newer_names.among(reader, names))
 
 
-def passed(verdict: Verdict) -> str | Request:
+def passed(verdict: Verdict) -> UnitOfWork | Request:
     if isinstance(verdict, BadInput):
         raise verdict
     return verdict

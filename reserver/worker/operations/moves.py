@@ -20,6 +20,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import host_command
 from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
+from reserver.worker.operations.in_flight import InFlight
 from reserver.worker.queries import diagnosis, lookup
 from reserver.worker.runtime.loop import on_loop
 from reserver.worker.scheduling import move_planner
@@ -31,6 +32,7 @@ Outcome = tuple[str | None, list[results.Moved]] | list[results.NotMoved]
 class Moves:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._records, self.loop = runner, runner.records, runner.loop
+        self._in_flight = InFlight(runner.loop)
 
     @on_loop
     def begin(
@@ -44,6 +46,31 @@ class Moves:
         by_operator: bool = True,
     ) -> results.Moves:
         """Plan the moves. With a `goal`, also store them, and wait until they hold their room."""
+        with self._in_flight.alone({token}):
+            return self._begin(instance_ids, within, goal, token, leaving, request_id, by_operator)
+
+    @on_loop
+    def resize(
+        self,
+        instance_id: str,
+        resources: Resources,
+        id: str,
+        request_id: str | None = None,
+        by_operator: bool = True,
+    ) -> None:
+        with self._in_flight.alone({id}):
+            self._resize(instance_id, resources, id, request_id, by_operator)
+
+    def _begin(
+        self,
+        instance_ids: list[str],
+        within: Request,
+        goal: str | None,
+        token: str,
+        leaving: list[str],
+        request_id: str | None,
+        by_operator: bool,
+    ) -> results.Moves:
         ledger = self._runner.ledger
         earlier = ledger.read(_begun_with, token, len(instance_ids) + 16) if goal else []
         taken = {unit.reservation.id for unit in earlier}
@@ -75,14 +102,13 @@ class Moves:
                 to_begin.append((unit, moved))
         return _answer(outcomes + self._store(to_begin))
 
-    @on_loop
-    def resize(
+    def _resize(
         self,
         instance_id: str,
         resources: Resources,
         id: str,
-        request_id: str | None = None,
-        by_operator: bool = True,
+        request_id: str | None,
+        by_operator: bool,
     ) -> None:
         while not self._records.reservations(id):  # it is there if this call is a repeat
             units, blocked = self._runner.ledger.read(self._read, [instance_id])

@@ -1,8 +1,9 @@
 """What callers do with reservations: create, commit, cancel, extend and retry them."""
 
 import contextlib
+from collections.abc import Iterator
 
-from reserver.errors import BadInput, Forbidden, NotFound, Refused, Unavailable
+from reserver.errors import Forbidden, NotFound, Refused, Unavailable
 from reserver.model import limits
 from reserver.model.query import Hints
 from reserver.model.rules import claims, disputes, quarantine, reservations
@@ -13,8 +14,10 @@ from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
 from reserver.worker.operations import admission
 from reserver.worker.operations.admission import NewRequest
+from reserver.worker.operations.in_flight import InFlight
 from reserver.worker.operations.waiter import Outcome, Waiter
 from reserver.worker.queries import diagnosis
+from reserver.worker.runtime.batched_ledger import OpenRecord
 from reserver.worker.runtime.loop import Batch, Stage, on_loop
 from reserver.worker.runtime.timeouts import ms
 
@@ -26,14 +29,17 @@ class Reservations:
     def __init__(self, runner: Runner, waiter: Waiter) -> None:
         self.loop, self._records, self._name = runner.loop, runner.records, runner.name
         self._runner, self._waiter = runner, waiter
-        self._admitting = 0
+        self._admitting, self._in_flight = 0, InFlight(self.loop)
         self._look_up: Batch[NewRequest, admission.Verdict] = Batch(
             self.loop, Stage.ADMIT, lambda new: runner.ledger.read(admission.look_up, new)
         )
 
     @on_loop
     def create(self, new: NewRequest, goal: str, seconds: float) -> Outcome:
-        return self._waiter.wait(self.accept([new], goal), seconds)[0]
+        earlier = self._admit([new], goal).get(new.id)
+        if earlier and (outcome := self._waiter.outcome(earlier)).done:
+            return outcome
+        return self._waiter.wait([earlier.reservation.id if earlier else new.id], seconds)[0]
 
     @on_loop
     def submit(self, new: list[NewRequest]) -> list[str]:
@@ -43,32 +49,12 @@ class Reservations:
 
     def accept(self, new: list[NewRequest], goal: str) -> list[str]:
         """Store the requests, unless they are repeats, and start their flows in order."""
-        admission.refuse_clashing_keys(new)
-        self._wait_unless_overloaded(len(new))
-        self._admitting += len(new)
-        try:
-            repeats: dict[str, str] = {}
-            todo, hints = new, Hints(exact=len(new) > 1)
-            while todo:
-                todo = self._store(todo, goal, hints, repeats)
-            return [repeats.get(each.id, each.id) for each in new]
-        finally:
-            self._admitting -= len(new)
+        repeats = self._admit(new, goal)
+        return [repeats[each.id].reservation.id if each.id in repeats else each.id for each in new]
 
     @on_loop
-    def raise_goal(self, id: str, goal: str, overrule: bool = True) -> None:
-        def raise_goal(unit: UnitOfWork, now: int) -> bool:
-            reservation = unit.reservation
-            quarantined = quarantine.any_in(unit.all_claims())
-            if overrule and quarantined and reservations.undecided(reservation):
-                self._resume_after_restore(unit, now)
-            reservations.raise_goal(reservation, goal, now, self._name)
-            # A live owner finds the new goal when its next write fails its guard.
-            short_of_goal = reservation.state not in (reservation.goal, "pending")
-            parked = reservation.owner is None and short_of_goal
-            return reservation.due_at is not None and (parked or reservation.due_at <= now)
-
-        self._runner.take(self._records.open(id), raise_goal)
+    def raise_goal(self, id: str, goal: str) -> None:
+        self._raise_goal(self._records.open(id), goal, overrule=True)
 
     @on_loop
     def cancel(self, id: str, who: str | None = None, reason: str | None = None) -> None:
@@ -136,30 +122,33 @@ class Reservations:
             ended.wait(until - self.loop.monotonic())
         return self._records.open(id).unit
 
-    def _store(
-        self, todo: list[NewRequest], goal: str, hints: Hints, repeats: dict[str, str]
-    ) -> list[NewRequest]:
-        """Store the new requests and start their flows. Return those that lost a race for a key.
+    def _admit(self, new: list[NewRequest], goal: str) -> dict[str, UnitOfWork]:
+        """Return the earlier reservation of each request that repeats one, by the request's id."""
+        admission.refuse_clashing_keys(new)
+        repeats: dict[str, UnitOfWork] = {}
+        todo, hints = new, Hints(exact=len(new) > 1)
+        while todo:
+            found = list(zip(todo, map(admission.passed, self._look_up.many(todo)), strict=True))
+            todo = self._store([(n, s) for n, s in found if isinstance(s, Request)], goal, hints)
+            repeats |= {
+                n.id: self._repeat(n, u, goal) for n, u in found if isinstance(u, UnitOfWork)
+            }
+        return repeats
 
-        `repeats` gains the id of the earlier reservation for each request that repeats one.
-        """
-        verdicts = list(zip(todo, map(admission.passed, self._look_up.many(todo)), strict=True))
-        fresh = [(new, spec) for new, spec in verdicts if isinstance(spec, Request)]
-        earlier = {new.id: id for new, id in verdicts if isinstance(id, str)}
-        if queuing := sum(bool(spec.queue_for) for _, spec in fresh):
-            self._let_the_queue_go_first(queuing)
-        records = self._records.insert([self._new_unit(new, spec, goal) for new, spec in fresh])
-        for record in filter(None, records):
-            self._runner.run(record, hints)
-        repeats |= earlier
-        self._repeat(list(earlier.values()), goal)
-        # A lost insert without a key can only be a repeat of this very call.
-        lost = [n for (n, _), ok in zip(fresh, records, strict=True) if not ok and n.request.key]
-        taken = self._records.reservations.many([new.id for new in lost])
-        for new, other in zip(lost, taken, strict=True):
-            if other and other.reservation.key != new.request.key:
-                raise BadInput("token: already names another call")
-        return lost
+    def _store(
+        self, fresh: list[tuple[NewRequest, Request]], goal: str, hints: Hints
+    ) -> list[NewRequest]:
+        """Store the requests and start their flows. Return those that must be looked up again."""
+        names = {name for new, _ in fresh for name in new.names()}
+        if not fresh or self._in_flight.wait_for(names):
+            return [new for new, _ in fresh]
+        with self._in_flight.alone(names), self._room_for(len(fresh)):
+            if queuing := sum(bool(spec.queue_for) for _, spec in fresh):
+                self._let_the_queue_go_first(queuing)
+            records = self._records.insert([self._new_unit(new, spec, goal) for new, spec in fresh])
+            for record in filter(None, records):
+                self._runner.run(record, hints)
+        return [new for (new, _), record in zip(fresh, records, strict=True) if not record]
 
     def _new_unit(self, new: NewRequest, spec: Request, goal: str) -> UnitOfWork:
         now, request = self._records.now(), new.request
@@ -170,20 +159,44 @@ class Reservations:
         reservations.accept(reservation, now, self._name, self._runner.lease_ms())
         return UnitOfWork(reservation)
 
-    def _repeat(self, ids: list[str], goal: str) -> None:
+    def _repeat(self, new: NewRequest, earlier: UnitOfWork, goal: str) -> UnitOfWork:
         """A boot under the key of a hold commits it, and any repeat resumes an orphaned flow."""
-        for id, unit in zip(ids, self._records.reservations.many(ids), strict=True):
-            if unit and unit.reservation.due_at is not None:
-                with contextlib.suppress(NotFound):
-                    self.raise_goal(id, goal, overrule=False)
+        reservation = earlier.reservation
+        goal = goal if new.request.key else reservation.goal
+        if reservation.id in self._runner.jobs and goal == reservation.goal:
+            return earlier
+        record = OpenRecord(self._records, earlier.copy())  # other repeats have the same unit
+        with contextlib.suppress(NotFound):
+            self._raise_goal(record, goal, overrule=False)
+        return record.unit
 
-    def _wait_unless_overloaded(self, flows: int) -> None:
+    def _raise_goal(self, record: OpenRecord, goal: str, overrule: bool) -> None:
+        def raise_goal(unit: UnitOfWork, now: int) -> bool:
+            reservation = unit.reservation
+            quarantined = quarantine.any_in(unit.all_claims())
+            if overrule and quarantined and reservations.undecided(reservation):
+                self._resume_after_restore(unit, now)
+            reservations.raise_goal(reservation, goal, now, self._name)
+            # A live owner finds the new goal when its next write fails its guard.
+            short_of_goal = reservation.state not in (reservation.goal, "pending")
+            parked = reservation.owner is None and short_of_goal
+            return reservation.due_at is not None and (parked or reservation.due_at <= now)
+
+        self._runner.take(record, raise_goal)
+
+    @contextlib.contextmanager
+    def _room_for(self, flows: int) -> Iterator[None]:
         """An overloaded worker delays new work a little, then refuses it. Recovery goes on."""
         until = self.loop.monotonic() + _BUSY_SECONDS
         while len(self._runner.jobs) + self._admitting + flows > limits.FLOWS:
             if self.loop.monotonic() >= until:
                 raise Unavailable(f"the worker is running {limits.FLOWS} flows; try again later")
             self.loop.sleep(0.05)
+        self._admitting += flows
+        try:
+            yield
+        finally:
+            self._admitting -= flows
 
     def _let_the_queue_go_first(self, newcomers: int) -> None:
         queue = self._runner.queue

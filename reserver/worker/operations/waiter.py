@@ -47,14 +47,16 @@ class Waiter:
             look_again = min(until, loop.monotonic() + 1)
             for job in local:
                 job.ended.wait(look_again - loop.monotonic())
-            units, now = self._units(todo, local), runner.ledger.now()
-            for id, unit in units.items():
-                outcomes[id] = Outcome(unit, diagnosis.has_outcome(unit, now, runner.timeouts))
+            outcomes |= {id: self.outcome(unit) for id, unit in self._units(todo, local).items()}
             todo = [id for id in todo if not outcomes[id].done]
             if not todo or loop.monotonic() >= until or runner.stopping.is_set:
                 return [outcomes[id] for id in ids]
             loop.sleep(min(pause, until - loop.monotonic()))
             pause = min(pause * 1.5, _POLL_SECONDS[1])
+
+    def outcome(self, unit: UnitOfWork) -> Outcome:
+        runner = self._runner
+        return Outcome(unit, diagnosis.has_outcome(unit, runner.ledger.now(), runner.timeouts))
 
     def _units(self, ids: list[str], local: list[Job]) -> dict[str, UnitOfWork]:
         """A flow that has just ended here saves reading its reservation back."""
