@@ -38,16 +38,12 @@ _API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
 
 
 def run_worker(settings: Settings, stop: threading.Event) -> None:
-    from reserver.worker.api import methods
-    from reserver.worker.hosts.agent_reports import AgentReports
-
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
     service.api.policy.load()
     _serve_metrics(service, settings)
-    public = endpoints.WorkerEndpoint(functools.partial(methods.call, service.api), methods.METHODS)
-    for_agents = endpoints.ReportEndpoint(AgentReports(service.ledger))
+    public, for_agents = endpoints.of_worker(service.api, service.ledger)
     heartbeat = Heartbeat(service, "worker")
     if _retry(service.ledger.now, stop):
         _start_periodic_tasks("worker", service, heartbeat, main, settings, stop)

@@ -1,7 +1,8 @@
-"""One statement that writes many rows, and reports which of them failed their guard.
+"""A statement that writes many rows, and reports which of them failed their guard.
 
 A database server is given the rows as one JSON text. A round trip for each would hold the
-transaction's locks for far longer.
+transaction's locks for far longer. Rows that would make that text too long go in further
+statements of the same transaction.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 
 from reserver.ledger import codec, schema
 from reserver.ledger.database import Database
+from reserver.model import limits, sizes
 
 Row = dict[str, Any] | msgspec.Struct
 Given = dict[str, sa.ColumnElement[Any]]
@@ -48,7 +50,8 @@ class BulkStatement:
 
     def run(self, connection: sa.Connection, rows: Sequence[Row], identify: bool) -> set[Any]:
         """Return the keys, as tuples, of the rows whose guard failed."""
-        return self._run(connection, rows, identify) if rows else set()
+        batches = sizes.split(rows, limits.STATEMENT_BYTES) if rows else ()
+        return {key for batch in batches for key in self._run(connection, batch, identify)}
 
     def _run_returning(
         self, connection: sa.Connection, rows: Sequence[Row], identify: bool

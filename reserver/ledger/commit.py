@@ -90,14 +90,15 @@ def _write(
     new = {i: record for i, writes in write_sets.items() if (record := _only_reservation(writes))}
     rows = sorted(new.values(), key=lambda each: (each.project, each.key or each.id))
     statements.ensure_reservation.run(connection, rows, identify)
-    found = Reader(connection, database.now_ms).serials_and_owners(each.id for each in rows)
+    reader = Reader(connection, database.now_ms)
+    found = reader.serials_and_owners(each.id for each in rows)
     rest = dict(write_sets)
     for index, record in new.items():
         if found.get(record.id) == (record.serial, record.owner):
             rest[index] = WriteSet(inserts=rest[index].inserts[1:])
         else:
             del rest[index]
-    _Transaction(statements, rest, identify).run(connection)
+    _Transaction(statements, reader, rest, identify).run(connection)
     return list(rest)
 
 
@@ -133,8 +134,13 @@ class _Transaction:
     """Writes the tables in a fixed order, and each table's rows by key, to avoid deadlocks."""
 
     def __init__(
-        self, statements: Statements, write_sets: dict[int, WriteSet], identify: bool
+        self,
+        statements: Statements,
+        reader: Reader,
+        write_sets: dict[int, WriteSet],
+        identify: bool,
     ) -> None:
+        self._reader = reader
         self._statements, self._write_sets, self._identify = statements, write_sets, identify
 
     def run(self, connection: sa.Connection) -> None:
@@ -227,7 +233,7 @@ class _Transaction:
         ]
         failed = self._statements.count.run(connection, rows, self._identify)
         if full := failed & guarded:
-            if indexes := self._without_room(connection, full, ceilings):
+            if indexes := self._without_room(full, ceilings):
                 raise _GuardFailed(indexes)
             # Another writer has made room since, so let them all decide again.
             self._fail(lambda writes: not full.isdisjoint(_guarded(writes)))
@@ -237,14 +243,12 @@ class _Transaction:
                 unused = (c.scope == scope, c.name == name, c.used == 0)
                 connection.execute(schema.counters.delete().where(*unused))
 
-    def _without_room(
-        self, connection: sa.Connection, full: set[CounterKey], ceilings: dict[CounterKey, int]
-    ) -> set[int]:
+    def _without_room(self, full: set[CounterKey], ceilings: dict[CounterKey, int]) -> set[int]:
         """Pick the write sets to leave out, first come, first served. The rest are retried."""
         room = dict.fromkeys(full, 0)
-        select = schema.counters.select().where(schema.counters.c.scope.in_({s for s, _ in full}))
-        for scope, name, used, ceiling in connection.execute(select):
-            room[scope, name] = ceilings.get((scope, name), ceiling) - used
+        for scope, counters in self._reader.counters({scope for scope, _ in full}).items():
+            for name, each in counters.items():
+                room[scope, name] = ceilings.get((scope, name), each.ceiling) - each.used
         indexes = set()
         for index, writes in self._write_sets.items():
             if any(writes.deltas[key] > room[key] for key in full.intersection(_guarded(writes))):

@@ -13,6 +13,7 @@ from reserver.model.kinds import KINDS
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     AgentRecord,
+    ChunkRecord,
     ClaimRecord,
     Counter,
     Counters,
@@ -27,7 +28,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 
 R = TypeVar("R", bound=Record)
 
-_CHUNK = 2000
+_PAGE = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
 _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _UUIDS = sa.select(_h.uuid, _h.id)
@@ -38,6 +39,7 @@ _ROUTES = sa.select(
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
+_CHUNK_IDS = sa.select(schema.chunks.c.id)
 _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
 
 
@@ -71,7 +73,7 @@ class Reader:
         id, page = schema.TABLES[kind].c.id, self._page(kind)
         while page:
             yield page
-            page = self._page(kind, id > page[-1].id) if len(page) == _CHUNK else []
+            page = self._page(kind, id > page[-1].id) if len(page) == _PAGE else []
 
     def units(self, ids: Iterable[str]) -> dict[str, UnitOfWork]:
         """Reservations, each with its instances and all their claims."""
@@ -179,6 +181,15 @@ class Reader:
         c = schema.notifications.c
         query = _ALL[NotificationRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
         return codec.decode(NotificationRecord, self._connection.execute(query))
+
+    def chunks(self, ids: Iterable[str]) -> list[ChunkRecord]:
+        """Those of them that are stored, without their text."""
+        return [ChunkRecord(id=id) for (id,) in self._where(_CHUNK_IDS, schema.chunks.c.id, ids)]
+
+    def expired_chunks(self, now: int, limit: int) -> list[ChunkRecord]:
+        """These too come without their text."""
+        expired = _CHUNK_IDS.where(schema.chunks.c.expires_at <= now).limit(limit)
+        return [ChunkRecord(id=id) for id in self._ids(expired)]
 
     def count_notifications(self) -> int:
         query = sa.select(sa.func.count()).select_from(schema.notifications)
@@ -308,7 +319,7 @@ class Reader:
 
         return build
 
-    def _page(self, kind: type[R], *where: Any, limit: int = _CHUNK) -> list[R]:
+    def _page(self, kind: type[R], *where: Any, limit: int = _PAGE) -> list[R]:
         query = _ALL[kind].where(*where).order_by(schema.TABLES[kind].c.id).limit(limit)
         return codec.decode(kind, self._connection.execute(query))
 
@@ -318,6 +329,6 @@ class Reader:
     def _where(self, query: sa.Select[Any], column: Any, values: Iterable[str]) -> Any:
         statement, wanted = _among(query, column, self._connection.dialect.name), list(values)
         rows: list[Any] = []
-        for start in range(0, len(wanted), _CHUNK):
-            rows += self._connection.execute(statement, {"values": wanted[start : start + _CHUNK]})
+        for start in range(0, len(wanted), _PAGE):
+            rows += self._connection.execute(statement, {"values": wanted[start : start + _PAGE]})
         return rows

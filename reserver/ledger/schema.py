@@ -10,12 +10,13 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0004"
+REVISION = "0005"
 
 metadata = sa.MetaData()
 
 _ID, _NAME, _WORD = sa.String(36), sa.String(200), sa.String(20)
-_JSON = sa.Text(2**24 - 1).with_variant(sa.Text(), "postgresql", "sqlite")
+_LONG_TEXT = sa.Text(2**24 - 1).with_variant(sa.Text(), "postgresql", "sqlite")
+_JSON = _LONG_TEXT.copy()  # `holds_json` tells the two apart
 
 
 def _needs(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
@@ -207,6 +208,14 @@ repairs = sa.Table(
     _needs("rev", sa.BigInteger),
 )
 
+chunks = sa.Table(
+    "chunks",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("text", _LONG_TEXT),
+    _needs("expires_at", sa.BigInteger),
+)
+
 counters = sa.Table(
     "counters",
     metadata,
@@ -230,6 +239,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.DaemonRecord: daemons,
     records.AgentRecord: agents,
     records.RepairRecord: repairs,
+    records.ChunkRecord: chunks,
 }
 
 

@@ -18,3 +18,8 @@ BATCH = 1000  # requests or ids in one call
 FILE_BYTES = 256 * 2**20
 REQUEST_BYTES = 2**20
 NESTING = 40
+# These count plain JSON. Escapes can make it seven times as long, which is still below the 16 MiB
+# that RabbitMQ 4 and MariaDB accept by default.
+MESSAGE_BYTES = 2**20
+STATEMENT_BYTES = 2**20
+CALL_BYTES = 512 * 2**20  # all the arguments of one call, which travel in chunks

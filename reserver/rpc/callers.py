@@ -12,8 +12,10 @@ import tenacity
 
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError
+from reserver.model import limits
 from reserver.model.messages.orders import Answer, Order, Report, ReportReply
 from reserver.model.storage.records import Route
+from reserver.rpc import chunks
 from reserver.rpc.bus import Bus, Unanswered
 from reserver.rpc.rabbit.broker import HEARTBEAT_SECONDS
 
@@ -28,7 +30,11 @@ _SLOW = {
     "fleet_export": 120,
     "host_set": 300,
     "audit": 600,
+    "flavor_import": 60,
+    "check": 60,
     "submit": 60,
+    "list": 60,
+    "show_many": 60,
     "evacuate": 120,
     "instance_move": 120,
 }
@@ -45,9 +51,20 @@ class BusChannel:
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         try:
-            msgspec.json.encode(arguments)
+            size = len(msgspec.json.encode(arguments))
         except (TypeError, ValueError, RecursionError, OverflowError) as error:
             raise BadInput(f"{method}: an argument cannot be sent: {error}") from None
+        if size > limits.CALL_BYTES:
+            raise BadInput(
+                f"{method}: its arguments are over {limits.CALL_BYTES >> 20} MiB as JSON"
+            )
+        send = functools.partial(self._send, context | {chunks.KEY: True})
+        return chunks.call(send, method, arguments)
+
+    def close(self) -> None:
+        self._bus.close()
+
+    def _send(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         seconds = _SLOW.get(method, _ANSWER_SECONDS)
         # A slow call that died with its worker is noticed as soon as any other.
         heartbeat = _ANSWER_SECONDS if method in _SLOW else None
@@ -66,9 +83,6 @@ class BusChannel:
         self._answered = True
         return result
 
-    def close(self) -> None:
-        self._bus.close()
-
 
 class BusReporter:
     """Sends an agent's reports to the workers."""
@@ -84,8 +98,11 @@ class BusReporter:
 
     def _call(self, method: str, agent: str, reports: list[Report]) -> list[ReportReply]:
         arguments = {"agent": agent, "reports": msgspec.to_builtins(reports)}
-        reply = self._bus.call(REPORTS, None, {}, method, arguments, self._seconds)
+        reply = chunks.call(self._send, method, arguments)
         return msgspec.convert(reply, list[ReportReply])
+
+    def _send(self, method: str, arguments: dict[str, Any]) -> Any:
+        return self._bus.call(REPORTS, None, {chunks.KEY: True}, method, arguments, self._seconds)
 
 
 class Buses:

@@ -1,10 +1,11 @@
 """The serving side of each RPC."""
 
 import functools
+import inspect
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import oslo_messaging as messaging
@@ -14,7 +15,12 @@ from reserver.errors import BadInput, ReserverError, Unavailable
 from reserver.model import limits, validation
 from reserver.model.messages.orders import Message, Order, Report
 from reserver.model.specs.host import checked_host
+from reserver.rpc import chunks
 from reserver.rpc.bus import VERSION
+
+if TYPE_CHECKING:
+    from reserver.ledger.store import Ledger
+    from reserver.worker.api.methods import Api
 
 _expected = messaging.expected_exceptions(ReserverError)
 # Drivers use these ids in the names of files and domains.
@@ -28,6 +34,13 @@ class _Reports(Message, frozen=True):
 
 class _Orders(Message, frozen=True):
     orders: list[Order]
+
+
+class _Chunk(Message, frozen=True):
+    id: str
+    number: chunks.Number = 0
+    count: chunks.Number = 0
+    text: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9+/=]*\Z")] = ""
 
 
 class _Endpoint:
@@ -60,6 +73,36 @@ class ReportEndpoint(_Endpoint):
         return msgspec.to_builtins(self._reporter.report(*_checked_reports(arguments)))
 
 
+class ChunkingEndpoint(_Endpoint):
+    """Serves the methods of one of a worker's endpoints, with arguments and replies of any size."""
+
+    def __init__(self, endpoint: _Endpoint, store: chunks.Store) -> None:
+        self._store = store
+        for name, method in inspect.getmembers(endpoint, callable):
+            if not name.startswith("_") and name != "target":
+                setattr(self, name, _expected(functools.partial(self._serve, method)))
+
+    @_expected
+    def chunk_put(self, context: dict[str, Any], /, **arguments: Any) -> None:
+        chunk = validation.convert(arguments, _Chunk, "arguments")
+        self._store.put(chunk.id, chunk.number, chunk.text)
+
+    @_expected
+    def chunk_get(self, context: dict[str, Any], /, **arguments: Any) -> str:
+        chunk = validation.convert(arguments, _Chunk, "arguments")
+        return self._store.get(chunk.id, chunk.number)
+
+    @_expected
+    def chunk_drop(self, context: dict[str, Any], /, **arguments: Any) -> None:
+        chunk = validation.convert(arguments, _Chunk, "arguments")
+        self._store.drop(chunk.id, chunk.count)
+
+    def _serve(self, method: Callable[..., Any], context: dict[str, Any], /, **packed: Any) -> Any:
+        arguments = chunks.unpack(packed, self._store)
+        reply = method(context, **validation.convert(arguments, dict[str, Any], "arguments"))
+        return chunks.pack(reply, self._store) if context.get(chunks.KEY) else reply
+
+
 class AgentEndpoint(_Endpoint):
     """What workers call. `obey` is the name on the wire for carrying out orders."""
 
@@ -73,6 +116,18 @@ class AgentEndpoint(_Endpoint):
         if not self._registered.wait(5):
             raise Unavailable("the host's agent is still registering")
         return msgspec.to_builtins(self._agent.execute(orders))
+
+
+def of_worker(api: "Api", ledger: "Ledger") -> tuple[ChunkingEndpoint, ChunkingEndpoint]:
+    """A worker's endpoint for clients, and its endpoint for agents."""
+    # These imports are deferred, so that an agent does not load the ledger.
+    from reserver.worker.api import methods
+    from reserver.worker.api.chunk_store import ChunkStore
+    from reserver.worker.hosts.agent_reports import AgentReports
+
+    public = WorkerEndpoint(functools.partial(methods.call, api), methods.METHODS)
+    for_agents, store = ReportEndpoint(AgentReports(ledger)), ChunkStore(ledger)
+    return ChunkingEndpoint(public, store), ChunkingEndpoint(for_agents, store)
 
 
 def _checked_reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:

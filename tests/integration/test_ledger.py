@@ -61,7 +61,8 @@ def used(ledger):
 
 def types_differ(context, found, declared, found_type, declared_type):
     """MariaDB reports a TEXT of the JSON columns' length as LONGTEXT. None lets Alembic judge."""
-    return False if schema.holds_json(declared) and isinstance(found_type, LONGTEXT) else None
+    is_long = getattr(declared.type, "length", None) == 2**24 - 1
+    return False if is_long and isinstance(found_type, LONGTEXT) else None
 
 
 def test_the_migration_gives_the_declared_schema(ledger_url):

@@ -219,6 +219,13 @@ class NotificationRecord(Record, kw_only=True):
     rev: int = 1
 
 
+class ChunkRecord(Record, kw_only=True):
+    """Some of a call's arguments, or of its reply, which are too large for one message."""
+
+    text: str = ""
+    expires_at: int = 0
+
+
 class DaemonRecord(Record, kw_only=True):
     """The heartbeat of a worker or cleanup daemon. Only people read it."""
 

@@ -4,12 +4,12 @@ import collections
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 from flows import protocols
 from flows.protocols import Failures, Judge, OpenRecord, Verdict
-from reserver.model import validation
+from reserver.model import limits, sizes, validation
 from reserver.model.messages.orders import Answer, Order
 from reserver.model.rules import outbox
 from reserver.model.storage.records import ClaimRecord, Route
@@ -62,6 +62,12 @@ class PendingOrders:
 
 
 _Outgoing = tuple[Route, Order, PendingOrders]
+
+
+def _messages(outgoing: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
+    for start in range(0, len(outgoing), _ORDERS_IN_A_MESSAGE):
+        some = outgoing[start : start + _ORDERS_IN_A_MESSAGE]
+        yield from sizes.split(some, limits.MESSAGE_BYTES, content=lambda each: each[1])
 
 
 class OrderSender:
@@ -151,8 +157,7 @@ class OrderSender:
         for each in outgoing:
             by_agent[each[0].cell, each[0].agent].append(each)
         for same in by_agent.values():
-            for start in range(0, len(same), _ORDERS_IN_A_MESSAGE):
-                sent = same[start : start + _ORDERS_IN_A_MESSAGE]
+            for sent in _messages(same):
                 orders = [order for _, order, _ in sent]
                 self._link.send(sent[0][0], orders, functools.partial(self._post_reply, sent))
         return [None] * len(outgoing)

@@ -1,4 +1,4 @@
-"""Archives reservations that ended long ago, and deletes empty groups, a batch at a time."""
+"""Archives old reservations, and deletes empty groups and expired chunks, a batch at a time."""
 
 import functools
 
@@ -27,7 +27,8 @@ def archive_some(ledger: Ledger, timeouts: Timeouts) -> bool:
 def _plan_writes(timeouts: Timeouts, reader: Reader) -> list[WriteSet]:
     now = reader.now()
     cutoff = now - timeouts.archive_ms
-    return _reservations(reader, cutoff, now, timeouts) + _groups(reader, cutoff)
+    chunks = [WriteSet(deletes=[each]) for each in reader.expired_chunks(now, BATCH)]
+    return _reservations(reader, cutoff, now, timeouts) + _groups(reader, cutoff) + chunks
 
 
 def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> list[WriteSet]:
