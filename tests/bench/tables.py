@@ -44,6 +44,10 @@ def targets(figures):
             measure = f"cost of a boot with {crowded['live_before']:,} live instances, against "
             measure += f"{large['runs'][0]['live_before']:,}"
             yield Target(measure, crowded["cost_ms"] / cost, TIMES, "at most", 1.5, 1.1)
+    if overload := figures.get("overload"):
+        measure = f"a worker's rate with {overload[-1]['threads']} callers, against its best"
+        percent = 100 * overload[-1]["rate"] / max(each["rate"] for each in overload)
+        yield Target(measure, percent, "%", "at least", 80, 95)
     if memory := figures.get("memory"):
         measure = f"a worker's peak memory at {memory['hosts']:,} hosts"
         yield Target(measure, memory["peak_mb"], " MB", "under", 1000, 300)
@@ -73,6 +77,14 @@ def render(figures):
             "What consistency costs",
             ("fleet", "workers", "driver", "boots a second", "latency, ms", "refusals", "failed"),
             _races(figures),
+        ),
+        _table(
+            "One worker under overload",
+            ("callers", "boots a second", "latency, ms"),
+            [
+                (each["threads"], f"{each['rate']:,.0f}", _latency(each["latency"]))
+                for each in figures.get("overload", ())
+            ],
         ),
         _table("Other times", ("measure", "seconds"), _times(figures)),
     ]

@@ -59,6 +59,7 @@ class Scale:
     load_seconds: float = 6
     placement_seconds: float = 20
     pool: int = 400  # hosts for each race
+    callers: tuple = ((20, 5), (50, 5), (107, 8), (320, 15))  # threads, and for how many seconds
     command_runs: int = 7
     stream: int | None = None  # how many of the Alibaba requests
     evacuation: tuple[int, int] = (5000, 1000)  # hosts and moves
@@ -80,6 +81,7 @@ QUICK = Scale(
     load_seconds=0.6,
     placement_seconds=1,
     pool=20,
+    callers=((2, 0.3), (6, 0.3)),
     command_runs=1,
     stream=100,
     evacuation=(50, 20),

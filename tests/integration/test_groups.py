@@ -3,16 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from reserver.rpc import callers
 from tests.integration.cloud import hosts, running
 
 HOSTS = [f"host-{n:02}" for n in range(64)]
 MEMBER = {"resources": {"VCPU": 1}, "group": {"name": "ring", "policy": "anti-affinity"}}
 
 
-def test_64_anti_affine_boots_at_once_take_64_hosts_and_the_65th_is_refused(tmp_path, monkeypatch):
-    # On a busy machine, repeated calls would add work faster than it is done.
-    monkeypatch.setattr(callers, "_ANSWER_SECONDS", 120)
+def test_64_anti_affine_boots_at_once_take_64_hosts_and_the_65th_is_refused(tmp_path):
     with running(tmp_path, {}) as cloud:
         workers = [cloud.worker(name) for name in "abc"]
         cloud.ready(*workers, cloud.compute("rack", hosts(*HOSTS)))

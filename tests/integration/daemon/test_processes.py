@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from reserver.errors import Unavailable
-from reserver.rpc import callers
 from tests import services
 from tests.integration.cloud import hosts, running, until
 
@@ -60,11 +59,9 @@ def settled(client, id):
     return until(look, what=f"{id} to settle")
 
 
-def test_200_parallel_requests_for_50_slots_commit_exactly_50(cloud, monkeypatch):
-    # On a busy machine, repeated calls and lapsed leases would add work faster than it is done.
-    monkeypatch.setattr(callers, "_ANSWER_SECONDS", 120)
-    patient = {"reservation": {"lease": 120, "confirm_timeout": 120}}
-    workers = cloud.ready(cloud.worker("a", patient), cloud.worker("b", patient))
+def test_200_parallel_requests_for_50_slots_commit_exactly_50(cloud):
+    usual = {"reservation": {"lease": None}}  # the other tests shorten it, to see a takeover soon
+    workers = cloud.ready(cloud.worker("a", usual), cloud.worker("b", usual))
     client = cloud.client()
     with ThreadPoolExecutor(200) as pool:
         results = list(pool.map(client.boot, [ONE | {"zone": "slots"}] * 200))
