@@ -45,7 +45,7 @@ class Reserve(steps.Reserve):
         reservation, members = unit.reservation, unit.moving_instances()
         if reservation.state not in ("pending", "reserved") or unit.live_claims() or not members:
             return None
-        request, tried = reservation.request, steps.already_tried(unit)
+        request, tried = reservation.spec, steps.already_tried(unit)
         moving = [
             MovingInstance.of(each, reconcile.source(unit, each), hints.planned.get(each.id))
             for each in members

@@ -281,6 +281,10 @@ class Client:
     def host_unfence(self, name: str) -> Host:
         return self._call(Host, "host_unfence", name=name)
 
+    def host_rename(self, name: str, new_name: str) -> Host:
+        """Rename a host with all that it holds. Then restart its agent under the new name."""
+        return self._call(Host, "host_rename", name=name, new_name=new_name)
+
     def host_delete(self, name: str) -> Host:
         """Remove an empty host, and return its last state."""
         return self._call(Host, "host_delete", name=name, token=calls.token())

@@ -94,6 +94,9 @@ class Hypervisor(SimulatedDriver):
         self._check("drop", order)
         super().drop(order)
 
+    def hosts(self):
+        return []  # it stands for a machine for each host, and none sees another's guests
+
     def rows(self):
         return self.db.execute("SELECT * FROM guests").fetchall()
 
@@ -214,7 +217,7 @@ class World:
         self.store = _Store.idle.pop() if _Store.idle else _Store()
         self.store.clock = self.seconds
         self.ledger = _Ledger(self)
-        self.upstream = AgentReports(self.ledger)
+        self.upstream = AgentReports(self.ledger, self.timeouts.late_ms)
         self.hypervisor = Hypervisor()
         self.agents, self.journals, self.books = {}, {}, {}
         self.mail, self.sent = [], []
@@ -258,6 +261,7 @@ class World:
     def restart_agent(self, host, lose_journal=False):
         if lose_journal:
             self.journals[host] = Journal(None)
+            self.journals[host].location = host
         books = {host: self.books[host]}
         self.agents[host] = Agent(host, books, self.journals[host], self.hypervisor, self.upstream)
         self.off.discard(host)
@@ -307,6 +311,9 @@ class World:
         """For a subclass to look at every write."""
 
     def send(self, route, orders, reply):
+        if route.agent is None:
+            reply("no reserver-compute has registered it")
+            return
         self.sent += orders
         self.mail.append(Letter(route.agent, orders, reply))
 

@@ -40,6 +40,7 @@ COMMANDS = {
     "host disable": "hosts:Disable",
     "host fence": "hosts:Fence",
     "host unfence": "hosts:Unfence",
+    "host rename": "hosts:Rename",
     "host delete": "hosts:Delete",
     "fleet import": "hosts:ImportFleet",
     "fleet export": "hosts:ExportFleet",

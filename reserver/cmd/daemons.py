@@ -60,7 +60,7 @@ def _real_agent(settings: Settings) -> Service:
 
 def _simulators(file: str, settings: Settings) -> list[Service]:
     """Return one agent for each message bus that the file's cells use."""
-    from reserver.compute.simulated import SimulatedDriver
+    from reserver.daemon import simulator
     from reserver.importers.files import read_fleet
 
     buses = Buses(settings)
@@ -70,14 +70,11 @@ def _simulators(file: str, settings: Settings) -> list[Service]:
         by_bus[buses.of(cell)][host.name] = replace(host, cell=cell)
     if not by_bus:
         raise BadInput(f"{file}: the file contains no hosts")
-    services: list[Service] = []
     meters = metrics.AgentMeters(metrics.serve(settings))
-    for bus, specs in by_bus.items():
-        name = f"simulated-{next(iter(specs))}"
-        driver = SimulatedDriver(settings.agent_path(name))
-        service = functools.partial(serving.run_agent, name, specs, driver, bus, settings, meters)
-        services.append(service)
-    return services
+    return [
+        functools.partial(simulator.run, specs, bus, settings, meters)
+        for bus, specs in by_bus.items()
+    ]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
@@ -12,12 +13,15 @@ from reserver.compute.driver import Driver, GuestInfo, Refusal
 from reserver.compute.executor import OrderExecutor
 from reserver.compute.journal import NO_VERSION, Entry, HostState, Journal
 from reserver.errors import Unavailable
-from reserver.model.messages.orders import Answer, Guest, Order, Report, ReportReply
+from reserver.model.messages.orders import EMBEDDED, Answer, Guest, Order, Report, ReportReply
 from reserver.model.specs.host import Host
+
+LOG = logging.getLogger(__name__)
 
 HOSTS_PER_CALL = 500
 CLAIMS_PER_REPORT = 2000
 TOMBSTONES = 10_000  # A host with more registers again, which clears them.
+_OTHER_HOSTS, _CLAIMS_OF_EACH = 10, 10  # enough for the ledger to tell whose guests they are
 
 
 class Reporter(Protocol):
@@ -43,6 +47,7 @@ class Agent:
     ) -> None:
         self.name = name
         self.wants_report = threading.Event()
+        self.refusals: dict[str, str] = {}  # why the ledger does not let it serve these hosts
         self._specs = specs
         self._journal = journal
         self._driver = driver
@@ -50,6 +55,11 @@ class Agent:
         # These two choose the hosts of the next periodic report. The journal's lock guards them.
         self._urgent: set[str] = set()
         self._rotation: collections.deque[str] = collections.deque()
+
+    @property
+    def refused(self) -> bool:
+        """Whether it may serve none of its hosts. Each report then asks for them again."""
+        return bool(self.refusals) and len(self.refusals) >= len(self._specs)
 
     def execute(self, orders: Sequence[Order]) -> list[Answer]:
         with self._journal.locked():
@@ -61,7 +71,14 @@ class Agent:
                 self._register(crowded)
             except Unavailable:
                 self._report_soon(crowded)  # the answers are still valid
-            return answers
+            return (
+                [
+                    replace(answer, reason=self.refusals.get(order.host, answer.reason))
+                    for order, answer in zip(orders, answers, strict=True)
+                ]
+                if self.refusals
+                else answers
+            )
 
     def register(self, hosts: Iterable[str] | None = None) -> None:
         """Take a new epoch for each host, and reconcile it before it serves again."""
@@ -126,7 +143,12 @@ class Agent:
 
     def _describe(self, host: str) -> Report:
         guests = _guests(self._journal.counted(host), self._driver.guests(host))
-        return Report(host, self._journal.host_state(host).epoch, guests, self._driver.load(host))
+        return self._report_of(host, guests)
+
+    def _report_of(self, host: str, guests: tuple[Guest, ...]) -> Report:
+        journal, load = self._journal, self._driver.load(host)
+        epoch, identity = journal.host_state(host).epoch, journal.identity(host)
+        return Report(host, epoch, guests, load, identity=identity, location=journal.location)
 
     def _send(self, reports: list[Report]) -> None:
         # The lock is not held here, so orders are carried out while the reply is awaited.
@@ -164,23 +186,57 @@ class Agent:
 
     def _register(self, hosts: list[str]) -> None:
         """The caller holds the lock."""
-        specs = [spec for host in hosts if (spec := self._specs.get(host))]
-        if not specs:
-            return
+        withheld = self._try_to_register({host: None for host in hosts if host in self._specs})
+        if any(each.challenge for each in withheld):
+            self._rename_guests({claim: each.host for each in withheld for claim in each.renamed})
+            withheld = self._try_to_register({each.host: each.challenge for each in withheld})
+        for reply in withheld:
+            why = reply.refusal or "another agent registered the host at the same moment"
+            if self.refusals.get(reply.host) != why:
+                LOG.warning("this agent is refused for host %s, and waits: %s", reply.host, why)
+            self.refusals[reply.host] = why
+
+    def _try_to_register(self, challenges: dict[str, str | None]) -> list[ReportReply]:
+        """Take up the hosts that the ledger gives, and return its replies for the others."""
+        if not challenges:
+            return []
         with self._reading():
-            reports = [self._rebuild(spec) for spec in specs]
-        replies = self._reporter.register(self.name, reports)
-        replies = [each for each in replies if each.epoch is not None]
+            others = self._other_claims()
+            reports = [
+                replace(self._rebuild(self._specs[host]), challenge=challenge, other_claims=others)
+                for host, challenge in challenges.items()
+            ]
+        every = self._reporter.register(self.name, reports)
+        replies = [each for each in every if each.epoch is not None]
         with self._journal.transaction():
             # One transaction, so that no crash leaves a new epoch whose orders were not carried
             # out. After a crash here the shares stay counted, and the host has no epoch.
             host_states = [self._journal.host_state(each.host) for each in replies]
             for host_state, reply in zip(host_states, replies, strict=True):
                 host_state.epoch, host_state.fenced = reply.epoch, reply.fenced
+                self._journal.take_next_identity(reply.host)
             self._journal.save(host_states)
             self._executor().run([order for each in replies for order in each.orders])
         self._urgent.difference_update(each.host for each in replies)
         self._report_soon(each.host for each in replies if each.report_again)
+        for reply in replies:
+            if self.refusals.pop(reply.host, None):
+                LOG.info("this agent now serves host %s", reply.host)
+        return [each for each in every if each.epoch is None]
+
+    def _other_claims(self) -> tuple[str, ...]:
+        if self.name == EMBEDDED:
+            return ()  # every host is its own, but it learns of them only as they are used
+        hosts = [each for each in self._driver.hosts() if each not in self._specs][:_OTHER_HOSTS]
+        return tuple(g.claim for host in hosts for g in self._driver.guests(host)[:_CLAIMS_OF_EACH])
+
+    def _rename_guests(self, hosts_by_claim: dict[str, str]) -> None:
+        with self._reading():
+            for host in self._driver.hosts() if hosts_by_claim else ():
+                for guest in self._driver.guests(host):
+                    if (new_name := hosts_by_claim.get(guest.claim, host)) != host:
+                        self._journal.reset(host, ())
+                        self._driver.rename(host, guest.claim, new_name)
 
     def _rebuild(self, spec: Host) -> Report:
         """Rebuild the host's journal with no epoch, and so with no versions or tombstones."""
@@ -189,9 +245,10 @@ class Agent:
         entries = {g.claim: Entry(g.claim, NO_VERSION, g.instance, g.allocations) for g in found}
         # The journal's share wins: a later order may have changed it since the guest was made.
         entries |= {e.claim: Entry(e.claim, NO_VERSION, e.instance, e.share) for e in counted}
-        epoch = self._journal.host_state(host).epoch
+        report = self._report_of(host, _guests(counted, found))
+        report = replace(report, spec=spec, next_identity=self._journal.next_identity(host))
         self._journal.reset(host, entries.values())
-        return Report(host, epoch, _guests(counted, found), self._driver.load(host), spec)
+        return report
 
 
 def _guests(counted: list[Entry], found: list[GuestInfo]) -> tuple[Guest, ...]:

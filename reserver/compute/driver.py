@@ -75,6 +75,12 @@ class Driver(Protocol):
 
     def guests(self, host: str) -> list[GuestInfo]: ...
 
+    def hosts(self) -> list[str]:
+        """The names of all the hosts that it has guests of."""
+
+    def rename(self, host: str, claim: str, new_name: str) -> None:
+        """Record that the guest's host has a new name, and change nothing else about the guest."""
+
     def load(self, host: str) -> float | None:
         """How busy the host's CPUs are, from 0 to 1, if that is known."""
 

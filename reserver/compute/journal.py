@@ -1,12 +1,14 @@
-"""What the agent stores: each host's epoch and usage, and the newest order for each claim."""
+"""What the agent stores: each host's identity, epoch and usage, and each claim's newest order."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from reserver.compute.sqlite_file import SqliteFile
+from reserver.model import ids
 from reserver.model.specs.host import Allocations
 
 NO_VERSION = -1  # older than every order
@@ -22,7 +24,12 @@ _SCHEMA = (
         host TEXT, counted INTEGER, claim TEXT, version INTEGER NOT NULL,
         instance TEXT NOT NULL, share BLOB, UNIQUE (host, counted, claim)
     )""",
+    # Release 0.1.0 ignores this table, so the file's format has not changed.
+    """CREATE TABLE IF NOT EXISTS identities (
+        host TEXT PRIMARY KEY, identity TEXT, next TEXT
+    ) WITHOUT ROWID""",
 )
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -64,6 +71,26 @@ class Journal(SqliteFile):
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__(folder / "journal.sqlite" if folder else None, _SCHEMA, durable=True)
+        self.location = _location(folder) if folder else ids.new()
+
+    def identity(self, host: str) -> str | None:
+        """In a journal of release 0.1.0, the host's epoch stands for it."""
+        row = self.db.execute("SELECT identity FROM identities WHERE host = ?", (host,)).fetchone()
+        return row[0] if row else self.host_state(host).epoch
+
+    def next_identity(self, host: str) -> str:
+        """It stays the same until the ledger is known to have it, as any try may have got there."""
+        rows = self.db.execute(
+            "INSERT INTO identities VALUES (?, ?, ?)"
+            " ON CONFLICT (host) DO UPDATE SET next = coalesce(next, excluded.next)",
+            (host, self.identity(host), ids.new()),
+        ).execute("SELECT next FROM identities WHERE host = ?", (host,))
+        return rows.fetchone()[0]
+
+    def take_next_identity(self, host: str) -> None:
+        self.db.execute(
+            "UPDATE identities SET identity = next, next = NULL WHERE host = ?", (host,)
+        )
 
     def host_state(self, host: str) -> HostState:
         row = self.db.execute(
@@ -131,3 +158,10 @@ class Journal(SqliteFile):
         for entry in entries:
             self.write(host_state, None, entry)
         self.save([host_state])
+
+
+def _location(folder: Path) -> str:
+    """This folder until the machine next boots. A copy of either has another location."""
+    found = folder.stat()
+    boot = _BOOT_ID.read_text() if sys.platform == "linux" else ""
+    return ids.derived(boot, found.st_dev, found.st_ino)

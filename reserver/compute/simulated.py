@@ -7,7 +7,7 @@ import msgspec
 from reserver.compute.driver import GuestInfo, Refusal, cannot_shrink, missing_disk
 from reserver.compute.sqlite_file import SqliteFile
 from reserver.model.messages.orders import GuestState, Order
-from reserver.model.specs.host import totals
+from reserver.model.specs.host import renamed_allocations, totals
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS guests (
@@ -89,6 +89,20 @@ class SimulatedDriver(SqliteFile):
             "SELECT claim, instance, state, allocations, disk FROM guests WHERE host = ?", (host,)
         )
         return [GuestInfo(row[0], row[1], row[2], self.allocations(row[3]), row[4]) for row in rows]
+
+    def hosts(self) -> list[str]:
+        return [host for (host,) in self.db.execute("SELECT DISTINCT host FROM guests")]
+
+    def rename(self, host: str, claim: str, new_name: str) -> None:
+        where = "WHERE host = ? AND claim = ?"
+        (text,) = self.db.execute(
+            f"SELECT allocations FROM guests {where}", (host, claim)
+        ).fetchone()
+        allocations = _encode(renamed_allocations(self.allocations(text), new_name)).decode()
+        self.db.execute(
+            f"UPDATE guests SET host = ?, allocations = ? {where}",
+            (new_name, allocations, host, claim),
+        )
 
     def load(self, host: str) -> float | None:
         return None

@@ -185,8 +185,12 @@ class MeteredAgent(Agent):
 
     def register(self, hosts: Iterable[str] | None = None) -> None:
         super().register(hosts)
-        self._meters.reported_at[self.name] = time.time()
+        self._note_report()
 
     def report(self, hosts: Iterable[str] | None = None) -> None:
         super().report(hosts)
-        self._meters.reported_at[self.name] = time.time()
+        self._note_report()
+
+    def _note_report(self) -> None:
+        if not self.refused:
+            self._meters.reported_at[self.name] = time.time()

@@ -38,14 +38,18 @@ _API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
 
 
 def run_worker(settings: Settings, stop: threading.Event) -> None:
+    from reserver.worker.runtime.timeouts import Timeouts
+
     buses = Buses(settings)
     main = buses.of(None)
     service = _service("worker", settings, buses, min(1, settings.interval))
     service.api.policy.load()
     _serve_metrics(service, settings)
-    public, for_agents = endpoints.of_worker(service.api, service.ledger)
+    public, for_agents = endpoints.of_worker(
+        service.api, service.ledger, Timeouts.of(settings).late_ms
+    )
     heartbeat = Heartbeat(service, "worker")
-    if _retry(service.ledger.now, stop):
+    if retry(service.ledger.now, stop):
         _start_periodic_tasks("worker", service, heartbeat, main, settings, stop)
         while _until(lambda: not heartbeat.overdue, stop):
             paused = threading.Event()
@@ -72,7 +76,7 @@ def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     service = _service("cleanup", settings, buses, settings.interval)
     _serve_metrics(service, settings)
     heartbeat = Heartbeat(service, "cleanup")
-    if _retry(service.ledger.now, stop):
+    if retry(service.ledger.now, stop):
         _start_periodic_tasks("cleanup", service, heartbeat, main, settings, stop)
         LOG.info("%s is ready", service.name)
         stop.wait()
@@ -113,20 +117,27 @@ def run_agent(
     reporter = callers.BusReporter(bus, min(20, max(3, settings.service_down_time / 3)))
     journal = Journal(settings.agent_path(name))
     agent = metrics.MeteredAgent(meters, name, specs, journal, driver, reporter)
-    registered, servers = threading.Event(), _Servers(name, stop)
-    servers.start(bus, callers.AGENTS, endpoints.AgentEndpoint(agent, registered), _AGENT_THREADS)
-    while not servers.serving.wait(0.1) and not stop.is_set():
-        pass
-    if _retry(agent.register, stop):
-        registered.set()
-        LOG.info("agent %s is ready, with %d hosts", name, len(specs))
+
+    def report_while(condition: Callable[[], bool]) -> None:
         reported_at = time.monotonic()
-        while not stop.wait(0.1):
+        while condition() and not stop.wait(0.1):
             due = time.monotonic() - reported_at >= settings.report_interval
             if due or agent.wants_report.is_set():
                 reported_at = time.monotonic()
-                _retry(agent.report, stop)
-    servers.stop()
+                retry(agent.report, stop)
+
+    retry(agent.register, stop)
+    while not stop.is_set():
+        if not agent.refused:
+            # Agents of one name share a queue, so only the one that is accepted listens on it.
+            servers, ready = _Servers(name, stop), f"agent {name} is ready, with {len(specs)} hosts"
+            servers.start(
+                bus, callers.AGENTS, endpoints.AgentEndpoint(agent), _AGENT_THREADS, ready
+            )
+            _until(servers.serving.is_set, stop)
+            report_while(lambda: not agent.refused)
+            servers.stop()
+        report_while(lambda: agent.refused)
     agent.close()
 
 
@@ -143,7 +154,7 @@ def _start_periodic_tasks(
 
     def repeat(task: Callable[[], object], seconds: float) -> None:
         """A task returns a true value if it has more to do at once."""
-        while _retry(lambda: stop.wait(0.01 if task() else seconds), stop):
+        while retry(lambda: stop.wait(0.01 if task() else seconds), stop):
             pass
 
     service.start()
@@ -213,7 +224,7 @@ def log_state_change(change: StateChange) -> None:
         LOG.log(level, line, record.id, record.state, *whose, why)
 
 
-def _retry(work: Callable[[], object], stop: threading.Event) -> bool:
+def retry(work: Callable[[], object], stop: threading.Event) -> bool:
     """Retry while something is unavailable. Return False if told to stop before it works."""
     # The cache logs a problem only when it differs from the last one.
     warn = functools.lru_cache(1)(functools.partial(LOG.warning, "%s; waiting for it"))
@@ -245,7 +256,7 @@ class _Servers:
             if ready:
                 LOG.info("%s", ready)
 
-        threading.Thread(target=_retry, args=(serve, self._stop), daemon=True).start()
+        threading.Thread(target=retry, args=(serve, self._stop), daemon=True).start()
 
     def stop(self) -> None:
         """Take no more calls and finish those in progress, but do not wait for a dead bus."""

@@ -36,6 +36,7 @@ _ROUTES = sa.select(
     *(_h.id, _h.tree, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
+_RENAMED = sa.select(_h.former_name, _h.id).where(_h.agent.is_(None))
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
@@ -123,6 +124,17 @@ class Reader:
         id = schema.agents.c.id
         return bool(self._ids(sa.select(id).where(id.not_in(names)).limit(1)))
 
+    def renamed_hosts(self, former_names: Iterable[str]) -> dict[str, str]:
+        """New names by former name, of the hosts that no agent has registered since."""
+        return dict(self._where(_RENAMED, _h.former_name, former_names))
+
+    def instances_ever_on(self, host: str) -> list[str]:
+        return self._ids(sa.select(_c.instance_id).where(_c.host == host).distinct())
+
+    def unended_reservations(self) -> list[ReservationRecord]:
+        query = _ALL[ReservationRecord].where(_r.due_at.is_not(None))
+        return codec.decode(ReservationRecord, self._connection.execute(query))
+
     def host_revs(self, since: int | None = None) -> dict[str, int]:
         query = sa.select(_h.id, _h.rev)
         if since is not None:
@@ -202,10 +214,9 @@ class Reader:
         return {state: count for state, count in self._connection.execute(query)}  # noqa: C416
 
     def host_conditions(self) -> Iterable[Any]:
-        """Rows of name, cell, backend, agent, fenced and disabled."""
-        return self._connection.execute(
-            sa.select(_h.id, _h.cell, _h.backend, _h.agent, _h.fenced, _h.disabled)
-        )
+        """Rows of name, cell, backend, agent, fenced, disabled and the end of a conflict."""
+        columns = (_h.id, _h.cell, _h.backend, _h.agent, _h.fenced, _h.disabled, _h.conflict_until)
+        return self._connection.execute(sa.select(*columns))
 
     def use_by_cell(self) -> list[tuple[str | None, str, int, int]]:
         """Rows of cell, counter name, use and ceiling."""

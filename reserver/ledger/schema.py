@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0005"
+REVISION = "0006"
 
 metadata = sa.MetaData()
 
@@ -143,6 +143,12 @@ hosts = sa.Table(
     sa.Column("uuid", _ID),
     sa.Column("child_uuids", _JSON),
     sa.Index("hosts_uuid", "uuid"),
+    sa.Column("identity_digest", sa.String(64), key="identity"),
+    sa.Column("location", _ID),
+    sa.Column("conflict", sa.Text),
+    _needs("conflict_until", sa.BigInteger, server_default="0"),
+    sa.Column("former_name", _NAME),
+    sa.Index("hosts_former_name", "former_name"),
 )
 
 groups = sa.Table(
@@ -199,6 +205,7 @@ agents = sa.Table(
     sa.Column("id", sa.String(255), primary_key=True),
     _needs("seen_at", sa.BigInteger),
     sa.Column("load", sa.Double),
+    sa.Column("location", _ID),
 )
 
 repairs = sa.Table(

@@ -22,7 +22,6 @@ _NEVER_UPDATED = {
     "key",
     "kind",
     "request",
-    "flavored",
     "serial",
     "created_at",
     "number",

@@ -98,8 +98,9 @@ class Ledger:
             "other work keeps changing the same records; nothing was changed, so try again"
         )
 
-    def heartbeat(self, agent: str, load: float | None) -> None:
-        statements, rows = self._statements, [AgentRecord(id=agent, seen_at=0, load=load)]
+    def heartbeat(self, agent: str, load: float | None, location: str | None = None) -> None:
+        statements = self._statements
+        rows = [AgentRecord(id=agent, seen_at=0, load=load, location=location)]
 
         def beat(connection: sa.Connection) -> None:
             statements.ensure_agent.run(connection, rows, identify=True)

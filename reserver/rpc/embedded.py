@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from reserver.compute.driver import hypervisor_name
 from reserver.conf import Settings
 from reserver.errors import BadInput, Unavailable
+from reserver.model.messages.orders import EMBEDDED
 from reserver.worker.api import methods
 from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.service import Service, open_ledger
@@ -13,7 +14,6 @@ from reserver.worker.service import Service, open_ledger
 if TYPE_CHECKING:
     from reserver.rpc.local import LocalLink
 
-_SIMULATED = "embedded"  # the simulating agent's name; a real one's also names its hypervisor
 _SWEEP_SECONDS = 0.25
 _GRACE_SECONDS = 60
 # These calls continue a command, which has already done the cleanup that was due.
@@ -38,8 +38,8 @@ class Embedded:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         hypervisor = hypervisor_name(settings)
-        self._agent = f"embedded-{hypervisor}" if hypervisor else _SIMULATED
-        timeouts = Timeouts.of(settings, never_silent=self._agent == _SIMULATED)
+        self._agent = f"embedded-{hypervisor}" if hypervisor else EMBEDDED
+        timeouts = Timeouts.of(settings, never_silent=self._agent == EMBEDDED)
         self._ledger = ledger = open_ledger(settings)
         self._service = Service(
             "embedded", settings, timeouts, ledger, lambda: self._link, _SWEEP_SECONDS
@@ -66,10 +66,10 @@ class Embedded:
         if method == "audit":
             self._link.report_all()  # no agent runs between commands to do it
         # The agent is opened first, so that nothing has changed if that fails.
-        link = self._link if method in ("host_fence", "host_unfence") else None
+        link = self._link if method in ("host_fence", "host_unfence", "host_rename") else None
         result = methods.call(self._service.api, context, method, arguments)
         if link:
-            link.report([arguments["name"]])
+            link.report([arguments.get("new_name") or arguments["name"]])
             self._service.settle()
         return result
 
@@ -82,10 +82,10 @@ class Embedded:
 
     def _served_elsewhere(self) -> bool:
         """Answering in a real host's place would free a share that its guest still uses."""
-        return self._ledger.read(lambda reader: reader.has_agent_but([_SIMULATED, self._agent]))
+        return self._ledger.read(lambda reader: reader.has_agent_but([EMBEDDED, self._agent]))
 
     def _catch_up(self) -> None:
-        if self._agent != _SIMULATED:
+        if self._agent != EMBEDDED:
             self._link.report_if_due()
         self._service.settle()
         self._service.archive()

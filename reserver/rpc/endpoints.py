@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +10,7 @@ import msgspec
 import oslo_messaging as messaging
 
 from reserver.compute.agent import Agent, Reporter
-from reserver.errors import BadInput, ReserverError, Unavailable
+from reserver.errors import BadInput, ReserverError
 from reserver.model import limits, validation
 from reserver.model.messages.orders import Message, Order, Report
 from reserver.model.specs.host import checked_host
@@ -106,19 +105,17 @@ class ChunkingEndpoint(_Endpoint):
 class AgentEndpoint(_Endpoint):
     """What workers call. `obey` is the name on the wire for carrying out orders."""
 
-    def __init__(self, agent: Agent, registered: threading.Event) -> None:
-        self._agent, self._registered = agent, registered
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
 
     @_expected
     def obey(self, context: dict[str, Any], /, **arguments: Any) -> Any:
-        orders = _checked_orders(arguments)
-        # A returning agent reconciles before it serves.
-        if not self._registered.wait(5):
-            raise Unavailable("the host's agent is still registering")
-        return msgspec.to_builtins(self._agent.execute(orders))
+        return msgspec.to_builtins(self._agent.execute(_checked_orders(arguments)))
 
 
-def of_worker(api: "Api", ledger: "Ledger") -> tuple[ChunkingEndpoint, ChunkingEndpoint]:
+def of_worker(
+    api: "Api", ledger: "Ledger", late_ms: int
+) -> tuple[ChunkingEndpoint, ChunkingEndpoint]:
     """A worker's endpoint for clients, and its endpoint for agents."""
     # These imports are deferred, so that an agent does not load the ledger.
     from reserver.worker.api import methods
@@ -126,7 +123,7 @@ def of_worker(api: "Api", ledger: "Ledger") -> tuple[ChunkingEndpoint, ChunkingE
     from reserver.worker.hosts.agent_reports import AgentReports
 
     public = WorkerEndpoint(functools.partial(methods.call, api), methods.METHODS)
-    for_agents, store = ReportEndpoint(AgentReports(ledger)), ChunkStore(ledger)
+    for_agents, store = ReportEndpoint(AgentReports(ledger, late_ms)), ChunkStore(ledger)
     return ChunkingEndpoint(public, store), ChunkingEndpoint(for_agents, store)
 
 
@@ -143,6 +140,12 @@ def _checked_reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
             validation.name(guest.claim, f"{where}.guests.claim")
             validation.name(guest.instance, f"{where}.guests.instance")
             validation.whole(guest.version or 0, f"{where}.guests.version", least=-1)
+        for field in ("identity", "next_identity", "location"):
+            text = getattr(report, field)
+            if text is not None and not (_ID.fullmatch(text) and len(text) <= 36):
+                raise BadInput(f"{where}.{field}: expected an id")  # never quote a secret
+        for claim in report.other_claims:
+            validation.name(claim, f"{where}.other_claims")
         spec = report.spec and checked_host(report.spec, f"{where}.spec")
         if spec and spec.name != report.host:
             raise BadInput(f"{where}.spec: describes {spec.name!r}, not {report.host!r}")

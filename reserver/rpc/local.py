@@ -38,7 +38,9 @@ class LocalLink:
             driver = open_hypervisor(settings)
             self._specs[settings.host] = driver.discover(settings.host)
         self._journal = Journal(folder)
-        self._agent = Agent(name, self._specs, self._journal, driver, AgentReports(ledger))
+        # No agent runs between commands, so there is no live one to wait for.
+        reporter = AgentReports(ledger, late_ms=0)
+        self._agent = Agent(name, self._specs, self._journal, driver, reporter)
 
     def report(self, hosts: Collection[str]) -> None:
         self._load_specs(hosts)
@@ -84,3 +86,5 @@ class LocalLink:
         if self._simulated:
             found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
             self._specs.update({name: each.spec() for name, each in found.items()})
+            for name in set(hosts) - found.keys():
+                self._specs.pop(name, None)  # or a report would add it to the ledger again

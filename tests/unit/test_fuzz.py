@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import json
-import threading
 
 import msgspec
 import pytest
@@ -52,6 +51,7 @@ GOOD = {
     "ids": [["vm"]],
     "hosts": [["a"]],
     "name": ["a", "t", "small"],
+    "new_name": ["a", "t", "renamed"],
     "fleet": [{"hosts": [TREE, *flat(6)]}],
     "flavors": [{"flavors": [vcpu(2, name="small", parts=PARTS)]}],
     "limits": [{"VCPU": 50, "INSTANCES": 20}],
@@ -242,8 +242,7 @@ def test_a_host_that_registers_is_checked_like_one_that_is_imported(make_world, 
 def test_an_agent_may_be_told_anything(random, other):
     with World(flat(8)) as world:
         world.client.boot(vcpu(image="i"))
-        (registered := threading.Event()).set()
-        obey = AgentEndpoint(world.agents["a"], registered).obey
+        obey = AgentEndpoint(world.agents["a"]).obey
         for number in range(60):
             state = random.choice(["checked", "prepared", "running", "stopped", "dropped"])
             order = msgspec.to_builtins(world.sent[-1]) | {"claim": f"c{number}", "state": state}

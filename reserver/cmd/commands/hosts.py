@@ -164,6 +164,21 @@ class Unfence(_HostCommand):
         self.emit(self.client.host_unfence(args.name))
 
 
+class Rename(_HostCommand):
+    """Give a host another name. Its guests keep running.
+
+    Then restart its agent under the new name: until you do, the host is silent.
+    Exits 3 if a host already has that name.
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("name", metavar="OLD", help="the host's name")
+        parser.add_argument("new_name", metavar="NEW", help="the name that it is to have")
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.host_rename(args.name, args.new_name))
+
+
 class Delete(_HostCommand):
     """Remove an empty host from the fleet.
 

@@ -6,12 +6,13 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 import msgspec
+from msgspec.structs import replace
 
 from reserver.compute.capacity import as_found
 from reserver.compute.libvirt import numa
 from reserver.importers.sources import capabilities
 from reserver.model.messages.orders import Order
-from reserver.model.specs.host import Allocations, Host, Provider
+from reserver.model.specs.host import Allocations, Host, Provider, renamed_allocations
 
 PREFIX = "reserver-"
 NAMESPACE = "urn:reserver:guest:1"
@@ -60,6 +61,16 @@ def definition(order: Order, disk: Path, host_xml: str, network: str | None) -> 
 
 def read_metadata(xml: str) -> GuestMetadata:
     return msgspec.json.decode(ElementTree.fromstring(xml).text or "", type=GuestMetadata)
+
+
+def renamed(metadata: GuestMetadata, host: str) -> str:
+    """The metadata's element, for a guest whose host now has this name."""
+    allocations = renamed_allocations(metadata.allocations, host)
+    element = Element("guest")
+    element.text = json.dumps(
+        msgspec.to_builtins(replace(metadata, host=host, allocations=allocations))
+    )
+    return ElementTree.tostring(element, encoding="unicode")
 
 
 def _printable(text: str) -> str:

@@ -134,6 +134,25 @@ class LibvirtDriver:
             if (own := _metadata(domain)) and own.host == host
         ]
 
+    @_connected
+    def hosts(self) -> list[str]:
+        return sorted(
+            {own.host for own in map(_metadata, self._connection.listAllDomains()) if own}
+        )
+
+    @_connected
+    def rename(self, host: str, claim: str, new_name: str) -> None:
+        if (domain := self._find(claim)) and (own := _metadata(domain)):
+            kind, element = libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml.renamed(own, new_name)
+            # The live copy comes last, because it is the one that shows whether this is done.
+            domain.setMetadata(
+                kind, element, "reserver", xml.NAMESPACE, libvirt.VIR_DOMAIN_AFFECT_CONFIG
+            )
+            with _may_go_off(domain):
+                domain.setMetadata(
+                    kind, element, "reserver", xml.NAMESPACE, libvirt.VIR_DOMAIN_AFFECT_LIVE
+                )
+
     def load(self, host: str) -> float | None:
         return min(os.getloadavg()[0] / (os.cpu_count() or 1), 1.0)
 

@@ -12,6 +12,8 @@ Wanted = Literal["checked", "prepared", "running", "stopped", "dropped"]
 NEEDS_ROOM = ("checked", "prepared", "running")
 GuestState = Literal["prepared", "running", "stopped", "missing"]
 
+EMBEDDED = "embedded"  # the name of the agent that simulates every host in embedded mode
+
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     """Unknown fields are ignored, so that workers and agents can be upgraded in any order."""
@@ -66,16 +68,31 @@ class Report(Message, frozen=True):
     load: float | None = None  # 0 is idle, 1 is every CPU busy
     # A registration describes the host, in case the ledger does not have it yet.
     spec: Host | None = None
+    # See rules.identity. An agent of release 0.1.0 sends none of the fields below.
+    identity: str | None = None
+    location: str | None = None
+    # These three are only in a registration.
+    next_identity: str | None = None
+    challenge: str | None = None  # from the reply to the last try
+    other_claims: tuple[str, ...] = ()  # of some guests that its hypervisor has for other hosts
+
+    def __repr__(self) -> str:
+        return f"<report of {self.host!r}>"  # without the identities
 
 
 class ReportReply(Message, frozen=True):
     """The ledger's reply to a host's report."""
 
     host: str
-    epoch: str | None  # None if the ledger has no such host
+    epoch: str | None  # None if the ledger has no such host, or the agent does not serve it
     fenced: bool = False
     # These drops and stops must be carried out before any other order.
     orders: tuple[Order, ...] = ()
     # Claims that the ledger does not know, and whose guests someone has removed.
     forget: tuple[str, ...] = ()
     report_again: bool = False  # the ledger is waiting for another report, so send one at once
+    former_name: str | None = None  # if it was renamed, and no agent has registered it since
+    # These three are only in the reply to a registration that gets no epoch.
+    refusal: str | None = None
+    challenge: str | None = None  # register again at once, and quote this
+    renamed: tuple[str, ...] = ()  # the host's claims, whose guests may have its former name

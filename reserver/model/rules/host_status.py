@@ -11,7 +11,9 @@ AVOID_AFTER = 3
 AVOID_WINDOW_MS = 10 * 60 * 1000
 
 
-def status(fenced: bool, disabled: bool, silent: bool) -> str:
+def status(fenced: bool, disabled: bool, silent: bool, in_conflict: bool = False) -> str:
+    """A host that two agents ask for counts as disabled, unless its own is silent."""
+    disabled |= in_conflict and not silent
     return "fenced" if fenced else "disabled" if disabled else "silent" if silent else "up"
 
 

@@ -89,6 +89,15 @@ def totals(allocations: Allocations) -> Resources:
     return total
 
 
+def renamed_path(path: str, host: str) -> str:
+    """The same provider's path, once its host has this name."""
+    return "/".join([host, *path.split("/")[1:]])
+
+
+def renamed_allocations(allocations: Allocations, host: str) -> Allocations:
+    return {renamed_path(path, host): each for path, each in allocations.items()}
+
+
 class _ProviderEntry(Value, frozen=True):
     name: str
     inventory: dict[Any, Any] | None = None

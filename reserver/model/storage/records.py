@@ -41,7 +41,7 @@ class ReservationRecord(Record, kw_only=True):
     request_id: str | None = None  # from the context of the call that made it
     by_operator: bool = False  # a move or resize that its project's members may not change
     request: Request  # as it was sent
-    flavored: Request | None = None  # with its flavor applied, if it names one
+    flavored: Request | None = None  # with its flavor applied, or its host's new name
     goal: str
     serial: int  # its place in the order of arrival
     created_at: int
@@ -164,6 +164,11 @@ class HostRecord(VersionedRecord, kw_only=True):
     unknown_guests: tuple[Guest, ...] = ()  # in its last report, but not in the ledger
     uuid: str | None = None  # its root provider's, in the Placement that it was imported from
     child_uuids: ChildUuids | None = None
+    identity: str | None = None  # the digest of its agent's; see rules.identity
+    location: str | None = None  # of its agent's state
+    conflict: str | None = None  # why an agent that asks for it is refused
+    conflict_until: int = 0  # it takes no new work until then
+    former_name: str | None = None
 
     def spec(self) -> Host:
         place = self.cell, self.zone, self.rack
@@ -244,6 +249,7 @@ class AgentRecord(Record, kw_only=True):
 
     seen_at: int
     load: float | None
+    location: str | None = None
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):

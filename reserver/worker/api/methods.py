@@ -32,7 +32,7 @@ from reserver.worker.api.arguments import (
     takes,
 )
 from reserver.worker.api.receipts import decide_once
-from reserver.worker.hosts import edits, evacuation, inventory
+from reserver.worker.hosts import edits, evacuation, inventory, rename
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
 from reserver.worker.operations import flavors as flavor_table
@@ -306,6 +306,10 @@ class Api:
     def host_unfence(self, name: Name) -> results.Host:
         self._ledger.decide(inventory.set_fenced, name, False)
         return self.host_show(name)
+
+    def host_rename(self, name: Name, new_name: Name) -> results.Host:
+        self._ledger.decide(rename.rename, name, validation.name(new_name, "new_name"))
+        return self.host_show(new_name)
 
     def host_delete(self, name: Name, token: Name | None = None) -> results.Host:
         return decide_once(

@@ -2,51 +2,51 @@
 
 import collections
 
+from msgspec.structs import replace
+
+from reserver.errors import Unavailable
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
-from reserver.model import ids
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
-from reserver.model.rules import claims, outbox, quarantine
+from reserver.model.rules import claims, identity, outbox, quarantine
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
-from reserver.worker.hosts import inventory, unknown_guests
+from reserver.worker.hosts import registration, unknown_guests
 
 
 class AgentReports:
-    """An agent's `Reporter`."""
+    """An agent's `Reporter`. An agent counts as live for `late_ms` after its last report."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, late_ms: int) -> None:
+        self._ledger, self._late_ms = ledger, late_ms
 
     def register(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         # The epoch is renewed before the claims are read, so no order of the new epoch is older
         # than what the reply shows.
-        self._ledger.decide(_renew_epochs, agent, reports)
-        return self._reply(agent, reports, restarted=True)
+        withheld = self._ledger.decide(registration.register, agent, reports, self._late_ms)
+        if withheld and len(withheld) == len(reports):
+            if reports[0].location is None:  # an agent of release 0.1.0 logs only errors
+                raise Unavailable(withheld[reports[0].host].refusal)
+            return list(withheld.values())
+        given = [replace(r, identity=r.next_identity) for r in reports if r.host not in withheld]
+        replies = withheld | {each.host: each for each in self._reply(agent, given, restarted=True)}
+        return [replies[each.host] for each in reports]
 
     def report(self, agent: str, reports: list[Report]) -> list[ReportReply]:
         return self._reply(agent, reports, restarted=False)
 
     def _reply(self, agent: str, reports: list[Report], restarted: bool) -> list[ReportReply]:
-        loads = [each.load for each in reports if each.load is not None]
-        self._ledger.heartbeat(agent, round(sum(loads) / len(loads), 2) if loads else None)
         write_sets, replies = self._ledger.read(lambda r: _Comparison(r, reports, restarted).run())
+        # An agent that serves none of its hosts must not make their own agent seem alive.
+        if not reports or any(each.epoch for each in replies):
+            loads = [each.load for each in reports if each.load is not None]
+            load = round(sum(loads) / len(loads), 2) if loads else None
+            self._ledger.heartbeat(agent, load, reports[0].location if reports else None)
         if write_sets:
             self._ledger.write(write_sets)  # any that loses a race is made again by the next report
         return replies
-
-
-def _renew_epochs(reader: Reader, agent: str, reports: list[Report]) -> tuple[WriteSet, None]:
-    writes, known = WriteSet(), reader.records(HostRecord, (each.host for each in reports))
-    for report in reports:
-        if record := known.get(report.host):
-            record.epoch, record.agent = ids.new(), agent
-            writes.edit(record)
-        elif report.spec is not None:
-            inventory.add(writes, report.spec).agent = agent
-    return writes, None
 
 
 class _Comparison:
@@ -55,7 +55,12 @@ class _Comparison:
     def __init__(self, reader: Reader, reports: list[Report], restarted: bool) -> None:
         self._reader, self._reports, self._restarted = reader, reports, restarted
         self._now = reader.now()
-        self._hosts = hosts = reader.records(HostRecord, (each.host for each in reports))
+        found = reader.records(HostRecord, (each.host for each in reports))
+        self._former_names = {
+            n: h.former_name for n, h in found.items() if identity.awaits_new_name(h)
+        }
+        served = (r.host for r in reports if r.host in found and identity.serves(found[r.host], r))
+        self._hosts = hosts = {name: found[name] for name in served}
         self._guests = {(r.host, g.claim): g for r in reports if r.host in hosts for g in r.guests}
         known = {each.id: each for each in reader.live_claims(hosts)}
         known |= reader.records(ClaimRecord, {id for _, id in self._guests} - known.keys())
@@ -146,7 +151,7 @@ class _Comparison:
         if host := self._hosts.get(name):
             gone = tuple(each.claim for each in self._gone[name])
             return ReportReply(name, host.epoch, host.fenced, orders, gone, name in self._again)
-        return ReportReply(name, None)
+        return ReportReply(name, None, former_name=self._former_names.get(name))
 
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:

@@ -8,6 +8,7 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages import results
 from reserver.model.rules import claims as claim_rules
+from reserver.model.rules import identity
 from reserver.model.specs import host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import Host
@@ -95,6 +96,8 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]
     if record.fenced != fenced or (fenced and record.unreported):
         record.fenced, record.epoch = fenced, ids.new()
         record.unreported &= not fenced
+        if fenced:
+            record.identity = identity.ANY  # another machine may now take its place
         writes.edit(record)
     return writes, None
 

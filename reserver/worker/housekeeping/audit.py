@@ -81,9 +81,13 @@ def _findings(reader: Reader) -> list[Found]:
 
 
 def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterator[Found]:
+    now = reader.now()
     for page in reader.scan(HostRecord):
         for host in page:
             names[host.id] = host.unreported
+            if host.conflict_until > now:
+                show = host_command("show", host.id)
+                yield Finding("agent-conflict", host.id, str(host.conflict), help=show), None
             if host.unreported:
                 detail = (
                     "it has not reported since the restore, so any instance may be running on it"

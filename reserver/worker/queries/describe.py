@@ -107,9 +107,13 @@ def host(
         reasons.append(
             f"its agent last reported at {timestamp(agent.seen_at)}"
             if agent
+            else f"it was renamed from {record.former_name!r}: restart its agent under the new name"
+            if record.former_name and record.identity
             else "no agent (reserver-compute) has registered it"
         )
-    if silent and agent and not (record.fenced or record.unreported):
+    if in_conflict := record.conflict_until > now:
+        reasons.append(str(record.conflict))
+    if silent and agent and not (record.fenced or record.unreported or in_conflict):
         reasons.append("start reserver-compute there, or fence the host once it is surely off")
     if record.unreported:
         reasons.append(
@@ -127,7 +131,7 @@ def host(
         zone=record.zone,
         rack=record.rack,
         aggregates=record.aggregates,
-        status=host_status.status(record.fenced, record.disabled, silent),
+        status=host_status.status(record.fenced, record.disabled, silent, in_conflict),
         reason="; ".join(reasons) or None,
         avoided=avoided,
         reported_at=timestamp(agent.seen_at) if agent else None,

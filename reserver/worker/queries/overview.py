@@ -26,9 +26,9 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         collections.Counter
     )
     silent = []
-    for name, cell, backend, agent, fenced, disabled in reader.host_conditions():
+    for name, cell, backend, agent, fenced, disabled, conflict_until in reader.host_conditions():
         is_silent = host_status.silent(backend, agents.get(agent or ""), now, timeouts.down_ms)
-        status = host_status.status(fenced, disabled, is_silent)
+        status = host_status.status(fenced, disabled, is_silent, conflict_until > now)
         statuses[cell][status] += 1
         if status == "silent":
             silent.append(name)

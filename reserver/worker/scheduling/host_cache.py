@@ -34,6 +34,7 @@ class HostCache:
         self._exact_at = 0
         self._closed: dict[str, str] = {}  # the status of those that are fenced or disabled
         self._avoided: dict[str, int] = {}
+        self._conflicts: dict[str, int] = {}  # hosts that two agents ask for, and until when
         self._served: dict[str | None, set[str]] = collections.defaultdict(set)
         self._agents: dict[str | None, tuple[bool, bool, float | None]] = {}  # silent, late, load
         self._suspected: dict[str | None, int] = {}  # cells, and since when
@@ -71,9 +72,10 @@ class HostCache:
         if exact and reader.host_rev_sum() != self._rev_sum:
             revs = reader.host_revs()
             self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
-        for host in [host for host, until in self._avoided.items() if until <= now]:
-            del self._avoided[host]
-            self._update_status(host)
+        for passing in (self._avoided, self._conflicts):
+            for host in [host for host, until in passing.items() if until <= now]:
+                del passing[host]
+                self._update_status(host)
         self._invalid.clear()
         self._read_at = now
         if exact:
@@ -118,6 +120,8 @@ class HostCache:
             self._closed[name] = host_status.status(record.fenced, record.disabled, False)
         if (until := host_status.avoided_until(record)) > now:
             self._avoided[name] = until
+        if record.conflict_until > now:
+            self._conflicts[name] = record.conflict_until
         self._set_rev(name, record.rev)
         self._update_status(name)
 
@@ -126,6 +130,7 @@ class HostCache:
             self._served[route.agent].discard(name)
         self._closed.pop(name, None)
         self._avoided.pop(name, None)
+        self._conflicts.pop(name, None)
 
     def _remove(self, name: str) -> None:
         if name in self.snapshot:
@@ -155,6 +160,8 @@ class HostCache:
     def _update_status(self, host: str) -> None:
         route, unregistered = self.routes[host], (self._down_ms is not None, False, None)
         silent, late, load = self._agents.get(route.agent, unregistered)
-        status = self._closed.get(host) or ("silent" if silent else "up")
+        status = self._closed.get(host) or host_status.status(
+            False, False, silent, host in self._conflicts
+        )
         avoided = late or host in self._avoided or route.cell in self._suspected
         self.snapshot.set_condition(host, status, avoided, load)

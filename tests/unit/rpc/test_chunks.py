@@ -26,7 +26,9 @@ class Bus:
     """Gives each call to the next worker, as JSON, and notes the length of every message."""
 
     def __init__(self, world):
-        served = [endpoints.of_worker(each.api, each.ledger) for each in world.workers]
+        served = [
+            endpoints.of_worker(each.api, each.ledger, late_ms=25_000) for each in world.workers
+        ]
         self._served, self.lengths, self.methods = itertools.cycle(served), [], []
         self.after_call = lambda method: None
 

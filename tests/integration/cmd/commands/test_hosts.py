@@ -193,3 +193,12 @@ def test_saved_placement_data_with_no_traits_or_aggregates_keeps_the_hosts_own(e
     assert imported(traits=["CUSTOM_X"], aggregates=[GROUP]) == (["CUSTOM_X"], [GROUP], 0)
     assert imported() == (["CUSTOM_X"], [GROUP], 0)
     assert imported(traits=[], aggregates=[]) == ([], [], 2)
+
+
+def test_a_renamed_host_keeps_its_instance_and_its_old_name_can_be_used_again(cli):
+    cli("boot --resource VCPU=1 --name vm --host node-01")
+    assert cli.json("host rename node-01 alder")["name"] == "alder"
+    assert "already named 'alder'" in cli.error("host rename node-02 alder", status=3)
+    cli("fleet import", ETC / "fleet.yaml")
+    cli("instance move vm --host node-01")
+    assert (cli.json("instance show vm")["host"], cli.json("audit")["findings"]) == ("node-01", [])

@@ -1,0 +1,98 @@
+"""Gives a host another name, together with everything in the ledger that names it."""
+
+from msgspec.structs import replace
+
+from reserver.errors import BadInput, Refused
+from reserver.ledger.reader import Reader
+from reserver.model import ids
+from reserver.model.rules import identity
+from reserver.model.specs.host import renamed_allocations, renamed_path
+from reserver.model.specs.request import Request
+from reserver.model.storage import charges
+from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
+from reserver.model.storage.write_set import WriteSet
+from reserver.model.text import host_command
+from reserver.worker.queries.lookup import host_record
+
+
+def rename(reader: Reader, old: str, new: str) -> tuple[WriteSet, None]:
+    """A decision for `Ledger.decide`."""
+    if old == new:
+        raise BadInput(f"new_name: the host is already named {new!r}")
+    if "/" in new:
+        raise BadInput("new_name: must not hold '/', which separates the names in a path")
+    found = reader.records(HostRecord, [old, new])
+    if old not in found and new in found and found[new].former_name == old:
+        return WriteSet(), None  # a repeat of the call
+    record = host_record(reader, old)
+    if new in found:
+        raise Refused(
+            f"a host is already named {new!r}: choose another name, or remove that host with "
+            f"`{host_command('delete', new)}`"
+        )
+    unit = reader.unit_of(reader.instances_ever_on(old))
+    for instance in unit.instances.values():
+        _carry_instance(instance, unit.claims[instance.id], old, new)
+    writes = unit.write_set()
+    writes.unguarded = ("",)  # what is over a ceiling stays so
+    writes.version_checks.pop((HostRecord, old), None)
+    writes.version_checks.pop((HostRecord, new), None)
+    _carry_counters(reader, writes, old, new)
+    for each in reader.unended_reservations():
+        if each.spec.host == old:
+            # `request` stays as it was sent, so that a repeat of it is still recognised.
+            each.flavored, each.rev = replace(each.spec, host=new), each.rev + 1
+            writes.updates.append(each)
+    writes.deletes.append(record)  # This fails if the host has been given a claim since.
+    writes.inserts.append(_renamed(record, new))
+    return writes, None
+
+
+def _renamed(record: HostRecord, name: str) -> HostRecord:
+    """It is silent until an agent registers it under the new name."""
+    return replace(
+        record,
+        id=name,
+        version=ids.number(),
+        rev=ids.number(),
+        epoch=ids.new(),
+        agent=None,
+        location=None,
+        # An identity keeps out agents of release 0.1.0, which cannot give guests the new name.
+        identity=record.identity or (record.agent and identity.digest(ids.new())),
+        former_name=record.former_name if identity.awaits_new_name(record) else record.id,
+        conflict=None,
+        conflict_until=0,
+    )
+
+
+def _carry_instance(
+    instance: InstanceRecord, claims: list[ClaimRecord], old: str, new: str
+) -> None:
+    def carried(spec: Request) -> Request:
+        return replace(spec, host=new) if spec.host == old else spec
+
+    instance.spec, group = carried(instance.spec), instance.spec.group
+    if move := instance.move:
+        hosts = tuple(new if each == old else each for each in move.throttled_hosts)
+        instance.move = replace(move, spec=move.spec and carried(move.spec), throttled_hosts=hosts)
+    for claim in (each for each in claims if each.host == old):
+        claim.host, claim.allocations = new, renamed_allocations(claim.allocations, new)
+        claim.mappings = {
+            part: tuple(renamed_path(path, new) for path in paths)
+            for part, paths in claim.mappings.items()
+        }
+        if group and group.domain == "host" and claim.domain is not None:
+            claim.domain = new
+
+
+def _carry_counters(reader: Reader, writes: WriteSet, old: str, new: str) -> None:
+    """The instances' charges have carried what is used. This carries the ceilings."""
+    groups = {scope for scope, _ in writes.deltas if scope.startswith(charges.GROUP)}
+    counters = reader.counters([charges.HOST + old, charges.MOVES + old, *groups])
+    carried = {(scope, old): (scope, new) for scope in groups if old in counters[scope]}
+    for kind in (charges.HOST, charges.MOVES):
+        carried |= {(kind + old, name): (kind + new, name) for name in counters[kind + old]}
+    for (scope, name), to in carried.items():
+        writes.ceilings[to] = counters[scope][name].ceiling
+    writes.unused_counters += carried
