@@ -19,7 +19,7 @@ from reserver.importers.sources import (
 )
 from reserver.model import limits, validation
 from reserver.model.specs.flavor import parse_flavors
-from reserver.model.specs.host import Host, host_entry, parse_fleet, parse_host
+from reserver.model.specs.host import Host, host_entry, newer_names, parse_fleet, parse_host
 from reserver.model.text import list_names
 
 NAME_IS_FOR_XML = "--name goes only with capabilities XML; this source names its own hosts"
@@ -156,11 +156,23 @@ def _from_table(source: str, table: Table) -> HostImport:
     # The last one names the column that an incomplete header lacks.
     _, read, kind = next((each for each in _HOST_TABLES if each[0](keys)), _HOST_TABLES[-1])
     rows, notes = read(table), _notes(kind, table)
-    return HostImport(source, notes, {}, lambda known: merge.table_rows(rows, known, notes))
+
+    def merged(known: dict[str, Host]) -> list[Host]:
+        if table.newer_traits:
+            newer = {name for host in known.values() for name in newer_names(host.tree)}
+            for trait, where in table.newer_traits.items():
+                validation.trait(trait, where, newer)
+        return merge.table_rows(rows, known, notes)
+
+    return HostImport(source, notes, {}, merged)
 
 
 def _notes(kind: str, table: Table) -> list[str]:
     if not table.rows:
         raise BadInput("has no rows below its header")
-    unused = ", ".join(t for at, t in enumerate(table.titles) if t and at not in table.used)
+    unused = ", ".join(
+        title or f"column {at + 1} (no title)"
+        for at, title in enumerate(table.titles)
+        if at not in table.used and (title or any(row.cells[at] != "" for row in table.rows))
+    )
     return [f"Read {kind}.", *([f"Ignored columns: {unused}."] if unused else []), *table.notes]

@@ -146,6 +146,9 @@ def differences(old: Host | None, new: Host) -> Iterator[tuple[str, str, str]]:
     """Yield each field that differs, with its old and new values. An absent value is empty."""
     before, after = _fields(old) if old else {}, _fields(new)
     for field in after | before:
+        # An import that gives no UUID keeps the known one.
+        if field.endswith("uuid") and new.uuid is None and field not in after:
+            continue
         if before.get(field) != after.get(field):
             yield field, str(before.get(field, "")), str(after.get(field, ""))
 
@@ -154,8 +157,10 @@ def _fields(host: Host) -> dict[str, Any]:
     fields = {field: getattr(host, field) for field in _TOPOLOGY}
     fields["aggregates"] = ", ".join(host.aggregates)
     defaults = asdict(Inventory(-1))
+    uuids = {"": host.uuid, **dict(host.child_uuids)}
     for path, provider in host.tree.walk(""):
         at = f"{path[1:]} " if path else ""
+        fields[f"{at}uuid"] = uuids.get(path)
         fields[f"{at}traits"] = " ".join(provider.traits)
         if path and not provider.inventory:
             fields[path[1:]] = "no inventory"

@@ -46,6 +46,8 @@ class Table:
     rows: list[Row]
     notes: list[str] = dataclasses.field(default_factory=list)
     used: set[int] = dataclasses.field(default_factory=set)
+    # Where each trait stands that our libraries lack. Only the known hosts can vouch for it.
+    newer_traits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def keys(self) -> set[str]:
         return set(map(key, self.titles))

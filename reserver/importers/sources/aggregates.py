@@ -41,6 +41,8 @@ def read(table: Table) -> dict[str, Aggregate]:
     for each, row in table.rows_by_name(name).items():
         own_zone = None if row.name(zone) in ("", "None") else row.name(zone)
         listed[each] = Aggregate(row.where(hosts), own_zone, openstack_values.names(row, hosts))
+    if empty := [each for each, aggregate in listed.items() if not aggregate.hosts]:
+        table.notes.append(f"These aggregates have no hosts, so are not kept: {list_names(empty)}.")
     return listed
 
 

@@ -84,7 +84,10 @@ def read_plain(table: Table) -> list[HostRow]:
             host.aggregates = [validation.name(each, row.where(aggregates)) for each in items]
         if traits is not None:
             items = _split(row.cells[traits], r"[,;|\s]")
-            host.traits = [validation.trait(each.upper(), row.where(traits)) for each in items]
+            where, possible = row.where(traits), validation.POSSIBLE_NAMES
+            host.traits = [validation.trait(each.upper(), where, possible) for each in items]
+            for each in sorted(validation.newer(host.traits)):
+                table.newer_traits.setdefault(each, where)
     table.notes += _likely_mistakes(hosts)
     return hosts
 
@@ -101,6 +104,8 @@ def read_rvtools(table: Table) -> list[HostRow]:
     for host, row in zip(hosts, table.rows, strict=True):
         host.totals["VCPU"] *= 2 if _is_true(row, hyperthreading) else 1
         host.cluster = row.name(cluster)
+    if hyperthreading is None:
+        table.notes.append("The sheet has no column 'HT Active', so each core counts as one vCPU.")
     if out := [row.name(name) for row in table.rows if _is_true(row, maintenance)]:
         table.notes.append(_out_of_service("in maintenance mode", out))
     return hosts

@@ -1,6 +1,6 @@
 """Imports and shows flavors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -22,13 +22,11 @@ _HOSTS_EXAMINED = 8
 
 
 def import_flavors(
-    reader: Reader, flavors: dict[str, Request], declared: set[str], dry_run: bool
+    reader: Reader, flavors: dict[str, Request], declared: Collection[str], dry_run: bool
 ) -> tuple[WriteSet, results.Imported]:
     """`declared` has the newer classes and traits that the file itself vouches for."""
-    newer = {
-        *declared,
-        *newer_names.among(reader, (n for f in flavors.values() for n in f.names())),
-    }
+    names = {name for size in flavors.values() for name in size.names()}
+    newer = {*declared, *newer_names.among(reader, names)}
     for index, size in enumerate(flavors.values()):
         check_names(size, f"flavors[{index}]", newer)
     writes, known = WriteSet(), reader.records(FlavorRecord, flavors)

@@ -320,3 +320,16 @@ def test_what_may_be_a_mistake_gets_a_note(saved, content, note):
     found = detect.read_hosts(saved(content))
     found.fleet({"known": parse_fleet({"hosts": [{"name": "known"}]})[0]})
     assert note in "\n".join(found.notes)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("Host,,CPUs,RAM MB,\na,64,2,8,\n", "Ignored columns: column 2 (no title)."),
+        ("Host,# Cores,# Memory,ESX Version\na,2,8,7\n", "no column 'HT Active'"),
+        (printed(openstack.AGGREGATES, "csv"), "have no hosts, so are not kept: spare."),
+    ],
+    ids=["column", "threads", "aggregate"],
+)
+def test_what_a_table_cannot_give_is_named(saved, content, note):
+    assert [each for each in detect.read_hosts(saved(content)).notes if note in each]

@@ -121,6 +121,21 @@ def test_it_survives_another_import_and_an_export(newer, saved, monkeypatch, tmp
     assert booted(newer, f"--resource VCPU=1 --trait {NEW_TRAIT}") == {"b": {"VCPU": 1}}
 
 
+def test_a_table_may_give_it_to_another_host(newer, saved):
+    newer("fleet import", saved(f"Host,Traits\na,{NEW_TRAIT}\n"))
+    assert newer.json("host show a")["providers"][0]["traits"] == [NEW_TRAIT]
+    error = newer.error("fleet import", saved(f"Host,Traits\na,{NEW_TRAIT}X\n"))
+    assert "row 2, column 'Traits': unknown trait" in error
+
+
+def test_a_dry_run_shows_a_new_uuid_but_not_one_that_is_kept(empty, placement, saved):
+    fleet = {"hosts": [{"name": "a", "inventory": {"VCPU": 1}}]}
+    empty("fleet import", saved(fleet))
+    assert uuid(1) in empty("fleet import --dry-run", placement(provider(1, "a", VCPU=1))).out
+    empty("fleet import", placement(provider(1, "a", VCPU=1)))
+    assert "uuid" not in empty("fleet import --dry-run", saved(fleet)).out
+
+
 def test_a_typing_mistake_is_still_caught(newer, saved):
     newer("boot --resource VCPU=1 --name x")
     for command, words in [
