@@ -1,7 +1,7 @@
 """A complete backtracking search for the providers that serve instances on one host."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from reserver.model.query import Placement
@@ -162,8 +162,6 @@ class Search:
         """Check that, for each amount of each class, all the amounts as large have room."""
         steps = self._problem.steps
         instance, index = divmod(number, self._levels)
-        if not all(self._could_share(s, self._instances - instance) for s in self._problem.divided):
-            return False
         pieces: defaultdict[str, Counter[int]] = defaultdict(Counter)
         slots: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         for position, step in enumerate(steps):
@@ -182,12 +180,19 @@ class Search:
                 free = [self._free[slot] for slot in usable if self._free[slot] >= amount]
                 if sum(free) < volume or sum(each // amount for each in free) < count:
                     return False
-        return True
+        to_place = self._instances - instance
+        return all(self._could_share(each, to_place, pieces) for each in self._problem.divided)
 
-    def _could_share(self, step: Step, instances: int) -> bool:
+    def _could_share(self, step: Step, instances: int, pieces: Mapping[str, Counter[int]]) -> bool:
+        """Check the sums for a divided need, alone and with the parts that take its class."""
+        ((resource, amount),) = step.need.resources
         units, slots = self._problem.topology.units, [s for ((s, _),) in step.options.values()]
         room = sum(min(max(self._free[s], 0), instances * units[s].max_unit) for s in slots)
-        return room >= instances * step.need.resources[0][1]
+        in_all = sum(
+            max(n, 0) for n, u in zip(self._free, units, strict=True) if u.resource == resource
+        )
+        in_parts = sum(size * count for size, count in pieces[resource].items())
+        return room >= instances * amount and in_all >= instances * amount + in_parts
 
     def _signature(self, provider: int) -> tuple[int, ...]:
         """Everything about a provider that affects the rest of the search, except its position."""

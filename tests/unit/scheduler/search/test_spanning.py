@@ -72,6 +72,12 @@ def test_a_gang_that_cannot_fit_is_rejected_without_trying_each_division_of_memo
     assert scheduler.place(query).cause == "no-capacity"
 
 
+def test_a_gang_whose_parts_leave_too_little_to_span_is_rejected_at_once():
+    _, scheduler = fleet(host("a", *FOUR))
+    query = query_for(2, resources={"MEMORY_MB": 100_000}, parts={"p": part(MEMORY_MB=40_000)})
+    assert scheduler.place(query).cause == "no-capacity"
+
+
 def test_a_guest_may_span_the_most_providers_that_a_host_can_have():
     _, scheduler = fleet(host("a", *nodes(*[(1, 1)] * 1023)))
     assert len(scheduler.place(query_for(resources={"VCPU": 1020}))[0].allocations) == 1020
