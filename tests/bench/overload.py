@@ -2,7 +2,9 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+from tests import services
 from tests.bench import meters, workloads
 from tests.bench.rig import running
 
@@ -10,14 +12,22 @@ from tests.bench.rig import running
 def measure(scale):
     with running([workloads.flat_host(number) for number in range(scale.small)]) as rig:
         rig.replay(workloads.FLAT_REQUEST, scale.warm_up)
-        runs = [_run(rig, threads, seconds) for threads, seconds in scale.callers]
+        runs = [_run(rig, *each) for each in scale.callers]
         rig.verify()
     return runs
 
 
-def _run(rig, threads, seconds):
+def _run(rig, threads, seconds, stall):
     """A boot that fails, even by timing out, fails the section."""
-    together = threading.Barrier(threads)
+    together = threading.Barrier(threads + 1)
+
+    def stall_ledger():
+        with services.engine(rig.cloud.ledger_url).connect() as db:
+            together.wait()
+            if stall:
+                time.sleep(stall / 9)  # so that it finds boots at every step
+                lock = "LOCK TABLE reservations"
+                db.exec_driver_sql(f"BEGIN; {lock}; SELECT pg_sleep({stall}); COMMIT")
 
     def caller(_):
         together.wait()
@@ -26,6 +36,10 @@ def _run(rig, threads, seconds):
             samples.append(meters.timed(rig.boot, workloads.FLAT_REQUEST)[0])
         return samples
 
-    took, by_caller = meters.timed(meters.together, caller, range(threads))
+    with ThreadPoolExecutor(1) as pool:
+        stalling = pool.submit(stall_ledger)
+        took, by_caller = meters.timed(meters.together, caller, range(threads))
+        stalling.result()
     samples = [each for some in by_caller for each in some]
-    return {"threads": threads, "rate": len(samples) / took, "latency": meters.latency(samples)}
+    rate = len(samples) / (took - stall)
+    return {"threads": threads, "stall": stall, "rate": rate, "latency": meters.latency(samples)}

@@ -45,9 +45,10 @@ def targets(figures):
             measure += f"{large['runs'][0]['live_before']:,}"
             yield Target(measure, crowded["cost_ms"] / cost, TIMES, "at most", 1.5, 1.1)
     if overload := figures.get("overload"):
-        measure = f"a worker's rate with {overload[-1]['threads']} callers, against its best"
-        percent = 100 * overload[-1]["rate"] / max(each["rate"] for each in overload)
-        yield Target(measure, percent, "%", "at least", 80, 95)
+        best = max(each["rate"] for each in overload if not each["stall"])
+        for run in overload[-2:]:
+            measure = f"a worker's rate with {_callers(run)}, against its best"
+            yield Target(measure, 100 * run["rate"] / best, "%", "at least", 80, 95)
     if memory := figures.get("memory"):
         measure = f"a worker's peak memory at {memory['hosts']:,} hosts"
         yield Target(measure, memory["peak_mb"], " MB", "under", 1000, 300)
@@ -80,9 +81,9 @@ def render(figures):
         ),
         _table(
             "One worker under overload",
-            ("callers", "boots a second", "latency, ms"),
+            ("load", "boots a second", "latency, ms"),
             [
-                (each["threads"], f"{each['rate']:,.0f}", _latency(each["latency"]))
+                (_callers(each), f"{each['rate']:,.0f}", _latency(each["latency"]))
                 for each in figures.get("overload", ())
             ],
         ),
@@ -99,6 +100,10 @@ def runs(figures):
 
 def _latency(each):
     return f"{each['median_ms']:,.0f} / {each['p99_ms']:,.0f} ({each['samples']})"
+
+
+def _callers(run):
+    return f"{run['threads']} callers" + f" and a stall of {run['stall']} s" * bool(run["stall"])
 
 
 def _rates(figures):

@@ -59,7 +59,8 @@ class Scale:
     load_seconds: float = 6
     placement_seconds: float = 20
     pool: int = 400  # hosts for each race
-    callers: tuple = ((20, 5), (50, 5), (107, 8), (320, 15))  # threads, and for how many seconds
+    # Threads, the seconds for which they boot, and how many of those the ledger stalls.
+    callers: tuple = ((50, 4, 0), (107, 5, 0), (320, 10, 0), (320, 16, 9))
     command_runs: int = 7
     stream: int | None = None  # how many of the Alibaba requests
     evacuation: tuple[int, int] = (5000, 1000)  # hosts and moves
@@ -81,7 +82,7 @@ QUICK = Scale(
     load_seconds=0.6,
     placement_seconds=1,
     pool=20,
-    callers=((2, 0.3), (6, 0.3)),
+    callers=((2, 0.3, 0), (6, 0.3, 0), (6, 0.6, 0.3)),
     command_runs=1,
     stream=100,
     evacuation=(50, 20),
