@@ -14,7 +14,8 @@ from reserver.model.storage.records import ClaimRecord, HostRecord
 
 ANY = "any"  # a host's identity from a fence until the next registration
 
-_HAS_GUEST = ("prepared", "starting", "running", "stopping", "stopped")
+_MAY_RUN = ("starting", "running", "stopping")
+_HAS_GUEST = ("prepared", *_MAY_RUN, "stopped")
 
 
 def digest(identity: str | None) -> str | None:
@@ -67,16 +68,16 @@ def lacks_the_guests(host: HostRecord, report: Report, claims: Sequence[ClaimRec
         return False  # a restored ledger has an old identity, and starts nothing by itself
     if host.agent is None and host.identity is None:
         return False  # no agent has ever had the host
-    running = [each for each in claims if each.state == "running" and not each.quarantine]
+    may_run = [each for each in claims if each.state in _MAY_RUN and not each.quarantine]
     if has_identity(host, report) or awaits_new_name(host):
         expected = [each for each in claims if each.state in _HAS_GUEST]
     elif here and not report.identity:
-        expected = running  # it has lost its journal
+        expected = [each for each in may_run if each.state == "running"]  # it has lost its journal
     else:
         # An old identity is a copy's. A copy of a machine has the guests too, but they do not run.
         enough = ("running",) if report.identity and host.identity else _HAS_GUEST
         shown = {each.claim for each in report.guests if each.state in enough}
-        if any(each.id not in shown for each in running):
+        if any(each.id not in shown for each in may_run):
             return True
         expected = list(claims)
     return bool(expected) and not shows_a_guest(report, claims)

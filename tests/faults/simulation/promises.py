@@ -142,8 +142,8 @@ class Promises:
     def _room(self, db, reservations, used):
         heard_since = self._world.ms - self._world.timeouts.down_ms + 50
         query = "SELECT hosts.id FROM hosts JOIN agents ON agents.id = agent"
-        query += " WHERE NOT fenced AND NOT disabled AND seen_at > ?"
-        up = {host for (host,) in db.execute(query, (heard_since,))}
+        query += " WHERE NOT fenced AND NOT disabled AND seen_at > ? AND conflict_until < ?"
+        up = {host for (host,) in db.execute(query, (heard_since, self._world.ms))}
         free = [size - used[p] for p, size in self._capacity.items() if p.partition("/")[0] in up]
         for each in reservations.values():
             if each.state == "pending" and each.kind == "boot":

@@ -8,10 +8,12 @@ from unittest import mock
 
 from flows.engine import Engines
 from reserver.model import ids
+from tests.faults.simulation.clones import ClonedStorm
 from tests.faults.simulation.promises import Broken, require
 from tests.faults.simulation.restore import RestoredStorm
 from tests.faults.simulation.storm import Storm
 
+_KINDS = {4: ClonedStorm, 9: RestoredStorm}
 # Compiling a flow takes longer than running a dozen, and an idle engine keeps nothing.
 _engines = functools.cache(Engines)
 
@@ -37,7 +39,7 @@ def simulate(seed):
         stack.enter_context(mock.patch("reserver.worker.execution.runner.Engines", _engines))
         stack.enter_context(mock.patch.multiple(log, handlers=[complaints], propagate=False))
         try:
-            storm = stack.enter_context((RestoredStorm if seed % 10 == 9 else Storm)(seed))
+            storm = stack.enter_context(_KINDS.get(seed % 10, Storm)(seed))
             storm.rage()
             storm.calm()
             require(not complaints.errors, "\n".join(complaints.errors[:1]))

@@ -115,6 +115,21 @@ def test_a_copy_of_the_machine_goes_stale_so_that_a_later_silence_does_not_let_i
     assert first.start().refusal is None
 
 
+def test_an_old_copy_does_not_take_a_host_whose_answer_to_a_start_was_lost(world):
+    first, hold = world.machines["b"], world.client.reserve(vcpu(host="b"))
+    world.client.confirm(hold.id)
+    second = first.copy(journal=True, guests=True)
+    first.start()
+    world.mute.add("b")
+    world.client.commit(hold.id, wait=False)
+    world.run(1)
+    first.stop()
+    world.run(40)
+    second.start()
+    world.run(40)
+    assert (first.guests(), second.guests()) == (["running"], ["stopped"])
+
+
 def test_an_old_identity_is_refused_even_where_it_came_from(world, first):
     old = first.copy(journal=True)
     old.journal.location = first.journal.location
