@@ -7,6 +7,7 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages.orders import EMBEDDED, Report, ReportReply
 from reserver.model.rules import identity
+from reserver.model.specs.host_names import SimilarNames
 from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
@@ -26,6 +27,7 @@ class _Registration:
     def __init__(self, reader: Reader, agent: str, reports: list[Report], late_ms: int) -> None:
         self._reader, self._agent, self._late_ms = reader, agent, late_ms
         self._hosts = hosts = reader.records(HostRecord, (each.host for each in reports))
+        self._asked = set(hosts)
         self._writes = WriteSet()
         self._edited: dict[str, bool] = {}  # for each host, whether it passes to another agent
         self._newcomers = {
@@ -93,7 +95,7 @@ class _Registration:
             return None  # agents may share a hypervisor
         owners = sorted({self._owners.get(id, name) for id in _claims_seen(report)} - {name})
         if not owners:
-            return None
+            return None if host or report.location is None else self._refuse_spelling(name)
         remedy = host_command("rename", owners[0], name)
         remedy = f"`{host_command('delete', name)}` and `{remedy}`" if host else f"`{remedy}`"
         why = (
@@ -101,6 +103,15 @@ class _Registration:
             f"give the agent that name, or run {remedy}"
         )
         return self._note_conflict(owners[0], why)
+
+    def _refuse_spelling(self, name: str) -> str | None:
+        if not (similar := self._other_names.find(name)):
+            return None
+        return (
+            f"{name!r} looks like another name for the host {similar[0]!r}: give the agent that "
+            f"name, or run `{host_command('rename', similar[0], name)}`; if they are two machines, "
+            "import one file that lists both"
+        )
 
     def _refuse(self, host: HostRecord, report: Report) -> str | None:
         """Refuse an agent that may be on another machine than the host's."""
@@ -143,6 +154,10 @@ class _Registration:
             host.conflict, host.conflict_until = why, self._now + self._late_ms
             self._edited.setdefault(name, False)
         return why
+
+    @functools.cached_property
+    def _other_names(self) -> SimilarNames:
+        return SimilarNames(sorted(self._reader.host_revs().keys() - self._asked))
 
     @functools.cached_property
     def _now(self) -> int:

@@ -273,3 +273,13 @@ def test_the_identity_is_replaced_at_each_registration_and_only_the_journal_has_
     shown.append(list(world.store.sql.iterdump()))
     assert len(identities) == 3
     assert [each for each in identities if each in repr(shown)] == []
+
+
+@pytest.mark.parametrize("name", ["B", "b.example.org"])
+def test_an_idle_agent_does_not_add_its_host_again_under_another_spelling(world, name):
+    machine = world.machines["b"].start(name)
+    assert list(world.used()) == ["a", "b"]
+    assert f"`reserver host rename b {name}`" in machine.refusal
+    world.admin.host_rename("b", name)
+    world.run(10)
+    assert (machine.refusal, world.admin.host_show(name).status) == (None, "up")
