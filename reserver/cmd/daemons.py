@@ -23,6 +23,9 @@ from reserver.model.specs.host import Host, parse_fleet
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
+# Reserver chooses the kind of queue itself, and keeps many calls in flight on purpose.
+_NOISE = ("Quorum queues are disabled", "Number of call queues")
+
 
 def worker() -> None:
     with _program("worker", "Serve the RPC API, choose hosts and run the flows.") as parser:
@@ -90,7 +93,7 @@ def _program(name: str, description: str) -> Iterator[argparse.ArgumentParser]:
         code = error.exit_code
     logging.shutdown()
     sys.stderr.flush()
-    # A server's threads would keep the process alive for as long as one of their calls hangs.
+    # oslo.messaging's threads would keep the process alive while they retry a dead bus.
     os._exit(code)
 
 
@@ -104,6 +107,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         options.set_override("debug", True)
     log.setup(options, "reserver")
     logging.getLogger("amqp").setLevel(logging.ERROR)  # it warns at every clean stop
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(lambda record: not str(record.msg).startswith(_NOISE))
     return settings
 
 

@@ -6,26 +6,24 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
-from typing import TYPE_CHECKING, Any
-
-import tenacity
+from typing import TYPE_CHECKING
 
 from reserver.compute.driver import Driver
 from reserver.compute.journal import Journal
 from reserver.conf import Settings
 from reserver.daemon import metrics, threads
 from reserver.daemon.heartbeat import Heartbeat
-from reserver.errors import Unavailable
 from reserver.model.specs.host import Host
 from reserver.model.states import ENDED
 from reserver.model.storage.events import StateChange
 from reserver.model.storage.records import NotificationRecord, ReservationRecord
 from reserver.rpc import callers, endpoints
-from reserver.rpc.background import in_background
+from reserver.rpc.background import in_background, keep_trying
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
+from reserver.rpc.rabbit.server import Server
 
 if TYPE_CHECKING:
     from reserver.worker.service import Service
@@ -42,6 +40,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
 
     buses = Buses(settings)
     main = buses.of(None)
+    _check_log_ins(buses.all.values())
     service = _service("worker", settings, buses, min(1, settings.interval))
     service.api.policy.load()
     _serve_metrics(service, settings)
@@ -49,7 +48,7 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
         service.api, service.ledger, Timeouts.of(settings).late_ms
     )
     heartbeat = Heartbeat(service, "worker")
-    if retry(service.ledger.now, stop):
+    if keep_trying(service.ledger.now, stop):
         _start_periodic_tasks("worker", service, heartbeat, main, settings, stop)
         while _until(lambda: not heartbeat.overdue, stop):
             paused = threading.Event()
@@ -73,10 +72,11 @@ def run_worker(settings: Settings, stop: threading.Event) -> None:
 def run_cleanup(settings: Settings, stop: threading.Event) -> None:
     buses = Buses(settings)
     main = buses.of(None)
+    _check_log_ins(buses.all.values())
     service = _service("cleanup", settings, buses, settings.interval)
     _serve_metrics(service, settings)
     heartbeat = Heartbeat(service, "cleanup")
-    if retry(service.ledger.now, stop):
+    if keep_trying(service.ledger.now, stop):
         _start_periodic_tasks("cleanup", service, heartbeat, main, settings, stop)
         LOG.info("%s is ready", service.name)
         stop.wait()
@@ -115,6 +115,7 @@ def run_agent(
 ) -> None:
     # The timeout is short enough that a report lost with its worker does not make the host silent.
     reporter = callers.BusReporter(bus, min(20, max(3, settings.service_down_time / 3)))
+    _check_log_ins([bus])
     journal = Journal(settings.agent_path(name))
     agent = metrics.MeteredAgent(meters, name, specs, journal, driver, reporter)
 
@@ -124,9 +125,12 @@ def run_agent(
             due = time.monotonic() - reported_at >= settings.report_interval
             if due or agent.wants_report.is_set():
                 reported_at = time.monotonic()
-                retry(agent.report, stop)
+                keep_trying(agent.report, stop)
 
-    retry(agent.register, stop)
+    def can_serve(servers: _Servers) -> bool:
+        return servers.listening() and not agent.refused
+
+    keep_trying(agent.register, stop)
     while not stop.is_set():
         if not agent.refused:
             # Agents of one name share a queue, so only the one that is accepted listens on it.
@@ -134,8 +138,9 @@ def run_agent(
             servers.start(
                 bus, callers.AGENTS, endpoints.AgentEndpoint(agent), _AGENT_THREADS, ready
             )
-            _until(servers.serving.is_set, stop)
-            report_while(lambda: not agent.refused)
+            # A host whose agent cannot hear orders must look silent.
+            while not agent.refused and _until(servers.listening, stop):
+                report_while(functools.partial(can_serve, servers))
             servers.stop()
         report_while(lambda: agent.refused)
     agent.close()
@@ -154,7 +159,7 @@ def _start_periodic_tasks(
 
     def repeat(task: Callable[[], object], seconds: float) -> None:
         """A task returns a true value if it has more to do at once."""
-        while retry(lambda: stop.wait(0.01 if task() else seconds), stop):
+        while keep_trying(lambda: stop.wait(0.01 if task() else seconds), stop):
             pass
 
     service.start()
@@ -224,39 +229,29 @@ def log_state_change(change: StateChange) -> None:
         LOG.log(level, line, record.id, record.state, *whose, why)
 
 
-def retry(work: Callable[[], object], stop: threading.Event) -> bool:
-    """Retry while something is unavailable. Return False if told to stop before it works."""
-    # The cache logs a problem only when it differs from the last one.
-    warn = functools.lru_cache(1)(functools.partial(LOG.warning, "%s; waiting for it"))
-    for attempt in tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Unavailable),
-        wait=tenacity.wait_exponential(0.15, max=2, exp_base=1.5),
-        sleep=tenacity.sleep_using_event(stop),
-        before_sleep=lambda state: warn(str(state.outcome and state.outcome.exception())),
-    ):
-        if stop.is_set():
-            return False
-        with attempt:
-            work()
-    return True
+def _check_log_ins(buses: Iterable[Bus]) -> None:
+    """Each has a thread, so that a dead bus delays no other. A wrong log-in ends the daemon."""
+    for bus in buses:
+        threads.start("log-in", bus.check_log_in)
 
 
 class _Servers:
     """RPC servers, each started on its own thread so that a dead bus delays no other."""
 
     def __init__(self, name: str, stop: threading.Event) -> None:
-        self.serving = threading.Event()
         self._name, self._stop = name, stop
-        self._servers: list[Any] = []
+        self._servers: list[Server] = []
+
+    def listening(self) -> bool:
+        return any(each.listening for each in self._servers)
 
     def start(self, bus: Bus, topic: str, endpoint: object, threads: int, ready: str = "") -> None:
         def serve() -> None:
             self._servers.append(bus.serve(topic, self._name, endpoint, threads))
-            self.serving.set()
             if ready:
                 LOG.info("%s", ready)
 
-        threading.Thread(target=retry, args=(serve, self._stop), daemon=True).start()
+        threading.Thread(target=keep_trying, args=(serve, self._stop), daemon=True).start()
 
     def stop(self) -> None:
         """Take no more calls and finish those in progress, but do not wait for a dead bus."""

@@ -14,6 +14,7 @@ from reserver.daemon import metrics, serving
 from reserver.model import ids
 from reserver.model.messages.orders import Report, ReportReply
 from reserver.model.specs.host import Host
+from reserver.rpc.background import keep_trying
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import BusReporter
 
@@ -37,7 +38,7 @@ def run(
             BusReporter(bus, _ASK_SECONDS).report,
             Report(first, None, location=ids.new()),
         )
-        if not serving.retry(lambda: replies.extend(ask(name, [question])), stop):
+        if not keep_trying(lambda: replies.extend(ask(name, [question])), stop):
             return
         earlier = [*filter(None, [replies[0].former_name]), *list(specs)[1:]]
         _take_over(folder, [settings.agent_path(_PREFIX + each) for each in earlier])

@@ -114,7 +114,7 @@ class Buses:
         self.all: dict[str, Bus] = {}
         # Both ends give up a half-open connection within three heartbeats, which leaves time to
         # connect again and report before a host is silent.
-        heartbeat = min(max(2, int(settings.service_down_time / 6)), HEARTBEAT_SECONDS)
+        heartbeat = min(max(3, int(settings.service_down_time / 6)), HEARTBEAT_SECONDS)
         for section, url in ({"DEFAULT": settings.transport_url} | urls).items():
             try:
                 if url and url not in self.all:

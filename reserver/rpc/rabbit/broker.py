@@ -1,46 +1,41 @@
-"""Finds a broker that answers, among those of one transport_url, and declares queues on it."""
+"""Finds the brokers of a transport_url that answer, and makes oslo.messaging transports to them.
 
-import contextlib
-import functools
-import logging
-import os
-import random
+oslo.messaging cannot bound an attempt to connect or say what a broker permits, so this asks with
+py-amqp, the library beneath it.
+"""
+
 import re
 import ssl
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Sequence
 from concurrent import futures
-from concurrent.futures import Future
 from typing import Any
 
 import amqp
+import oslo_messaging as messaging
+from oslo_config import cfg
 
-from reserver.errors import BadInput, ReserverError, Unavailable
+from reserver import errors
+from reserver.errors import BadInput, Unavailable
 from reserver.rpc.background import in_background
 from reserver.rpc.rabbit import settings
-from reserver.rpc.rabbit.connection import Connection
 from reserver.rpc.rabbit.settings import SECTION
-from reserver.rpc.rabbit.wire import EXCHANGE
 
-LOG = logging.getLogger(__name__)
-
+# oslo.messaging's default, named here because a service's own transport may have another.
+EXCHANGE = "openstack"
+VERSION = "1.0"
 CONNECT_SECONDS = 5
 HEARTBEAT_SECONDS = 10
 
-# How long one of several brokers has to itself, before the next is tried as well.
-_HEAD_START_SECONDS = 0.3
-# From this version RabbitMQ refuses transient queues that are not exclusive, unless told not to.
-_QUORUM_ONLY = (4, 3)
-_TRANSIENT_QUEUES = "transient_nonexcl_queues"
+# Once one of several brokers has answered, the others have this long to do so too.
+_STRAGGLER_SECONDS = 0.3
+# From the first version RabbitMQ can refuse transient queues, and from the second it does so
+# unless it is told not to.
+_MAY_REFUSE, _QUORUM_ONLY = (3, 13), (4, 3)
+_QUORUM_OPTIONS = ("rabbit_quorum_queue", "rabbit_transient_quorum_queue")
 # These errors appear when a TLS handshake fails, or when only one end uses TLS.
 _TLS_SYMPTOMS = re.compile(r"SSL|violation of protocol|reset by peer")
-_DENIALS = (amqp.AccessRefused, amqp.NotAllowed, ssl.SSLCertVerificationError)
-_QUORUM_ARGUMENTS = {
-    "x-delivery-limit": "rabbit_quorum_delivery_limit",
-    "x-max-in-memory-length": "rabbit_quorum_max_memory_length",
-    "x-max-in-memory-bytes": "rabbit_quorum_max_memory_bytes",
-}
 
 
 class Denied(Unavailable):
@@ -51,116 +46,61 @@ class Broker:
     """A connection is given up after two `heartbeat`s of silence, and by the broker after three."""
 
     def __init__(self, url: str, files: Sequence[str], heartbeat: int) -> None:
-        self._url, self._files, self._heartbeat = settings.parse_url(url), files, heartbeat
-        self._refuses_transient_queues = False
+        self._url, self._files, self.heartbeat = settings.parse_url(url), files, heartbeat
         self.name = f"the bus at {','.join(map(_place, self._url.hosts))}"
 
-    @functools.cached_property
-    def options(self) -> dict[str, Any]:
-        return settings.read_options(self._url, self._files)
+    def options(self) -> cfg.ConfigOpts:
+        return settings.read_options(self._url, self._files, self.heartbeat)
 
-    def open(self, prepare: Callable[[Connection], object]) -> Connection:
-        """Connect, let `prepare` declare what it needs, and start the connection's thread."""
-        connected, connection = self._first_to_answer(), None
+    def transport(self, *, to_serve: bool = False) -> Any:
+        """Make a transport that knows only the brokers that answer now."""
+        options, hosts = self.probe()
+        if to_serve and options[SECTION].rabbit_quorum_queue:
+            self._make_exchange_durable(options[SECTION], hosts[0])
+        url = messaging.TransportURL(options, "rabbit", self._url.virtual_host, hosts)
         try:
-            prepare(connection := Connection(connected))
-        except Exception as error:
-            if connection:
-                connection.end(problem(error))
-            connected.collect()
-            if _TRANSIENT_QUEUES not in str(error) or self._refuses_transient_queues:
-                raise self._unavailable("use", error) from None
-            if self.options["rabbit_quorum_queue"] is False:
+            return messaging.get_rpc_transport(options, url, [errors.__name__])
+        except RuntimeError as error:
+            raise BadInput(f"[{SECTION}] {error}") from None
+
+    def probe(self) -> tuple[cfg.ConfigOpts, list[Any]]:
+        """Return the options, with the kind of queue chosen, and the hosts that answer."""
+        options = self.options()
+        rabbit, deadline = dict(options[SECTION]), time.monotonic() + CONNECT_SECONDS
+        asked = {in_background(self._ask, rabbit, host): host for host in self._url.hosts}
+        while (waiting := [each for each in asked if not each.done()]) and (
+            left := deadline - time.monotonic()
+        ) > 0:
+            if any(each.done() and not each.exception() for each in asked):
+                futures.wait(waiting, _STRAGGLER_SECONDS)
+                break
+            futures.wait(waiting, left, futures.FIRST_COMPLETED)
+        done = [each for each in asked if each.done()]
+        if not (live := [each for each in done if not each.exception()]):
+            raise self._unreachable([error for each in done if (error := each.exception())])
+        version, refuses = max(each.result() for each in live)
+        # Use quorum queues only if needed, since a caller with default settings cannot use them.
+        for name in _QUORUM_OPTIONS:
+            options.set_default(name, refuses or version >= _QUORUM_ONLY, SECTION)
+            durable = name == "rabbit_quorum_queue" and rabbit["amqp_durable_queues"]
+            if refuses and rabbit[name] is False and not durable:
                 raise BadInput(
-                    f"[{SECTION}] rabbit_quorum_queue: {self.name} refuses transient queues; "
+                    f"[{SECTION}] {name}: {self.name} refuses transient queues; "
                     "remove this setting, or set it to true"
-                ) from None
-            self._refuses_transient_queues = True
-            return self.open(prepare)
-        # From now on, this limits the writing of one message and the reading of one frame.
-        connected.sock.settimeout(2 * HEARTBEAT_SECONDS)
-        connection.start()
-        return connection
+                )
+        return options, [asked[each] for each in live]
 
-    def declare(self, connection: Connection, queue: str, *, expendable: bool) -> None:
-        """Declare a queue as oslo.messaging would, and bind it under its own name."""
-        options, quorum = self.options, self._wants_quorum(connection.amqp)
-        arguments: dict[str, Any] = {"x-ha-policy": "all"} if options["rabbit_ha_queues"] else {}
-        if quorum:
-            arguments = {key: options[name] for key, name in _QUORUM_ARGUMENTS.items()}
-            arguments = {"x-queue-type": "quorum"} | {k: v for k, v in arguments.items() if v}
-        kind = {
-            "durable": quorum or options["amqp_durable_queues"],
-            "auto_delete": options["amqp_auto_delete"],
-        }
-        channel = connection.amqp.channel()
-        with self._or_as_it_is():
-            try:
-                channel.queue_declare(queue, arguments=arguments, **kind)
-            except amqp.NotFound:
-                # It is a classic queue on a node that is down.
-                if not expendable:
-                    raise
-                channel.queue_delete(queue)
-                channel.queue_declare(queue, arguments=arguments, **kind)
-        with self._or_as_it_is():
-            channel.exchange_declare(EXCHANGE, "topic", **kind)
-        channel.queue_bind(queue, EXCHANGE, queue)
-        channel.close()
-
-    @contextlib.contextmanager
-    def _or_as_it_is(self) -> Iterator[None]:
-        try:
-            yield
-        except amqp.PreconditionFailed as error:
-            if "inequivalent" not in error.reply_text:
-                raise
-            LOG.warning("using what already exists on %s: %s", self.name, error.reply_text)
-
-    def _wants_quorum(self, connected: amqp.Connection) -> bool:
-        """Unless told to, use them only if needed: a caller with default settings cannot."""
-        if (chosen := self.options["rabbit_quorum_queue"]) is not None:
-            return chosen
-        version = re.findall(r"\d+", connected.server_properties["version"])
-        return self._refuses_transient_queues or tuple(map(int, version[:2])) >= _QUORUM_ONLY
-
-    def _first_to_answer(self) -> amqp.Connection:
-        """The attempts overlap, so that a broker that hangs costs only its head start."""
-        connect = functools.partial(self._connect, self.options)
-        hosts = random.SystemRandom().sample(self._url.hosts, len(self._url.hosts))
-        deadline = time.monotonic() + CONNECT_SECONDS
-        trying: set[Future[amqp.Connection]] = set()
-        errors: list[BaseException] = []
-        try:
-            while (hosts or trying) and (left := deadline - time.monotonic()) > 0:
-                if hosts:
-                    trying.add(in_background(connect, hosts.pop()))
-                wait = _HEAD_START_SECONDS if hosts else left
-                for attempt in futures.wait(trying, wait, futures.FIRST_COMPLETED).done:
-                    trying.remove(attempt)
-                    if (error := attempt.exception()) is None:
-                        return attempt.result()
-                    errors.append(error)
-        finally:
-            for attempt in trying:
-                attempt.add_done_callback(_discard)
-        errors = [each for each in errors if not isinstance(each, TimeoutError)]
-        if not errors:
-            raise Unavailable(f"{self.name} does not answer")
-        raise self._unavailable("reach", max(errors, key=lambda each: isinstance(each, _DENIALS)))
-
-    def _connect(self, options: dict[str, Any], host: Any) -> amqp.Connection:
-        asked = options["heartbeat_timeout_threshold"]
+    def connect(self, rabbit: Any, host: Any) -> amqp.Connection:
+        """Make one attempt. No read or write on the connection waits for long."""
         connection = amqp.Connection(
             _place(host),
-            host.username or "guest",
-            host.password or "guest",
-            login_method=options["rabbit_login_method"],
+            host.username or "",
+            host.password or "",
+            login_method=rabbit["rabbit_login_method"],
             virtual_host=self._url.virtual_host or "/",
-            ssl=settings.tls(options, host.hostname),
+            ssl=settings.tls(rabbit, host.hostname),
             connect_timeout=CONNECT_SECONDS,
-            heartbeat=min(asked, self._heartbeat) if asked > 0 else self._heartbeat,
-            client_properties={"connection_name": f"{os.path.basename(sys.argv[0])}:{os.getpid()}"},
+            confirm_publish=True,
         )
         try:
             connection.connect()
@@ -170,9 +110,51 @@ class Broker:
         connection.sock.settimeout(CONNECT_SECONDS)
         return connection
 
-    def _unavailable(self, verb: str, error: BaseException) -> ReserverError:
-        kind = Denied if isinstance(error, _DENIALS) else Unavailable
-        return kind(f"cannot {verb} {self.name}: {problem(error)}")
+    def _ask(self, rabbit: dict[str, Any], host: Any) -> tuple[tuple[int, ...], bool]:
+        """Return the broker's version, and whether it was seen to refuse a transient queue."""
+        with self.connect(rabbit, host) as connection:
+            numbers = re.findall(r"\d+", connection.server_properties["version"])
+            version = tuple(map(int, numbers[:2]))
+            chosen = [rabbit[name] for name in _QUORUM_OPTIONS]
+            if all(chosen) or version < _MAY_REFUSE:
+                return version, False
+            if version >= _QUORUM_ONLY and False not in chosen:
+                return version, False
+            channel, name = connection.channel(), f"reply_{uuid.uuid4().hex}"
+            try:
+                channel.queue_declare(name, arguments={"x-expires": 1000 * CONNECT_SECONDS})
+            except amqp.InternalError as error:
+                if "transient_nonexcl_queues" in str(error):
+                    return version, True
+                raise
+            channel.queue_delete(name)
+            return version, False
+
+    def _make_exchange_durable(self, rabbit: Any, host: Any) -> None:
+        """A transient one can outlast an upgrade, and oslo.messaging would retry for ever."""
+        try:
+            with self.connect(rabbit, host) as connection:
+                channel, kind = connection.channel(), {"auto_delete": rabbit.amqp_auto_delete}
+                try:
+                    channel.exchange_declare(EXCHANGE, "topic", durable=True, **kind)
+                except amqp.PreconditionFailed:
+                    channel.exchange_delete(EXCHANGE, if_unused=True)
+                    channel.exchange_declare(EXCHANGE, "topic", durable=True, **kind)
+        except amqp.PreconditionFailed:
+            raise BadInput(
+                f"[{SECTION}] rabbit_quorum_queue: the exchange {EXCHANGE} on {self.name} is in "
+                "use by another kind of queue; delete those queues, or use a new virtual host"
+            ) from None
+        except (OSError, amqp.AMQPError) as error:
+            raise self._unreachable([error]) from None
+
+    def _unreachable(self, failures: list[BaseException]) -> Unavailable:
+        failures = [each for each in failures if not isinstance(each, TimeoutError)]
+        if not failures:
+            return Unavailable(f"{self.name} does not answer")
+        error = max(failures, key=_is_denial)
+        kind = Denied if _is_denial(error) else Unavailable
+        return kind(f"cannot reach {self.name}: {problem(error)}")
 
 
 def problem(error: BaseException) -> str:
@@ -183,11 +165,12 @@ def problem(error: BaseException) -> str:
     return re.sub(r"://[^/\s]*@", "://", text)
 
 
+def _is_denial(error: BaseException) -> bool:
+    """A broker that has too many connections for now gives the same code as for a wrong vhost."""
+    denials = (amqp.AccessRefused, amqp.NotAllowed, ssl.SSLCertVerificationError)
+    return isinstance(error, denials) and "limit" not in str(error)
+
+
 def _place(host: Any) -> str:
     name = host.hostname or "localhost"
     return f"{f'[{name}]' if ':' in name else name}:{host.port or 5672}"
-
-
-def _discard(attempt: Future[amqp.Connection]) -> None:
-    if not attempt.exception():
-        in_background(attempt.result().close)

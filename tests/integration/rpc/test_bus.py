@@ -5,7 +5,6 @@ import json
 import socket
 import subprocess
 import threading
-import time
 import types
 import urllib.parse
 import uuid
@@ -16,9 +15,11 @@ import oslo_messaging as messaging
 import pytest
 from oslo_config import cfg
 
-from reserver.errors import NotFound, Unavailable
+from reserver.errors import Unavailable
 from reserver.rpc.bus import EXCHANGE, Bus, Unanswered
 from reserver.rpc.callers import WORKERS, BusChannel
+from reserver.rpc.rabbit.server import BUSY
+from reserver.rpc.rabbit.settings import with_metrics_options
 from tests import services
 from tests.integration.cloud import until
 from tests.proxy import Proxy
@@ -69,63 +70,60 @@ def echo(bus, topic, text="hello", seconds=30):
     return bus.call(topic, None, {}, "echo", {"text": text}, seconds)
 
 
-def send(channel, topic, method, arguments, **fields):
-    inner = json.dumps({"method": method, "args": arguments, **fields})
-    body = json.dumps({"oslo.version": "2.0", "oslo.message": inner})
-    message = amqp.Message(body, content_type="application/json")
-    channel.basic_publish(message, EXCHANGE, topic)
+def reply_queues(url):
+    command = ["rabbitmqctl", "list_queues", "-p", url.rpartition("/")[2], "name"]
+    return {w for w in subprocess.check_output(command, text=True).split() if "reply_" in w}
 
 
-def ready(channel, queue):
-    return channel.queue_declare(queue, passive=True).message_count
-
-
-def test_calls_wait_at_the_broker_while_every_thread_is_busy(serve, channel, topic):
+def test_a_busy_server_turns_calls_away_and_never_runs_them(url, serve, topic, stack):
     started, release = [], threading.Event()
-    serve(2, hold=lambda context: (started.append(1), release.wait(60)))
-    try:
-        for _ in range(50):
-            send(channel, topic, "hold", {})
-        until(lambda: len(started) == 2 and ready(channel, topic) == 46, 20)
-    finally:
-        release.set()
-    until(lambda: len(started) == 50)
+    serve(2, hold=lambda context: (started.append(1), release.wait(60))[1])
+    transport = messaging.get_rpc_transport(with_metrics_options(cfg.ConfigOpts()), url)
+    stack.callback(transport.cleanup)
+    bare = messaging.get_rpc_client(transport, messaging.Target(EXCHANGE, topic))
+    with ThreadPoolExecutor(80) as pool:
+        calls = [pool.submit(bare.call, {}, "hold") for _ in range(80)]
+        try:
+            until(lambda: sum(each.done() for each in calls) == 78, 30)
+        finally:
+            release.set()
+    refusals = [error.value for each in calls if (error := each.exception())]
+    assert (refusals, len(started)) == ([BUSY] * 78, 2)
 
 
-def test_a_call_whose_caller_gave_up_is_not_served(serve, connect, topic):
+def test_a_call_that_was_turned_away_is_repeated_until_its_time_is_up(
+    serve, connect, topic, monkeypatch
+):
+    monkeypatch.setattr("reserver.rpc.rabbit.server._WAIT_SECONDS", 0)
     served, release, bus = [], threading.Event(), connect()
     serve(1, hold=lambda context, name: (served.append(name), release.wait(60)))
     with ThreadPoolExecutor() as pool:
         pool.submit(bus.call, topic, None, {}, "hold", {"name": "first"}, 60)
         until(lambda: served)
-        for name in ("sent ahead to the server", "left at the broker"):
-            with pytest.raises(Unanswered):
-                bus.call(topic, None, {}, "hold", {"name": name}, 0.4)
-        time.sleep(1)  # their time runs from their arrival, which is later than their sending
+        patient = pool.submit(echo, bus, topic)
+        with pytest.raises(Unanswered, match="had time for the call within 2 s"):
+            bus.call(topic, None, {}, "hold", {"name": "impatient"}, 2)
         release.set()
+    assert (patient.result(), served) == ("hello", ["first"])
+
+
+def test_a_caller_takes_a_new_reply_queue_after_an_unanswered_call(url, serve, connect, topic):
+    """After a restart of the broker, a server may be dropping all replies to the old one."""
+    release, bus = threading.Event(), connect()
+    serve(hold=lambda context: release.wait(60))
+    before = reply_queues(url)
+    with pytest.raises(Unanswered):
+        bus.call(topic, None, {}, "hold", {}, 1)
+    release.set()
     assert echo(bus, topic) == "hello"
-    assert served == ["first"]
+    assert len(reply_queues(url) - before) == 2
 
 
-def test_a_reply_waits_for_its_queue_and_keeps_no_thread(serve, connect, channel, topic):
-    """As when a server is back at a restarted broker before its caller is."""
-    serve(1)
-    send(channel, topic, "echo", {"text": "late"}, _msg_id="1", _reply_q=f"reply-{topic}")
-    until(lambda: ready(channel, topic) == 0)
-    assert echo(connect(), topic) == "hello"
-    channel.queue_declare(f"reply-{topic}", exclusive=True)
-    reply = until(lambda: channel.basic_get(f"reply-{topic}"), 20)
-    assert json.loads(json.loads(reply.body)["oslo.message"])["result"] == "late"
-
-
-def test_a_message_that_is_no_call_or_comes_twice_is_dropped(serve, connect, channel, topic):
-    served = []
-    serve(1, note=lambda context, name: served.append(name))
-    channel.basic_publish(amqp.Message(b"\xff not JSON"), EXCHANGE, topic)
-    for name in ("twice", "twice", "last"):
-        send(channel, topic, "note", {"name": name}, _unique_id=name)
-    until(lambda: "last" in served)
-    assert served == ["twice", "last"]
+def test_a_servers_unexpected_error_is_not_taken_for_a_lost_call(serve, connect, topic):
+    serve(fail=lambda context: {}["absent"])
+    with pytest.raises(Unavailable, match=r"^the remote call failed: KeyError: .*absent") as raised:
+        connect().call(topic, None, {}, "fail", {}, 30)
+    assert type(raised.value) is Unavailable
 
 
 def test_a_server_declares_its_queue_again_if_it_is_deleted(serve, connect, channel, topic):
@@ -151,19 +149,6 @@ def test_a_lost_notification_raises_and_the_next_one_keeps_its_id(connect, chann
     assert json.loads(json.loads(body)["oslo.message"])["message_id"] == "second"
 
 
-def test_callers_leave_no_queue_behind(url, serve, topic):
-    def reply_queues():
-        command = ["rabbitmqctl", "list_queues", "-p", url.rpartition("/")[2], "name"]
-        return {w for w in subprocess.check_output(command, text=True).split() if "reply_" in w}
-
-    serve()
-    before = reply_queues()
-    for _ in range(5):
-        with contextlib.closing(Bus(f"{url}?rabbit_transient_quorum_queue=true")) as bus:
-            assert echo(bus, topic) == "hello"
-    until(lambda: reply_queues() <= before, 15)
-
-
 @pytest.mark.parametrize("hangs", [False, True], ids=["refuses", "hangs"])
 def test_no_fresh_caller_fails_with_one_of_three_brokers_down(url, serve, connect, topic, hangs):
     serve()
@@ -186,22 +171,3 @@ def test_a_client_with_a_half_open_connection_is_answered(url, serve, connect, s
     assert client.call({}, "echo", {"text": "before"}) == "before"
     assert proxy.silence()
     assert client.call({}, "echo", {"text": "after"}) == "after"
-
-
-def test_a_server_of_oslo_messagings_own_is_understood(url, connect, topic, stack):
-    """As an agent or a worker of an earlier release is."""
-
-    @messaging.expected_exceptions(NotFound)
-    def show(context):
-        raise NotFound(f"nothing for {context['user']}")
-
-    endpoint = types.SimpleNamespace(show=show, echo=lambda context, text: text)
-    transport = messaging.get_rpc_transport(cfg.ConfigOpts(), f"{url}?kombu_compression=gzip")
-    target = messaging.Target(EXCHANGE, topic, server="old")
-    server = messaging.get_rpc_server(transport, target, [endpoint])
-    server.start()
-    for step in (transport.cleanup, server.wait, server.stop):
-        stack.callback(step)
-    assert echo(connect(), topic, "héllo") == "héllo"
-    with pytest.raises(NotFound, match=r"^nothing for ann$"):
-        connect().call(topic, "old", {"user": "ann"}, "show", {}, 30)

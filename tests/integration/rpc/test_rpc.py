@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from reserver.client import Client
 from reserver.errors import BadInput, NotFound, Unavailable
+from reserver.rpc.rabbit.settings import with_metrics_options
 from tests.integration.cloud import QUICK, hosts, running
 
 ONE = {"resources": {"VCPU": 1}}
@@ -33,7 +34,7 @@ def cloud(tmp_path_factory):
 def own_transport(cloud, settings=None):
     options = cfg.ConfigOpts()
     options([f"--config-file={cloud.config(settings)}"])
-    transport = messaging.get_rpc_transport(options)
+    transport = messaging.get_rpc_transport(with_metrics_options(options))
     try:
         yield transport
     finally:

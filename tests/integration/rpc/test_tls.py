@@ -68,4 +68,4 @@ def test_a_boot_goes_over_tls(cloud):
 def test_a_wrong_setting_is_named(cloud, option, file, error, words):
     client = cloud.client({RABBIT: {option: file and cloud.folder / file}})
     with pytest.raises(error, match=words):
-        client.host_list()
+        client.boot({"resources": {"VCPU": 1}})

@@ -27,6 +27,15 @@ def test_a_missing_certificate(cloud):
         assert f"[{RABBIT}] ssl_ca_file: cannot read" in each.log()
 
 
+def test_a_wrong_password_for_a_cells_bus(cloud):
+    url = cloud.transport_url.replace("@", "-hunter2@")
+    for each in daemons(cloud, {"cell_east": {"transport_url": url}}):
+        assert each.wait(40) == 2
+        assert "ACCESS_REFUSED" in each.log()
+        assert "correct its transport_url" in each.log()
+        assert "hunter2" not in each.log()
+
+
 @pytest.mark.parametrize(
     ("url", "section", "words"),
     [
