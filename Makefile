@@ -14,8 +14,22 @@ EXTRAS := test,postgresql,mysql$(LIBVIRT:-%=,%)
 demo: $(BASE)
 	@$(BIN)/reserver demo
 
-test: lint
+test: lint test-lowest
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
+
+# The main paths again, with every dependency at the lowest version that setup.cfg allows.
+LOWEST ?= .venv-lowest
+.PHONY: test-lowest
+test-lowest: $(LOWEST)/.stamp
+	$(LOWEST)/bin/pytest -q --durations=3 tests/lowest tests/unit/flows/test_boot.py \
+	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py
+
+$(LOWEST)/.stamp: setup.cfg pyproject.toml tests/lowest/pins.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) tests/lowest/pins.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install -q --disable-pip-version-check -c $(LOWEST)/pins.txt \
+	  -e '.[postgresql,mysql,excel]' hypothesis psutil pytest pytest-timeout
+	@touch $@
 
 # Servers that Debian does not have. Installing them needs micromamba.
 SERVERS ?= .venv-servers

@@ -62,7 +62,7 @@ class Reserver(app.App):
     NAME = "reserver"
 
     def __init__(self) -> None:
-        commands = commandmanager.CommandManager()
+        commands = commandmanager.CommandManager(None)
         super().__init__("Reserve, confirm and commit virtual machines.", None, commands)
         commands.commands = {
             name: importlib.metadata.EntryPoint(name, f"reserver.cmd.commands.{target}", self.NAME)

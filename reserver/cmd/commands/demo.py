@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -135,6 +136,7 @@ def _boot_and_hang(settings: Settings, parent: Connection) -> None:
         parent.poll(None)  # returns only if the parent has died
         signal.raise_signal(signal.SIGKILL)
 
+    warnings.simplefilter("ignore")  # the libraries' warnings are no part of the demo
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends it
     with mock.patch.object(SimulatedDriver, "prepare", hang), Client(Embedded(settings)) as client:
         client.boot(_request("phoenix"))
