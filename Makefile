@@ -55,6 +55,8 @@ FAULTS ?= 150
 faults: $(TOOLS)
 	set -e; for each in $(DATABASES); do $(BIN)/python -m tests.faults.campaign $$each \
 	  --seed $(SEED) --requests $(REQUESTS) --faults $(FAULTS); done
+	$(BIN)/python -m tests.faults.campaign $(firstword $(DATABASES)) --cluster \
+	  --seed $(SEED) --requests $$(($(REQUESTS) / 5)) --faults $$(($(FAULTS) / 5))
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

@@ -21,7 +21,9 @@ from reserver.ledger import migrate
 from tests import servers, services
 from tests.faults.campaign import checker, faults
 from tests.faults.campaign.load import PROJECT_WITH_QUOTA, Load
-from tests.integration.cloud import PROGRAMS, Cloud, until
+from tests.faults.campaign.victims import Broker, BusProxy, Daemons
+from tests.integration.cloud import until
+from tests.proxy import Proxy
 
 LEASE, SETTLE_SECONDS = 2, 90
 SETTINGS = {
@@ -36,38 +38,39 @@ LIMITS = {(f"host:{h}", f":{resource}"): n for h in HOSTS for resource, n in INV
 LIMITS |= {(f"project:{PROJECT_WITH_QUOTA}", resource): n for resource, n in QUOTA.items()}
 
 
-class Daemons(Cloud):
-    """Each has a session of its own, as a service does: Linux shares the CPU out by session."""
-
-    def start(self, name, program, *arguments, settings=None):
-        command = (shutil.which("setsid"), PROGRAMS / program, *arguments)
-        return super().start(name, *command, settings=settings)
-
-
 class Campaign:
     def __init__(self, stack, folder, options):
         self.options, self.broken, self.samples = options, {}, 0
-        broker = stack.enter_context(contextlib.closing(servers.RabbitMQ(folder / "broker")))
+        broker = stack.enter_context(contextlib.closing(Broker(folder / "broker", options.cluster)))
         database = servers.DATABASES[options.database](folder / "database")
         stack.callback(database.close)
         with ThreadPoolExecutor() as pool:
-            list(pool.map(servers.Server.start, (broker, database)))
+            for started in [pool.submit(each.start) for each in (broker, database)]:
+                started.result()
         migrate.upgrade(database.url)
         self.engine = services.engine(database.url)
-        self.cloud = cloud = Daemons(folder, database.url, broker.url, SETTINGS)
+        self.cloud = cloud = Daemons(folder, database.url, broker.url, SETTINGS, broker.settings)
         stack.callback(cloud.close)
+        # One worker reaches the database through a proxy, and one worker and one agent the bus.
+        to_database = stack.enter_context(contextlib.closing(Proxy(database.url)))
+        to_bus = [stack.enter_context(contextlib.closing(BusProxy(broker))) for _ in range(2)]
+        workers = [{"database": {"connection": to_database.url}}, to_bus[0].settings, None]
+        agents = [to_bus[1].settings, None, None]
         self.victims = {
-            "worker": [cloud.worker(f"worker{n}") for n in range(3)],
+            "worker": [cloud.worker(f"worker{n}", own) for n, own in enumerate(workers)],
             "cleanup": [cloud.cleanup(f"cleanup{n}") for n in range(2)],
             "agent": [
-                cloud.compute(rack, [{"name": name, "inventory": INVENTORY} for name in names])
-                for rack, names in RACKS.items()
+                cloud.agent(rack, [{"name": name, "inventory": INVENTORY} for name in names], own)
+                for (rack, names), own in zip(RACKS.items(), agents, strict=True)
             ],
             "database": [database],
             "broker": [broker],
+            "database connections": [to_database],
+            "bus connections": to_bus,
         }
         cloud.ready(*cloud.processes)
         self.load = Load(cloud.client(), options.seed, len(HOSTS) * INVENTORY["VCPU"])
+        self.victims["workers"] = [self.load]
         stack.callback(setattr, self.load, "closed", True)
         self.load.set_quota(QUOTA)
 
@@ -95,6 +98,9 @@ class Campaign:
             for action, role in faults.MIX if options.drills else ():
                 if not self.broken:
                     self.drill(faults.Fault(action, role, 1.5 * LEASE))
+            for node in self.victims["broker"][0].nodes if options.cluster else ():
+                if not self.broken:
+                    self.go_on_without(node)
         if not self.broken:
             with ThreadPoolExecutor(8) as pool:
                 load.release_all(pool)
@@ -110,6 +116,20 @@ class Campaign:
         fault.inflict(self.victims[fault.role][0])
         down = round(time.monotonic() - began, 1)
         say(f"seconds to recover from {fault.kind}", self.recover(), f"(down for {down})")
+
+    def go_on_without(self, node):
+        """A node of the cluster is killed under load, and work goes on while it stays down."""
+        self.load.running.set()
+        time.sleep(1)
+        node.stop(kill=True)
+        began, wanted = time.monotonic(), self.load.counts()["commits"] + 50
+        try:
+            until(lambda: self.load.counts()["commits"] >= wanted, SETTLE_SECONDS, "50 commits")
+        except TimeoutError as error:
+            self.note([f"stalled: {error} while a node was down"])
+        say("seconds to 50 commits without a node", round(time.monotonic() - began, 1))
+        say("seconds to settle without it", self.recover())
+        self.victims["broker"][0].start()
 
     def recover(self):
         """The seconds until every client has its answer and all is settled. Then checks it all."""
@@ -174,6 +194,7 @@ def say(name, *values):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults.campaign", description=__doc__)
     parser.add_argument("database", choices=servers.DATABASES)
+    parser.add_argument("--cluster", action="store_true", help="three nodes of RabbitMQ, not one")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=10_000, help="at least this many")
     parser.add_argument("--faults", type=int, default=150, help="at least this many")

@@ -37,7 +37,7 @@ def read_ledger(engine, past=False):
 
 def read_guests(state_path):
     guests = []
-    for path in sorted(state_path.glob("agents/*/guests.sqlite")):
+    for path in sorted(state_path.glob("**/agents/*/guests.sqlite")):
         with contextlib.closing(sqlite3.connect(path, timeout=0.5)) as db:
             db.row_factory = sqlite3.Row
             guests += map(_decoded, db.execute("SELECT * FROM guests").fetchall())

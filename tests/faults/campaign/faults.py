@@ -11,9 +11,9 @@ from tests.integration.cloud import until
 
 # Of every 100 faults. Pauses are the most because a daemon takes seconds of CPU to start.
 MIX = {
-    ("pause", "worker"): 34,
-    ("pause", "agent"): 28,
-    ("pause", "cleanup"): 16,
+    ("pause", "worker"): 30,
+    ("pause", "agent"): 24,
+    ("pause", "cleanup"): 14,
     ("kill", "worker"): 7,
     ("kill", "agent"): 6,
     ("kill", "cleanup"): 3,
@@ -21,6 +21,10 @@ MIX = {
     ("kill", "database"): 2,
     ("restart", "broker"): 1,
     ("kill", "broker"): 1,
+    ("silence", "database connections"): 3,
+    ("silence", "bus connections"): 3,
+    ("clone", "agent"): 2,
+    ("overload", "workers"): 2,
 }
 _GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.5, 2.5
 
@@ -35,10 +39,12 @@ class Fault(NamedTuple):
         return f"{self.action} {self.role}"
 
     def inflict(self, victim):
-        """Returns once the victim serves again."""
+        """Returns once the victim serves again. Silenced connections stay silent for ever."""
         if self.action == "pause":
             with victim.frozen():
                 time.sleep(self.seconds)
+        elif self.action in ("silence", "clone", "overload"):
+            getattr(victim, self.action)()
         elif self.role in ("database", "broker"):
             victim.stop(kill=self.action == "kill")
             victim.start()

@@ -6,10 +6,11 @@ import itertools
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from reserver.errors import Refused, Unavailable
 
-THREADS, BATCH = 20, 150
+THREADS, BATCH, OVERLOAD_THREADS = 20, 150, 320
 PROJECT_WITH_QUOTA = "capped"
 
 
@@ -40,6 +41,17 @@ class Load:
 
     def set_quota(self, limits):
         self._insist(self._client.quota_set, PROJECT_WITH_QUOTA, limits)
+
+    def overload(self):
+        """Many more threads each boot twice, all at once. Returns once all have their answers."""
+
+        def boot_twice(dice):
+            self._boot(dice)
+            self._boot(dice)
+
+        seeds = [f"{self._seed}/overload/{next(self._keys)}" for _ in range(OVERLOAD_THREADS)]
+        with ThreadPoolExecutor(OVERLOAD_THREADS) as pool:
+            list(pool.map(boot_twice, map(random.Random, seeds)))
 
     def release_all(self, pool):
         live, self._live = self._live, []
@@ -98,6 +110,7 @@ class Load:
         if keep and reservation.state == "committed":
             with self._lock:
                 self._live += instances
+                self._counts["commits"] += 1
         return reservation
 
     def _boot(self, dice, **fields):
