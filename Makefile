@@ -24,10 +24,11 @@ test-lowest: $(LOWEST)/.stamp
 	$(LOWEST)/bin/pytest -q --durations=3 tests/lowest tests/unit/flows/test_boot.py \
 	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py
 
-$(LOWEST)/.stamp: setup.cfg pyproject.toml tests/lowest/pins.py
-	$(PYTHON) -m venv --clear $(LOWEST)
+# pip takes minutes to find what goes with such old versions, and uv takes seconds.
+$(LOWEST)/.stamp: $(TOOLS) tests/lowest/pins.py
+	$(PYTHON) -m venv --clear --without-pip $(LOWEST)
 	$(PYTHON) tests/lowest/pins.py > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/pip install -q --disable-pip-version-check -c $(LOWEST)/pins.txt \
+	$(BIN)/uv pip install -q --python $(LOWEST)/bin/python -c $(LOWEST)/pins.txt \
 	  -e '.[postgresql,mysql,excel]' hypothesis psutil pytest pytest-timeout
 	@touch $@
 

@@ -1,4 +1,4 @@
-"""Prints each lower bound of setup.cfg as an exact version, for pip's --constraint."""
+"""Prints each lower bound of setup.cfg as an exact version, for an installer's --constraint."""
 
 import configparser
 import re
