@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reserver.errors import BadInput, ReserverError
-from reserver.ledger.reader import Reader
+from reserver.errors import BadInput
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
 from reserver.model.messages import results
-from reserver.model.specs.external_instances import parse_external_instances
 from reserver.model.specs.flavor import declared_names, parse_flavors
-from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
 from reserver.worker.api import policy
@@ -24,15 +21,14 @@ from reserver.worker.api.arguments import (
     Name,
     Names,
     Note,
-    OneOrMore,
     Page,
     Wait,
-    as_list,
     checked,
     takes,
 )
+from reserver.worker.api.host_methods import HostMethods
 from reserver.worker.api.receipts import decide_once
-from reserver.worker.hosts import edits, evacuation, inventory, rename
+from reserver.worker.hosts import evacuation
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
 from reserver.worker.operations import flavors as flavor_table
@@ -50,7 +46,7 @@ _LONGEST_WAIT_SECONDS = 50
 _ROUND_SECONDS = 3
 
 
-class Api:
+class Api(HostMethods):
     def __init__(
         self,
         ledger: Ledger,
@@ -240,82 +236,6 @@ class Api:
             residents = self._ledger.read(lookup.residents, hosts)
             return self._move(residents, within, goal, token, hosts)
 
-    def fleet_import(
-        self, fleet: Any, dry_run: bool = False, token: Name | None = None
-    ) -> results.Imported:
-        parsed = parse_fleet(fleet)
-        arguments = parsed, parse_external_instances(fleet, parsed), dry_run
-        return decide_once(
-            self._ledger, token, results.Imported, inventory.import_fleet, *arguments
-        )
-
-    def fleet_export(self, full: bool = False) -> dict[str, Any]:
-        return self._ledger.read(lookup.fleet, full)
-
-    def host_list(
-        self,
-        after: Name | None = None,
-        limit: Page = limits.BATCH,
-        status: Name | None = None,
-        cell: Name | None = None,
-        zone: Name | None = None,
-        rack: Name | None = None,
-    ) -> builtins.list[results.Host]:
-        places = {"cell": cell, "zone": zone, "rack": rack}
-        return self._ledger.read(lookup.host_page, after, limit, self._timeouts, status, **places)
-
-    def host_show(self, name: Name) -> results.Host:
-        return self._ledger.read(lookup.host, name, self._timeouts)
-
-    def host_set(
-        self,
-        name: OneOrMore,
-        add_traits: OneOrMore = None,
-        remove_traits: OneOrMore = None,
-        zone: Name | None = None,
-        rack: Name | None = None,
-        add_aggregates: OneOrMore = None,
-        token: Name | None = None,
-    ) -> results.ChangedHost | builtins.list[results.ChangedHost]:
-        names, traits = as_list(name), (as_list(add_traits), as_list(remove_traits))
-        changes = edits.Changes(*traits, zone, rack, as_list(add_aggregates))
-        said = decide_once(self._ledger, token, tuple[str, ...], edits.set_fields, names, changes)
-        hosts = self._ledger.read(lookup.hosts_with_providers, names, self._timeouts)
-        changed = [results.ChangedHost(**msgspec.structs.asdict(h), warnings=said) for h in hosts]
-        return changed[0] if isinstance(name, str) else changed
-
-    def host_enable(
-        self, name: OneOrMore = None, rack: OneOrMore = None
-    ) -> results.Host | builtins.list[results.Host]:
-        return self._set_disabled(name, rack, False, None)
-
-    def host_disable(
-        self, name: OneOrMore = None, reason: Note | None = None, rack: OneOrMore = None
-    ) -> results.Host | builtins.list[results.Host]:
-        return self._set_disabled(name, rack, True, reason)
-
-    def host_fence(self, name: Name) -> results.Host:
-        self._ledger.decide(inventory.set_fenced, name, True)
-        claims = self._ledger.read(Reader.live_claims, [name])
-        if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
-            # The fence is whole without this, which only spares the wait for cleanup.
-            with contextlib.suppress(ReserverError):
-                self._operations().instances.apply_fence(waiting)
-        return self.host_show(name)
-
-    def host_unfence(self, name: Name) -> results.Host:
-        self._ledger.decide(inventory.set_fenced, name, False)
-        return self.host_show(name)
-
-    def host_rename(self, name: Name, new_name: Name) -> results.Host:
-        self._ledger.decide(rename.rename, name, validation.name(new_name, "new_name"))
-        return self.host_show(new_name)
-
-    def host_delete(self, name: Name, token: Name | None = None) -> results.Host:
-        return decide_once(
-            self._ledger, token, results.Host, inventory.delete, name, timeouts=self._timeouts
-        )
-
     def quota_set(self, project: Name, limits: Any) -> results.Quota:
         project = validation.name(project, "project")
         warnings = self._ledger.decide(quotas.set_limits, project, limits)
@@ -347,15 +267,6 @@ class Api:
 
     def audit(self, fix: bool = False) -> results.Audit:
         return audit.audit(self._ledger, fix)
-
-    def _set_disabled(
-        self, name: OneOrMore, rack: OneOrMore, disabled: bool, reason: str | None
-    ) -> results.Host | builtins.list[results.Host]:
-        names, racks = as_list(name), as_list(rack)
-        names = self._ledger.decide(edits.set_disabled, names, racks, disabled, reason)
-        if isinstance(name, str) and not racks:
-            return self.host_show(name)
-        return self._ledger.read(lookup.hosts_with_providers, names, self._timeouts)
 
     def _move(
         self,
@@ -402,7 +313,7 @@ class Api:
         return msgspec.structs.asdict(result) | {"done": outcome.done}
 
 
-METHODS = tuple(name for name in vars(Api) if not name.startswith("_"))
+METHODS = tuple(name for name in (*vars(Api), *vars(HostMethods)) if not name.startswith("_"))
 
 
 def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:

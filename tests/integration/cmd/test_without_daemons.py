@@ -24,6 +24,7 @@ READS = [
 CHANGES = [
     *("host disable a b", "host enable c", "host set a --zone z", "host fence a", "host unfence d"),
     *("host delete c", "fleet import FLEET", "flavor import FLAVORS", "quota set p VCPU=1"),
+    "host rename c e",
 ]
 NEED_A_BUS = [
     *(f"{verb} --resource VCPU=1" for verb in ("boot", "reserve", "explain", "capacity")),
