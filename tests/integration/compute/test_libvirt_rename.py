@@ -4,7 +4,6 @@ import configparser
 import contextlib
 
 from tests.integration.cloud import QUICK, running
-from tests.integration.compute.libvirt_host import libvirt_host_fixture  # noqa: F401
 
 
 def test_a_guest_runs_on_while_its_machine_is_refused_a_second_name_and_is_renamed(
