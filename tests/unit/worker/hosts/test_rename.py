@@ -3,7 +3,7 @@
 import pytest
 
 from reserver.errors import BadInput, NotFound, Refused
-from tests.unit.worker.machines import Machines
+from tests.unit.worker.hosts.machines import Machines
 from tests.world import flat, vcpu
 
 TREE = {

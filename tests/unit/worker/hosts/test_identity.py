@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from reserver.compute.journal import Journal
 from reserver.errors import Unavailable
-from tests.unit.worker.machines import Machines
+from tests.unit.worker.hosts.machines import Machines
 from tests.world import Crash, flat, vcpu
 
 FIVE = ["running"] * 5
