@@ -34,6 +34,7 @@ _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _UUIDS = sa.select(_h.uuid, _h.id)
 _ROUTES = sa.select(
     *(_h.id, _h.tree, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
+    _h.conflict_until,
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _RENAMED = sa.select(_h.former_name, _h.id).where(_h.agent.is_(None))

@@ -24,7 +24,7 @@ def silent(backend: str, agent: AgentRecord | None, now: int, down_ms: int | Non
     return agent is None or now - agent.seen_at > down_ms
 
 
-def unheard_for(route: Route, now: int, ms: int | None) -> bool:
+def silent_for(route: Route, now: int, ms: int | None) -> bool:
     """As `silent`, for a host that was read with its claims."""
     if ms is None or route.seen_at is None or not BACKENDS[route.backend].reports:
         return False
@@ -32,7 +32,8 @@ def unheard_for(route: Route, now: int, ms: int | None) -> bool:
 
 
 def of_route(route: Route, now: int, down_ms: int | None) -> str:
-    return status(route.fenced, route.disabled, unheard_for(route, now, down_ms))
+    is_silent = silent_for(route, now, down_ms)
+    return status(route.fenced, route.disabled, is_silent, route.conflict_until > now)
 
 
 def avoided_until(host: HostRecord) -> int:

@@ -184,6 +184,7 @@ class HostRecord(VersionedRecord, kw_only=True):
             self.fenced,
             self.disabled,
             self.backend,
+            self.conflict_until,
         )
 
 
@@ -263,6 +264,7 @@ class Route(msgspec.Struct, frozen=True, gc=False):
     fenced: bool
     disabled: bool = False
     backend: str = AGENT
+    conflict_until: int = 0
     # When its agent last reported, or 0 if it never has. None for a host that has just been chosen.
     seen_at: int | None = None
 

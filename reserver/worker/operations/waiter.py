@@ -72,4 +72,4 @@ class Waiter:
     def _is_recent(self, unit: UnitOfWork) -> bool:
         """A flow that read its hosts long ago would have them all look silent."""
         now, down_ms = self._runner.records.now(), self._runner.timeouts.down_ms
-        return not any(host_status.unheard_for(r, now, down_ms) for r in unit.routes.values())
+        return not any(host_status.silent_for(r, now, down_ms) for r in unit.routes.values())

@@ -146,7 +146,7 @@ def _remedy(
     route, error, refused = unit.routes.get(claim.host), claim.error or "", _was_refused(claim)
     # A call to a dead agent fails well before its host counts as silent.
     quiet_ms = timeouts.late_ms if refused else min(now - claim.since, timeouts.late_ms)
-    if route and timeouts.down_ms and host_status.unheard_for(route, now, quiet_ms - 1):
+    if route and timeouts.down_ms and host_status.silent_for(route, now, quiet_ms - 1):
         return _about_the_agent(claim.host), host_command("show", claim.host)
     if claim.must_restart and _DISK_IS_MISSING.search(error):
         advice = "put the disk back, or release the instance if its disk is gone for good"

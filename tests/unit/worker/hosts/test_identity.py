@@ -71,6 +71,7 @@ def test_a_second_agent_starts_nothing_and_closes_the_host_until_it_stops(
     ]
     host = world.admin.host_show("a")
     assert (host.status, host.reason) == ("disabled", second.refusal)
+    assert world.admin.instance_show("vm-1").host_status == "disabled"
     assert world.admin.overview().cells[0].hosts == {"disabled": 1, "up": 1}
     assert world.client.boot(vcpu(3)).state == "reverted"
 
