@@ -7,11 +7,13 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages.orders import EMBEDDED, Report, ReportReply
 from reserver.model.rules import identity
+from reserver.model.specs.host import Host
 from reserver.model.specs.host_names import SimilarNames
 from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
 from reserver.worker.hosts import inventory
+from reserver.worker.queries import newer_names
 
 
 def register(
@@ -39,6 +41,9 @@ class _Registration:
         for claim in reader.live_claims(self._newcomers):
             if claim.backend.reports and claim.state != "held":
                 self._claims[claim.host].append(claim)
+        self._added: list[Host] = []
+        new = (r.spec for r in reports if r.spec and r.host not in hosts)
+        self._names_by_uuid = reader.hosts_by_uuid(each.uuid for each in new if each.uuid)
         self._renamed = reader.renamed_hosts(self._newcomers)
         seen = {id for each in self._newcomers.values() for id in _claims_seen(each)}
         found = reader.records(ClaimRecord, seen).values()
@@ -57,7 +62,12 @@ class _Registration:
             if host.location != report.location:
                 host.conflict, host.conflict_until = None, 0  # it was this agent that waited
         elif report.spec is not None:
+            if known := self._names_by_uuid.get(report.spec.uuid or ""):
+                why = f"{name!r} has the UUID of the host {known!r}, so it is the same machine"
+                remedy = host_command("rename", known, name)
+                return ReportReply(name, None, refusal=f"{why}: run `{remedy}`")
             host = inventory.add(self._writes, report.spec)
+            self._added.append(report.spec)
         else:
             return None
         host.agent, host.location = self._agent, report.location
@@ -67,6 +77,7 @@ class _Registration:
     def write_set(self) -> WriteSet:
         for name, passes in self._edited.items():
             self._writes.edit(self._hosts[name], alone=passes)
+        self._writes.inserts += newer_names.to_record(self._reader, self._added)
         return self._writes
 
     def _challenge(self, host: HostRecord, report: Report) -> ReportReply | None:

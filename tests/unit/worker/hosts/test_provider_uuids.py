@@ -2,8 +2,10 @@
 
 import pytest
 
-from reserver.errors import BadInput, Refused
+from reserver.errors import BadInput, Refused, Unavailable
 from reserver.importers.sources import placement
+from reserver.model.messages.orders import Report
+from reserver.model.specs.host import parse_host
 from reserver.model.storage.records import HostRecord
 from tests.world import vcpu
 
@@ -61,6 +63,27 @@ def test_a_known_uuid_under_a_new_name_is_refused(make_world, spelling, dry_run)
     with pytest.raises(Refused, match="run `reserver host rename old new`"):
         imported(world, host("other", TWO), host("new", spelling), dry_run=dry_run)
     assert exported(world) == [host("old", ONE)]
+
+
+def test_the_uuid_follows_a_rename(make_world):
+    world = make_world([host("old", ONE, GPU)])
+    world.admin.host_rename("old", "new")
+    assert imported(world, host("new", ONE, GPU)).unchanged == 1
+
+
+def test_an_agent_cannot_add_a_known_machine_under_a_new_name(make_world):
+    world = make_world([host("old", ONE)])
+    spec = parse_host(host("new", ONE), "host")
+    with pytest.raises(Unavailable, match="run `reserver host rename old new`"):
+        world.upstream.register("agent", [Report("new", None, spec=spec)])
+    assert exported(world) == [host("old", ONE)]
+
+
+def test_a_newer_trait_that_an_agent_brings_can_be_asked_for(make_world):
+    world, traits = make_world(), ["HW_FROM_A_LATER_RELEASE"]
+    spec = parse_host(host("a") | {"traits": traits, "newer_names": traits}, "host")
+    world.upstream.register("agent", [Report("a", None, spec=spec)])
+    assert world.client.explain(vcpu(traits=traits)).hosts == ("a",)
 
 
 def test_another_machine_takes_a_name_only_once_that_host_is_empty(make_world):
