@@ -37,7 +37,8 @@ _ROUTES = sa.select(
     _h.conflict_until,
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
-_RENAMED = sa.select(_h.former_name, _h.id).where(_h.agent.is_(None))
+_FORMER_NAMES = sa.select(_h.former_name, _h.id)
+_RENAMED = _FORMER_NAMES.where(_h.agent.is_(None))
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
@@ -125,8 +126,11 @@ class Reader:
         id = schema.agents.c.id
         return bool(self._ids(sa.select(id).where(id.not_in(names)).limit(1)))
 
+    def current_names(self, former_names: Iterable[str]) -> dict[str, str]:
+        return dict(self._where(_FORMER_NAMES, _h.former_name, former_names))
+
     def renamed_hosts(self, former_names: Iterable[str]) -> dict[str, str]:
-        """New names by former name, of the hosts that no agent has registered since."""
+        """As `current_names`, but only of the hosts that no agent has registered since."""
         return dict(self._where(_RENAMED, _h.former_name, former_names))
 
     def instances_ever_on(self, host: str) -> list[str]:

@@ -167,8 +167,8 @@ class Unfence(_HostCommand):
 class Rename(_HostCommand):
     """Give a host another name. Its guests keep running.
 
-    Then restart its agent under the new name: until you do, the host is silent.
-    Exits 3 if a host already has that name.
+    Then change the name in your fleet files, and restart its agent under the new name: until you
+    do, the host is silent. Exits 3 if a host already has that name, or one like it.
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
+from reserver.worker.hosts.rename import refuse_former_names
 from reserver.worker.queries import lookup, newer_names, stranded
 from reserver.worker.queries.lookup import host_record
 from reserver.worker.runtime.timeouts import Timeouts
@@ -55,6 +56,7 @@ def import_fleet(
     hosts, replaced = provider_uuids.identify(reader, hosts, records)
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
+    refuse_former_names(reader, [h.name for h in added], {h.name for h in hosts})
     warnings = host_names.check_new([h.name for h in hosts], reader.host_revs()) if added else []
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
     restructured = {h.name: h for h in changed if _affects_claims(records[h.name].spec(), h)}

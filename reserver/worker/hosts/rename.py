@@ -7,6 +7,7 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.rules import identity
 from reserver.model.specs.host import renamed_allocations, renamed_path
+from reserver.model.specs.host_names import SimilarNames
 from reserver.model.specs.request import Request
 from reserver.model.storage import charges
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
@@ -30,6 +31,8 @@ def rename(reader: Reader, old: str, new: str) -> tuple[WriteSet, None]:
             f"a host is already named {new!r}: choose another name, or remove that host with "
             f"`{host_command('delete', new)}`"
         )
+    if similar := SimilarNames(reader.host_revs().keys() - {old}).find(new):
+        raise Refused(f"{new!r} would be taken for the host {similar[0]!r}: choose another name")
     unit = reader.unit_of(reader.instances_ever_on(old))
     for instance in unit.instances.values():
         _carry_instance(instance, unit.claims[instance.id], old, new)
@@ -46,6 +49,16 @@ def rename(reader: Reader, old: str, new: str) -> tuple[WriteSet, None]:
     writes.deletes.append(record)  # This fails if the host has been given a claim since.
     writes.inserts.append(_renamed(record, new))
     return writes, None
+
+
+def refuse_former_names(reader: Reader, added: list[str], listed: set[str]) -> None:
+    """A file that was not updated after a rename would add the machine a second time."""
+    for old, new in sorted(reader.current_names(added).items()):
+        if new not in listed:
+            raise Refused(
+                f"the host {old!r} has been renamed to {new!r}, and would be counted twice: use "
+                f"the new name; if {old!r} is now another machine, import one file that lists both"
+            )
 
 
 def _renamed(record: HostRecord, name: str) -> HostRecord:

@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from reserver.scheduler.state.topology import Topology
 
 _MOST_WARNINGS = 5
-_REMEDY = (
-    "give `reserver instance move` another --zone, --cell or --aggregate, or change the hosts "
-    "with `reserver host set`"
-)
 
 
 class Fleet:
@@ -84,7 +80,7 @@ def finding(fleet: Fleet, instance: InstanceRecord, claims: list[ClaimRecord]) -
     own = {"cell": host.cell, "zone": host.zone, "aggregate": min(host.aggregates, default=None)}
     flags = {kind: own[kind] for kind in _outside(host, spec)}
     words = ["reserver", "instance", "move", instance.id, *(f"--{k}={v}" for k, v in flags.items())]
-    detail = f"it cannot move, because no host meets its request for {_needs(spec)}; {_REMEDY}"
+    detail = f"it cannot move, because no host meets its request for {_needs_and_remedy(spec)}"
     help = shlex.join(words) if flags and all(flags.values()) else None
     return Finding("stranded", f"{instance.name} ({instance.id})", detail, help=help)
 
@@ -96,10 +92,10 @@ def warnings(reader: Reader, changes: list[tuple[Host, Host]], added: list[Host]
     before, after = Fleet(reader), Fleet(reader, [*(new for _, new in changes), *added])
     by_needs = collections.defaultdict(list)
     for instance in _newly_stranded(reader, before, after):
-        by_needs[_needs(instance.spec)].append(f"{instance.name} ({instance.id})")
+        by_needs[_needs_and_remedy(instance.spec)].append(f"{instance.name} ({instance.id})")
     lines = [
         f"{list_names(sorted(names))} can no longer move, because no other host meets a request "
-        f"for {needs}; {_REMEDY}"
+        f"for {needs}"
         for needs, names in sorted(by_needs.items())[:_MOST_WARNINGS]
     ]
     if rest := [name for _, names in sorted(by_needs.items())[_MOST_WARNINGS:] for name in names]:
@@ -146,6 +142,12 @@ def _terms(request: Request) -> list[str]:
     return terms
 
 
-def _needs(request: Request) -> str:
-    classes = list_names(sorted(request.size()))
-    return f"{classes} with {' and '.join(terms)}" if (terms := _terms(request)) else classes
+def _needs_and_remedy(request: Request) -> str:
+    classes, remedy = (
+        list_names(sorted(request.size())),
+        "change the hosts with `reserver host set`",
+    )
+    if any(getattr(request, kind) for kind in PLACES):  # a move can replace nothing else
+        remedy = f"give `reserver instance move` another --zone, --cell or --aggregate, or {remedy}"
+    needs = f"{classes} with {' and '.join(terms)}" if (terms := _terms(request)) else classes
+    return f"{needs}; {remedy}"

@@ -156,3 +156,20 @@ def test_a_bad_name_changes_nothing(world, old, new, error, words):
 def test_a_repeat_of_the_call_succeeds(world):
     rename(world)
     assert world.admin.host_rename("old", "new").status == "up"
+
+
+def test_a_file_that_still_has_the_old_name_does_not_add_the_machine_again(make_world):
+    world = make_world(flat(4, 4))
+    world.admin.host_rename("a", "alder")
+    with pytest.raises(Refused, match="'a' has been renamed to 'alder'"):
+        world.admin.fleet_import({"hosts": flat(4, 4)})
+    assert [each.name for each in world.admin.host_list()] == ["alder", "b"]
+    both = [*flat(4), {"name": "alder", "inventory": {"VCPU": 4}}]
+    assert world.admin.fleet_import({"hosts": both}).added == ("a",)
+
+
+def test_a_host_cannot_take_another_spelling_of_another_hosts_name(make_world):
+    world = make_world(flat(4, 4))
+    with pytest.raises(Refused, match="'B' would be taken for the host 'b'"):
+        world.admin.host_rename("a", "B")
+    assert world.admin.host_rename("a", "A").name == "A"
