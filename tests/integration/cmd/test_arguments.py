@@ -11,7 +11,7 @@ from reserver.cmd import arguments
     [
         ("bot", "did you mean boot?"),
         ("canc x", "unknown command 'canc'"),
-        ("host", "list, show, enable, disable"),
+        ("host", "list, show, set, enable, disable"),
         ("host lst", "'lst'"),
         ("--colour list", "--colour"),
         ("list --stuc", "--stuc"),

@@ -32,6 +32,8 @@ def cloud(tmp_path_factory):
 def test_the_death_of_a_thread_ends_its_daemon_with_a_failure(cloud, tmp_path, daemon, function):
     (fleet := tmp_path / "fleet.json").write_text(json.dumps({"hosts": hosts("a")}))
     own = ["--simulate", fleet] if daemon == "compute" else []
+    if daemon == "compute":
+        cloud.worker("sound-worker")  # an agent listens only once it has registered
     process = cloud.start(daemon, sys.executable, FAULTY, daemon, function, "raise", fleet, *own)
     assert process.wait() == 1
     assert "an unexpected error: ZeroDivisionError('a planted fault')" in process.log()

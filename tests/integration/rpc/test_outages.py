@@ -83,4 +83,4 @@ def test_a_worker_does_not_start_without_its_policy_file(tmp_path, port):
 def test_an_unknown_driver_is_not_taken_for_the_simulator(tmp_path, words):
     settings = f"[DEFAULT]\nstate_path = {tmp_path}\n[compute]\ndriver = xen\n"
     said = complaint(tmp_path, settings, words, status=2)
-    assert "[compute] driver: expected simulated or libvirt, got 'xen'" in said
+    assert "[compute] driver: Valid values are [simulated, libvirt], but found 'xen'" in said

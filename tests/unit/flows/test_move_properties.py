@@ -107,9 +107,13 @@ def check_instance(instance, request, host):
         for path in paths:
             assert has_traits(part.get("traits", ()), tree[path].get("traits", ()))
             rest.subtract({(path, k): n for k, n in part["resources"].items()})
-    # What the parts leave over is `resources`, each class whole from one provider.
+    # What the parts leave over is `resources`. Only CPUs and memory may span providers.
     rest = {key: n for key, n in rest.items() if n}
-    assert sorted((k, n) for (_, k), n in rest.items()) == sorted(request["resources"].items())
+    assert {k for _, k in rest} == request["resources"].keys()
+    for resource, amount in request["resources"].items():
+        shares = [n for (_, k), n in rest.items() if k == resource]
+        assert (sum(shares), min(shares) > 0) == (amount, True)
+        assert len(shares) == 1 or resource in ("VCPU", "MEMORY_MB")
     serving = [host, *(tree[path] for path, _ in rest)]
     assert has_traits(request["traits"], {t for each in serving for t in each.get("traits", ())})
     for names in request.get("same_subtree", ()):
