@@ -45,8 +45,9 @@ class Proxy:
                     continue
                 server.settimeout(None)
                 self._connections.append((client, server, silenced := threading.Event()))
+                for end in (client, server):  # first, because either thread may close both
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server), (server, client)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=_copy, args=(*ends, silenced), daemon=True).start()
 
 
