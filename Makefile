@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 LIBVIRT := $(shell pkg-config --exists libvirt 2>/dev/null && echo -libvirt)
 BASE := $(VENV)/.stamp-base
 TOOLS := $(VENV)/.stamp-tools$(LIBVIRT)
-EXTRAS := test,postgresql,mysql$(LIBVIRT:-%=,%)
+EXTRAS := test,postgresql,mysql,placement$(LIBVIRT:-%=,%)
 
 .PHONY: simulate demo test lint docs sample
 

@@ -195,10 +195,14 @@ def test_saved_placement_data_with_no_traits_or_aggregates_keeps_the_hosts_own(e
     assert imported(traits=[], aggregates=[]) == ([], [], 2)
 
 
-def test_a_renamed_host_keeps_its_instance_and_its_old_name_can_be_used_again(cli):
+def test_a_renamed_host_keeps_its_instance_and_its_old_name_can_be_used_again(cli, tmp_path):
     cli("boot --resource VCPU=1 --name vm --host node-01")
     assert cli.json("host rename node-01 alder")["name"] == "alder"
     assert "already named 'alder'" in cli.error("host rename node-02 alder", status=3)
-    cli("fleet import", ETC / "fleet.yaml")
+    assert "counted twice" in cli.error("fleet import", ETC / "fleet.yaml", status=3)
+    hosts = cli.json("fleet export")["hosts"]
+    hosts.append(next(each for each in hosts if each["name"] == "alder") | {"name": "node-01"})
+    (both := tmp_path / "both.json").write_text(json.dumps({"hosts": hosts}))
+    cli("fleet import", both)
     cli("instance move vm --host node-01")
     assert (cli.json("instance show vm")["host"], cli.json("audit")["findings"]) == ("node-01", [])
