@@ -18,6 +18,8 @@ Mappings = dict[str, tuple[str, ...]]
 ChildUuids = tuple[tuple[str, str], ...]
 
 FORGET_UUID = ""  # as a host's UUID, it makes an import remove those that are known
+# The trait of a provider that serves every host in its aggregates.
+SHARES = "MISC_SHARES_VIA_AGGREGATE"
 
 
 class Inventory(Value, frozen=True):
@@ -62,6 +64,11 @@ class Host(Value, frozen=True):
     # These are kept out of the tree, which like hosts could otherwise not share.
     uuid: str | None = None
     child_uuids: ChildUuids = ()
+
+    @property
+    def is_pool(self) -> bool:
+        """Whether it runs no guests, and only shares its inventory with other hosts."""
+        return SHARES in self.tree.traits
 
     def providers(self) -> Iterator[tuple[str, Provider]]:
         return self.tree.walk(self.name)
