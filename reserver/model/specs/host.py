@@ -46,6 +46,7 @@ class Provider(Value, frozen=True):
     inventory: dict[str, Inventory] = {}
     traits: tuple[str, ...] = ()
     children: tuple["Provider", ...] = ()
+    aggregates: tuple[str, ...] = ()  # a child's; the root's are its host's
 
     def walk(self, path: str) -> Iterator[tuple[str, "Provider"]]:
         """Each provider with its path, parents first, given this one's path."""

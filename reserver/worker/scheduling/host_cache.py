@@ -23,10 +23,13 @@ class HostCache:
     ledger's, no write has been missed, in whatever order they committed.
     """
 
-    def __init__(self, timeouts: Timeouts) -> None:
+    def __init__(self, timeouts: Timeouts | None, backend: str = AGENT) -> None:
+        """The snapshot has only the backend's hosts. Without `timeouts`, none is ever silent."""
+        self._backend = backend
         self.snapshot = Snapshot()
         self.routes: dict[str, Route] = {}
-        self._down_ms, self._late_ms = timeouts.down_ms, timeouts.late_ms
+        self._down_ms = timeouts.down_ms if timeouts else None
+        self._late_ms = timeouts.late_ms if timeouts else 0
         self._revs: dict[str, int] = {}
         self._rev_sum = 0
         self._invalid: set[str] = set()
@@ -65,7 +68,7 @@ class HostCache:
         """Catch up, and say whether the snapshot is now known to be exact."""
         now = reader.now()
         exact = exact or now - self._exact_at > _EXACT_EVERY_MS
-        if exact:
+        if exact and BACKENDS[self._backend].reports:
             self._follow_agents(reader.agents(), now)
         since = None if self._read_at is None else self._read_at - _LATE_MS
         self._load(reader, self._invalid | self._differing(reader.host_revs(since)), now)
@@ -99,7 +102,7 @@ class HostCache:
             if any(each.agent not in self._agents for each in records.values() if each.agent):
                 self._follow_agents(reader.agents(), now)
             for name in chunk:
-                if name not in records or not BACKENDS[records[name].backend].takes_orders:
+                if name not in records or records[name].backend != self._backend:
                     self._remove(name)
                     if name in records:
                         self._set_rev(name, records[name].rev)  # for the sum
@@ -108,7 +111,11 @@ class HostCache:
                 if name in self.routes and self.routes[name].version == record.version:
                     self.snapshot.set_used(name, used)
                 else:
-                    self.snapshot.put(record.spec().without_uuids(), used)
+                    host = record.spec()
+                    # Only Placement's API needs the UUIDs, which take much of a host's memory.
+                    self.snapshot.put(
+                        host.without_uuids() if self._backend == AGENT else host, used
+                    )
                 self._note(record, now)
 
     def _note(self, record: HostRecord, now: int) -> None:

@@ -1,0 +1,1 @@
+"""Lists every layout of a request, as Placement's API asks. Start reading at listing.py."""
