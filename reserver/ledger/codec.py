@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
+from reserver.model.specs.host import Provider
 from reserver.model.storage.records import HostRecord, Record, Route
 
 R = TypeVar("R", bound=Record)
@@ -47,8 +48,11 @@ def decode(kind: type[R], rows: Iterable[Sequence[Any]]) -> list[R]:
 
 def routes(rows: Iterable[Sequence[Any]]) -> dict[str, Route]:
     """Make each host's route from a row of its name and the fields of a Route."""
-    decode_tree = dict(_decoders(HostRecord))["tree"]
-    return {name: Route(decode_tree(tree), *rest) for name, tree, *rest in rows}
+    return {name: Route(tree(text), *rest) for name, text, *rest in rows}
+
+
+def tree(text: str) -> Provider:
+    return dict(_decoders(HostRecord))["tree"](text)
 
 
 def text(value: object) -> str:

@@ -9,7 +9,9 @@ import sqlalchemy as sa
 
 from reserver.errors import NotFound
 from reserver.ledger import codec, schema
+from reserver.model.backends import EXTERNAL
 from reserver.model.kinds import KINDS
+from reserver.model.specs.host import Provider
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     AgentRecord,
@@ -21,6 +23,7 @@ from reserver.model.storage.records import (
     HostRecord,
     InstanceRecord,
     NotificationRecord,
+    ProviderRecord,
     Record,
     ReservationRecord,
 )
@@ -39,6 +42,11 @@ _ROUTES = sa.select(
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _FORMER_NAMES = sa.select(_h.former_name, _h.id)
 _RENAMED = _FORMER_NAMES.where(_h.agent.is_(None))
+_p, _given = schema.providers.c, schema.providers.alias("given")
+_PROVIDERS_BESIDE = _ALL[ProviderRecord].join(_given, _given.c.host == _p.host)
+_UNGROUPED_CONSUMERS = sa.select(_i.id).where(
+    _i.consumer.is_not(None), ~_i.spec.contains('"group":')
+)
 _COUNTERS = sa.select(schema.counters)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
@@ -58,6 +66,13 @@ def _concerned(where: sa.ColumnElement[bool]) -> sa.Select[Any]:
     """The reservations that made, or wait for, such claims."""
     both = (sa.select(id).where(where) for id in (_c.reservation_id, _c.awaited_by))
     return sa.select(sa.union(*both).subquery())
+
+
+def _of_external_hosts(column: sa.Column[Any], mentioning: str | None) -> sa.Select[Any]:
+    query = sa.select(column).where(_h.backend == EXTERNAL)
+    if mentioning:
+        return query.where(_h.tree.contains(codec.text(mentioning), autoescape=True))
+    return query
 
 
 class Reader:
@@ -156,6 +171,33 @@ class Reader:
         """`places` may name the cell, zone or rack that they must be in."""
         there = (_h[kind] == place for kind, place in places.items() if place is not None)
         return self._page(HostRecord, _h.id > (name or ""), *there, limit=limit)
+
+    def providers_beside(self, uuids: Iterable[str]) -> list[ProviderRecord]:
+        """These providers, and all the others of their hosts."""
+        found = codec.decode(ProviderRecord, self._where(_PROVIDERS_BESIDE, _given.c.id, uuids))
+        return list({each.id: each for each in found}.values())
+
+    def providers_of(self, hosts: Iterable[str]) -> list[ProviderRecord]:
+        return codec.decode(ProviderRecord, self._where(_ALL[ProviderRecord], _p.host, hosts))
+
+    def provider_named(self, name: str) -> str | None:
+        return next(iter(self._ids(sa.select(_p.id).where(_p.name == name))), None)
+
+    def external_hosts(self, mentioning: str | None = None) -> list[str]:
+        """Their names. With `mentioning`, at least those whose trees have that trait or class."""
+        return self._ids(_of_external_hosts(_h.id, mentioning))
+
+    def external_trees(self, mentioning: str | None = None) -> list[Provider]:
+        """Each different one."""
+        return list(map(codec.tree, set(self._ids(_of_external_hosts(_h.tree, mentioning)))))
+
+    def live_consumers(self, project: str) -> list[InstanceRecord]:
+        live = (_i.project == project, _i.consumer.is_not(None), _i.state != "released")
+        rows = self._connection.execute(_ALL[InstanceRecord].where(*live))
+        return codec.decode(InstanceRecord, rows)
+
+    def ungrouped_consumers(self, ids: Iterable[str]) -> list[str]:
+        return [id for (id,) in self._where(_UNGROUPED_CONSUMERS, _i.id, ids)]
 
     def host_racks(self) -> dict[str, str]:
         query = sa.select(_h.id, _h.rack).where(_h.rack.is_not(None))

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0006"
+REVISION = "0007"
 
 metadata = sa.MetaData()
 
@@ -63,6 +63,7 @@ reservations = sa.Table(
     sa.Index("reservations_due_at", "due_at"),
     sa.Index("reservations_quiet_since", "quiet_since"),
     sa.Index("reservations_serial", "serial", "id"),
+    sa.Index("reservations_request_id", "request_id"),
 )
 
 instances = sa.Table(
@@ -80,7 +81,9 @@ instances = sa.Table(
     _needs("serial", sa.BigInteger),
     _needs("rev", sa.BigInteger),
     _needs("desired_power", _WORD, server_default="running"),
+    sa.Column("consumer", _JSON),
     sa.Index("instances_name", "name"),
+    sa.Index("instances_project", "project"),
     sa.Index("instances_serial", "serial", "id"),
 )
 
@@ -158,6 +161,25 @@ groups = sa.Table(
     *_versioned(),
     _needs("project", _NAME),
     _needs("rule", _JSON),
+)
+
+providers = sa.Table(
+    "providers",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    *_versioned(),
+    _needs("name", _NAME),
+    _needs("host", _NAME),
+    _needs("uncounted", sa.BigInteger),
+    sa.UniqueConstraint("name", name="providers_name"),
+    sa.Index("providers_host", "host"),
+)
+
+registered_names = sa.Table(
+    "registered_names",
+    metadata,
+    sa.Column("id", sa.String(261), primary_key=True),
+    *_versioned(),
 )
 
 flavors = sa.Table(
@@ -238,6 +260,8 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.InstanceRecord: instances,
     records.ClaimRecord: claims,
     records.HostRecord: hosts,
+    records.ProviderRecord: providers,
+    records.RegisteredNameRecord: registered_names,
     records.GroupRecord: groups,
     records.FlavorRecord: flavors,
     records.NewerNameRecord: newer_names,

@@ -16,16 +16,7 @@ from reserver.model.storage.records import (
     VersionedRecord,
 )
 
-_NEVER_UPDATED = {
-    "id",
-    "project",
-    "key",
-    "kind",
-    "request",
-    "serial",
-    "created_at",
-    "number",
-}
+_NEVER_UPDATED = {"id", "key", "kind", "request", "serial", "created_at", "number"}
 _BIG = sa.BigInteger()
 
 

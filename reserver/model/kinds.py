@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 
 class Kind(NamedTuple):
-    flow: str  # the module in `flows` whose function `flow` lists its tasks
+    # The module in `flows` whose function `flow` lists its tasks, unless it ends in one write.
+    flow: str | None
     steps: tuple[str, ...]  # in the words of the plans that callers see
     done: str  # as in "the instance was moved"
     creates_instances: bool = False  # and so takes them along when it is archived
@@ -19,6 +20,9 @@ KINDS = {
     "boot": Kind("boot", _BOOT_STEPS, "booted", creates_instances=True, may_queue=True),
     "move": Kind("move", _MOVE_STEPS, "moved"),
     "resize": Kind("move", _MOVE_STEPS, "resized", changes_size=True),
+    # A write of a consumer's allocations through Placement's API: its first, and any later one.
+    "allocation": Kind(None, ("allocate",), "allocated", creates_instances=True),
+    "reallocation": Kind(None, ("allocate",), "allocated"),
 }
 
 # The kinds that stop a guest and start it under another claim.

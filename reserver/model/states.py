@@ -31,7 +31,7 @@ class Machine:
 RESERVATION = Machine(
     "reservation",
     {
-        "pending": {"reserve": "reserved", "revert": "reverting"},
+        "pending": {"reserve": "reserved", "allocate": "committed", "revert": "reverting"},
         "reserved": {"offer": "confirming", "revert": "reverting"},
         "confirming": {"confirm": "confirmed", "retry": "reserved", "revert": "reverting"},
         "confirmed": {"commit": "committed", "revert": "reverting"},

@@ -11,6 +11,7 @@ from reserver.errors import BadInput
 from reserver.model import limits, validation
 from reserver.model.specs.external_instances import parse_external_instances
 from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.host_names import without_ancestor
 from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.model.text import list_names
 from reserver.model.validation import quoted
@@ -135,21 +136,13 @@ def _providers(rows: list[Any]) -> dict[str, _Provider]:
 
 
 def _names(siblings: list[_Provider], ancestors: list[_Provider]) -> list[str]:
-    """Placement's names are unique in the whole cloud, so a child's often repeats its parent's."""
-    short = [_shortened(each.name, ancestors).replace("/", "_") for each in siblings]
+    above = [each.name for each in ancestors]
+    short = [without_ancestor(each.name, above).replace("/", "_") for each in siblings]
     times = collections.Counter(short)
     return [
         name if times[name] == 1 or name == each.name else f"{name[:160]}_{each.uuid}"
         for each, name in zip(siblings, short, strict=True)
     ]
-
-
-def _shortened(name: str, ancestors: list[_Provider]) -> str:
-    for ancestor in reversed(ancestors):
-        rest = name[len(ancestor.name) :]
-        if name.startswith(ancestor.name) and rest[1:].strip() and rest[0] in "_:/-":
-            return rest[1:]
-    return name
 
 
 def _inventory(fields: dict[str, Any]) -> dict[str, Any]:

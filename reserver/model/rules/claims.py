@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from reserver.model import ids
 from reserver.model.query import Selection
+from reserver.model.specs.host import Allocations
 from reserver.model.states import CLAIM, GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
@@ -35,6 +36,31 @@ def hold(
         own.append(claim)
         held.append(claim)
     return held
+
+
+def record_external(
+    unit: UnitOfWork, id: str, reservation_id: str, host: str, allocations: Allocations, now: int
+) -> None:
+    """Give the instance a claim for what another scheduler has already placed."""
+    own = unit.claims.setdefault(id, [])
+    own.append(
+        ClaimRecord(
+            id=ids.new(),
+            instance_id=id,
+            reservation_id=reservation_id,
+            awaited_by=reservation_id,
+            number=len(own),
+            host=host,
+            allocations=allocations,
+            mappings={},
+            domain=None,
+            disk=id,
+            state="running",
+            started=True,
+            external=True,
+            since=now,
+        )
+    )
 
 
 def transition(claim: ClaimRecord, event: str, now: int) -> None:

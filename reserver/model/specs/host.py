@@ -32,7 +32,9 @@ class Inventory(Value, frozen=True):
 
     @property
     def capacity(self) -> int:
-        return int((self.total - self.reserved) * self.allocation_ratio)
+        # Placement's API allows ratios that would overflow a counter.
+        most = limits.AMOUNT * limits.ALLOCATION_RATIO
+        return int(max(-most, min(most, (self.total - self.reserved) * self.allocation_ratio)))
 
     def allows(self, amount: int) -> bool:
         """Whether one instance may take this amount, however much is free."""

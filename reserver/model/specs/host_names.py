@@ -79,6 +79,15 @@ def _clash(old: str, new: str, more: int) -> str:
     return message + (f" ({more:,} more of the names have the same problem)" if more else "")
 
 
+def without_ancestor(name: str, ancestors: list[str]) -> str:
+    """Placement's names are unique in the whole cloud, so a child's often repeats its parent's."""
+    for ancestor in reversed(ancestors):
+        rest = name[len(ancestor) :]
+        if name.startswith(ancestor) and rest[1:].strip() and rest[0] in "_:/-":
+            return rest[1:]
+    return name
+
+
 def _labels(name: str) -> tuple[str, ...]:
     name = name.strip().casefold().removesuffix(".")
     return (name,) if _ADDRESS.fullmatch(name) else tuple(name.split("."))

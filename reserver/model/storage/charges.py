@@ -63,7 +63,7 @@ def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charg
             counters[name] = counters.get(name, 0) + max(0, amount - shared.get(name, 0))
         if claim.domain is not None and claim.state not in GIVEN_UP:
             charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
-    if instance.live:
+    if instance.live and instance.consumer is None:  # Nova keeps its own quotas.
         share = charges[PROJECT + instance.project] = quota_share(instance.spec)
         if move := instance.move:
             for resource, amount in move.spec.size().items() if move.spec else ():

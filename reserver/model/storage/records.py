@@ -77,6 +77,18 @@ class Move(msgspec.Struct, frozen=True, omit_defaults=True):
     throttled_hosts: tuple[str, ...] = msgspec.field(default=(), name="lanes")
 
 
+class Consumer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What Placement's API knows of an instance on external hosts, beside its allocations."""
+
+    project: str  # whole, since it may be longer than the instance's own field allows
+    user: str
+    generation: int
+    type: str | None = None
+    # While Nova moves a server, a second consumer holds the source. Each names the other.
+    server: str | None = None
+    migrations: tuple[str, ...] = ()
+
+
 class InstanceRecord(Record, kw_only=True):
     """Its `rev` guards its claims too: every write to one of them also writes this row."""
 
@@ -88,6 +100,7 @@ class InstanceRecord(Record, kw_only=True):
     desired_power: Literal["running", "stopped"] = "running"  # what its guest is ordered to be
     reason: str | None = None
     move: Move | None = None
+    consumer: Consumer | None = None
     charges: Charges = {}
     serial: int
     rev: int = 0
@@ -132,7 +145,7 @@ class ClaimRecord(Record, kw_only=True):
 
 
 class VersionedRecord(Record, kw_only=True):
-    """A host or a group. A claim is stored only if its version is unchanged since it was chosen.
+    """A row that writes depend on, such as a host: they are stored only if its version is the same.
 
     An edit renews `version`. A claim only raises `rev`, so two claims that both fit never conflict.
     """
@@ -191,6 +204,23 @@ class HostRecord(VersionedRecord, kw_only=True):
 class GroupRecord(VersionedRecord, kw_only=True):
     project: str
     rule: Group
+
+
+class ProviderRecord(VersionedRecord, kw_only=True):
+    """A node of an external host's tree. Its id is the UUID, which the host maps to a path."""
+
+    name: str  # unique in the whole cloud, unlike its name in the tree
+    host: str
+    uncounted: int  # the part of `rev` that did not raise the generation
+
+    @property
+    def generation(self) -> int:
+        """It follows `rev`, so that a claim raises it without being guarded on it."""
+        return self.rev - self.uncounted
+
+
+class RegisteredNameRecord(VersionedRecord, kw_only=True):
+    """A trait or class that Placement's API has beside the standard ones: "trait:CUSTOM_X"."""
 
 
 class FlavorRecord(Record, kw_only=True):

@@ -67,7 +67,7 @@ class Runner:
         self._throttle = MoveThrottle(loop, settings.per_host)
         self._engines = {
             name: Engines(importlib.import_module(f"flows.{name}").flow)
-            for name in {kind.flow for kind in KINDS.values()}
+            for name in {kind.flow for kind in KINDS.values()} - {None}
         }
         self._sweeping: set[str] = set()
 

@@ -7,7 +7,7 @@ from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import totals
 from reserver.model.specs.request import Request
 from reserver.model.states import GIVEN_UP
-from reserver.model.storage.records import ClaimRecord, InstanceRecord
+from reserver.model.storage.records import InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
 
@@ -42,24 +42,7 @@ def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
         claims.drop(claim, now, erase=False)
     # The host with most of it comes first, and so is shown as its host.
     for host in sorted(shares, key=lambda host: -len(totals(shares[host]))):
-        own.append(
-            ClaimRecord(
-                id=ids.new(),
-                instance_id=instance.id,
-                reservation_id=instance.reservation_id,
-                awaited_by=instance.reservation_id,
-                number=len(own),
-                host=host,
-                allocations=shares[host],
-                mappings={},
-                domain=None,
-                disk=instance.id,
-                state="running",
-                started=True,
-                external=True,
-                since=now,
-            )
-        )
+        claims.record_external(unit, instance.id, instance.reservation_id, host, shares[host], now)
     return True
 
 

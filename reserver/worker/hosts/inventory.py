@@ -59,7 +59,7 @@ def import_fleet(
     refuse_former_names(reader, [h.name for h in added], {h.name for h in hosts})
     warnings = host_names.check_new([h.name for h in hosts], reader.host_revs()) if added else []
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
-    restructured = {h.name: h for h in changed if _affects_claims(records[h.name].spec(), h)}
+    restructured = {h.name: h for h in changed if affects_claims(records[h.name].spec(), h)}
     concerned = {claim.instance_id for claim in reader.live_claims(restructured)}
     if imported is not None:
         concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
@@ -85,7 +85,7 @@ def import_fleet(
     for host in added:
         add(writes, host)
     for host in changed:
-        _update(writes, records[host.name], host, alone=host.name in restructured)
+        update(writes, records[host.name], host, alone=host.name in restructured)
     new, edited = (tuple(each.name for each in some) for some in (added, changed))
     unchanged = len(hosts) - len(added) - len(changed)
     result = results.Imported(new, edited, unchanged, dry_run, tuple(warnings), touched)
@@ -180,13 +180,13 @@ def _set_ceilings(writes: WriteSet, host: Host) -> None:
         writes.ceilings[charges.HOST + host.name, name] = ceiling
 
 
-def _affects_claims(old: Host, new: Host) -> bool:
+def affects_claims(old: Host, new: Host) -> bool:
     moved = (old.cell, old.zone, old.rack) != (new.cell, new.zone, new.rack)
     other_machine = old.uuid not in (None, new.uuid)
     return moved or other_machine or not _counters(old).keys() <= _counters(new).keys()
 
 
-def _update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> None:
+def update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> None:
     gone = _counters(record.spec()).keys() - _counters(host).keys()
     writes.unused_counters += [(charges.HOST + host.name, name) for name in sorted(gone)]
     _set_ceilings(writes, host)

@@ -124,8 +124,7 @@ def _instances(
         for instance in page:
             claims, subject = by_instance[instance.id], f"{instance.name} ({instance.id})"
             sums.charge(instance.charges, +1)
-            # During a move, a group's member counts at both its source and its destination.
-            if instance.spec.group and not instance.move:
+            if instance.spec.group and not _is_moving(instance, claims):
                 not_moving.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims):
                 # If the claim's row is gone its guest may still run, so its room is not freed.
@@ -140,6 +139,14 @@ def _instances(
                 yield Finding(kind, subject, detail, help=f"reserver show {reservation}"), None
             if finding := stranded.finding(fleet, instance, claims):
                 yield finding, None
+
+
+def _is_moving(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
+    """Meanwhile a group's member counts at both its source and its destination."""
+    if instance.consumer is None:
+        return instance.move is not None
+    domains = [c.domain for c in claims if c.domain is not None and c.state not in GIVEN_UP]
+    return instance.consumer.server is not None or len(domains) > 1
 
 
 def _has_lost_its_claim(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
@@ -200,7 +207,7 @@ def _groups(reader: Reader, sums: WriteSet) -> Iterator[Found]:
     for id in sorted(members.keys() - groups):
         yield Finding("orphan", f"group {id}", "it has members, but its record is gone"), None
     for id, group in sorted(groups.items()):
-        rule, subject = group.rule, f"group {group.rule.name} of {group.project}"
+        rule, subject = group.rule, f"group {group.rule.name} of {group.project or 'Nova'}"
         if rule.policy == "affinity" and len(members[id]) > 1:
             detail = f"its members are in more than one {rule.domain}: {sorted(members[id])}"
             yield Finding("group-policy", subject, detail), None
