@@ -1,0 +1,1 @@
+"""OpenStack Placement's HTTP API, served from the ledger."""
