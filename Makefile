@@ -22,14 +22,16 @@ LOWEST ?= .venv-lowest
 .PHONY: test-lowest
 test-lowest: $(LOWEST)/.stamp
 	$(LOWEST)/bin/pytest -q --durations=3 tests/lowest tests/unit/flows/test_boot.py \
-	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py
+	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py \
+	  tests/integration/placement/server/test_auth.py \
+	  tests/integration/placement/server/test_daemon.py
 
 # pip takes minutes to find what goes with such old versions, and uv takes seconds.
 $(LOWEST)/.stamp: $(TOOLS) tests/lowest/pins.py
 	$(PYTHON) -m venv --clear --without-pip $(LOWEST)
 	$(PYTHON) tests/lowest/pins.py > $(LOWEST)/pins.txt
 	$(BIN)/uv pip install -q --python $(LOWEST)/bin/python -c $(LOWEST)/pins.txt \
-	  -e '.[postgresql,mysql,excel]' hypothesis psutil pytest pytest-timeout
+	  -e '.[postgresql,mysql,excel,placement]' hypothesis psutil pytest pytest-timeout
 	@touch $@
 
 # Servers that Debian does not have. Installing them needs micromamba.

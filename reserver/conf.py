@@ -88,6 +88,41 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.PortOpt("port", help="Serve Prometheus metrics on this port. Off unless set."),
         cfg.StrOpt("address", default="127.0.0.1", help="The address to serve metrics on."),
     ],
+    "placement_api": [
+        cfg.StrOpt(
+            "bind",
+            default="127.0.0.1:8778",
+            help="The address and port on which reserver-placement listens.",
+        ),
+        cfg.StrOpt(
+            "auth_strategy",
+            default="keystone",
+            choices=["keystone", "noauth2"],
+            help="keystone checks each token, and needs [keystone_authtoken]. noauth2 believes "
+            "every caller, and is only for trials.",
+        ),
+        cfg.IntOpt(
+            "workers",
+            default=2,
+            min=1,
+            max=256,
+            help="The number of reserver-placement's processes that serve calls.",
+        ),
+        cfg.IntOpt(
+            "threads",
+            default=8,
+            min=1,
+            max=256,
+            help="The most calls that one process works on at once. Others wait for their turn.",
+        ),
+        cfg.IntOpt(
+            "max_request_body_size",
+            default=1024 * 1024,
+            min=1,
+            help="The most bytes in a call's body. A larger one gets status 413.",
+        ),
+        _seconds("client_timeout", 30, "Seconds that a client has to send a call, once it begins."),
+    ],
     "scheduler": [
         cfg.StrOpt(
             "driver",
@@ -149,6 +184,9 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
 }
 
 
+_PREFIXED = ("notifications", "metrics", "placement_api")  # their fields begin with their names
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The options above, by name."""
@@ -171,6 +209,12 @@ class Settings:
     notifications_topic: str
     metrics_port: int | None
     metrics_address: str
+    placement_api_bind: str
+    placement_api_auth_strategy: str
+    placement_api_workers: int
+    placement_api_threads: int
+    placement_api_max_request_body_size: int
+    placement_api_client_timeout: float
     scheduler_driver: str
     strategy: str
     filters: Sequence[str]
@@ -239,7 +283,7 @@ def defaults(**overrides: Any) -> Settings:
 def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
     for group, options in _OPTIONS.items():
         for option in options:
-            vague = option.dest == "driver" or group in ("notifications", "metrics")
+            vague = option.dest == "driver" or group in _PREFIXED
             yield f"{group}_{option.dest}" if vague else option.dest, group, option
 
 

@@ -1,4 +1,4 @@
-"""The entry points of reserver-worker, reserver-compute and reserver-cleanup."""
+"""The entry points of the daemons."""
 
 import argparse
 import collections
@@ -16,15 +16,16 @@ from reserver import conf
 from reserver.cmd.command import Parser, print_error
 from reserver.compute.driver import open_hypervisor
 from reserver.conf import Settings
-from reserver.daemon import metrics, serving, threads
+from reserver.daemon import logs, metrics, serving, threads
 from reserver.daemon.threads import Service
 from reserver.errors import BadInput, ReserverError
 from reserver.model.specs.host import Host, parse_fleet
 from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
-# Reserver chooses the kind of queue itself, and keeps many calls in flight on purpose.
-_NOISE = ("Quorum queues are disabled", "Number of call queues")
+# A daemon creates many small, short-lived objects. With the default thresholds, a worker spends a
+# fifth of its time searching them for reference cycles.
+_GC_THRESHOLDS = (50_000, 20, 20)
 
 
 def worker() -> None:
@@ -53,6 +54,20 @@ def compute() -> None:
             _run_until_stopped(_simulators(arguments.simulate, settings))
         else:
             _run_until_stopped([_real_agent(settings)])
+
+
+def placement() -> None:
+    with _program("placement", "Serve OpenStack's Placement API from the ledger.") as parser:
+        settings = _settings(parser.parse_args())
+        try:
+            from reserver.placement.server.daemon import Daemon
+        except ModuleNotFoundError as error:
+            raise BadInput(
+                f"reserver-placement needs {error.name}; "
+                "install Reserver with its `placement` extra"
+            ) from None
+        gc.set_threshold(*_GC_THRESHOLDS)
+        Daemon(settings).run()
 
 
 def _real_agent(settings: Settings) -> Service:
@@ -98,22 +113,11 @@ def _program(name: str, description: str) -> Iterator[argparse.ArgumentParser]:
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:
-    from oslo_log import log
-
     settings = conf.load(*arguments.config_file)
-    options = conf.read(settings.files, log.register_options)
-    options.set_default("use_stderr", True)
-    if arguments.debug:
-        options.set_override("debug", True)
-    log.setup(options, "reserver")
-    logging.getLogger("amqp").setLevel(logging.ERROR)  # it warns at every clean stop
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(lambda record: not str(record.msg).startswith(_NOISE))
+    logs.set_up(settings, debug=arguments.debug)
     return settings
 
 
 def _run_until_stopped(services: list[Service]) -> None:
-    # Running flows create many small, short-lived objects. With the default thresholds, a worker
-    # spends a fifth of its time searching them for reference cycles.
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(*_GC_THRESHOLDS)
     threads.run_until_stopped(services)

@@ -9,7 +9,7 @@ import time
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -28,6 +28,7 @@ from reserver.rpc.background import in_background
 
 LOG = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Registry = prometheus.CollectorRegistry
 
 _BOOT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -56,9 +57,9 @@ class Outcomes:
 
     def __init__(self, registry: Registry) -> None:
         about = "Reservations that this process ended."
-        self._ended = _counter(registry, "reservations_ended", about, "kind", "state", "cause")
+        self._ended = counter(registry, "reservations_ended", about, "kind", "state", "cause")
         about = "Instances that this process put in each state."
-        self._instances = _counter(registry, "instance_changes", about, "state")
+        self._instances = counter(registry, "instance_changes", about, "state")
         self._boots = prometheus.Histogram(
             "reserver_boot_duration_seconds",
             "From a boot's acceptance to its commit, queueing and a caller's hold included.",
@@ -77,24 +78,26 @@ class Outcomes:
                 self._boots.observe(max(0, record.since - record.created_at) / 1000)
 
 
-def _counter(registry: Registry, name: str, about: str, *labels: str) -> Callable[..., Any]:
+def counter(registry: Registry, name: str, about: str, *labels: str) -> Callable[..., Any]:
     """Return a function from label values to their series. It caches, since look-ups are slow."""
-    counter = prometheus.Counter(f"reserver_{name}", about, labels, registry=registry)
-    return functools.cache(counter.labels)
+    family = prometheus.Counter(f"reserver_{name}", about, labels, registry=registry)
+    return functools.cache(family.labels)
 
 
-class LedgerGauges(Collector):
-    """The whole installation's gauges. If the ledger is down or hangs, `ledger_up` is 0."""
+class LedgerUp(Collector, Generic[T]):
+    """Runs a query at a scrape. If the ledger is down or hangs, its gauge is 0."""
+
+    name = "ledger_up"
 
     def __init__(
         self,
-        overview: Callable[[], results.Overview],
+        query: Callable[[], T],
         cache_seconds: float = _CACHE_SECONDS,
         timeout_seconds: float = _TIMEOUT_SECONDS,
     ) -> None:
-        self._overview, self._cache, self._timeout = overview, cache_seconds, timeout_seconds
+        self._query, self._cache, self._timeout = query, cache_seconds, timeout_seconds
         self._lock = threading.Lock()
-        self._reading: futures.Future[results.Overview | None] | None = None
+        self._reading: futures.Future[T | None] | None = None
         self._fresh_until = 0.0
 
     def collect(self) -> Iterator[Metric]:
@@ -103,19 +106,29 @@ class LedgerGauges(Collector):
             if not reading or (reading.done() and time.monotonic() >= self._fresh_until):
                 reading = self._reading = in_background(self._read)
         latest = reading.result() if futures.wait([reading], self._timeout).done else None
-        yield _gauge("ledger_up", "Whether this process can read the ledger.", latest is not None)
+        yield _gauge(self.name, "Whether this process can read the ledger.", latest is not None)
         if latest is not None:
-            yield from _gauges(latest)
+            yield from self._more(latest)
 
-    def _read(self) -> results.Overview | None:
+    def _more(self, latest: T) -> Iterable[Metric]:
+        return ()
+
+    def _read(self) -> T | None:
         try:
-            return self._overview()
+            return self._query()
         except Exception as error:
             fault = not isinstance(error, ReserverError)
             LOG.warning("cannot read the ledger for metrics: %s", error, exc_info=fault)
             return None
         finally:
             self._fresh_until = time.monotonic() + self._cache
+
+
+class LedgerGauges(LedgerUp[results.Overview]):
+    """Adds the whole installation's gauges."""
+
+    def _more(self, latest: results.Overview) -> Iterable[Metric]:
+        return _gauges(latest)
 
 
 def _gauges(overview: results.Overview) -> Iterator[Metric]:
@@ -155,7 +168,7 @@ class AgentMeters:
 
     def __init__(self, registry: Registry) -> None:
         about = "Orders from workers, by the state asked for and the answer."
-        self.orders = _counter(registry, "agent_orders", about, "state", "outcome")
+        self.orders = counter(registry, "agent_orders", about, "state", "outcome")
         for state in typing.get_args(Wanted):
             for outcome in ("done", "refused", "stale"):
                 self.orders(state, outcome)  # so that each series exists from the start

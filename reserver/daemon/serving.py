@@ -15,10 +15,9 @@ from reserver.compute.journal import Journal
 from reserver.conf import Settings
 from reserver.daemon import metrics, threads
 from reserver.daemon.heartbeat import Heartbeat
+from reserver.daemon.logs import log_state_change
 from reserver.model.specs.host import Host
-from reserver.model.states import ENDED
-from reserver.model.storage.events import StateChange
-from reserver.model.storage.records import NotificationRecord, ReservationRecord
+from reserver.model.storage.records import NotificationRecord
 from reserver.rpc import callers, endpoints
 from reserver.rpc.background import in_background, keep_trying
 from reserver.rpc.bus import Bus
@@ -212,21 +211,6 @@ def _serve_metrics(service: "Service", settings: Settings) -> None:
         registry = metrics.serve(settings)
         registry.register(metrics.LedgerGauges(service.api.overview))
         service.ledger.watchers.append(metrics.Outcomes(registry))
-
-
-def log_state_change(change: StateChange) -> None:
-    """Callers' text goes through %r, so that it cannot forge a line or drive a terminal."""
-    record = change.record
-    if not isinstance(record, ReservationRecord):
-        line = "instance %s is %s: reservation=%s"
-        LOG.debug(line, record.id, record.state, record.reservation_id)
-        return
-    level = logging.INFO if record.state in ENDED else logging.DEBUG
-    if LOG.isEnabledFor(level):
-        why = f" cause={record.cause} reason={record.reason!r}" if record.cause else ""
-        line = "reservation %s is %s: request_id=%r kind=%s project=%r key=%r%s"
-        whose = record.request_id, record.kind, record.project, record.key
-        LOG.log(level, line, record.id, record.state, *whose, why)
 
 
 def _check_log_ins(buses: Iterable[Bus]) -> None:

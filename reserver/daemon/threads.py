@@ -18,7 +18,7 @@ LOG = logging.getLogger(__name__)
 # A function that serves until the event is set.
 Service = Callable[[threading.Event], None]
 
-_STOP_SECONDS = 20  # the systemd units allow 30
+STOP_SECONDS = 20  # the systemd units allow 30
 _POLL_SECONDS = 0.2
 
 
@@ -57,13 +57,13 @@ def run_until_stopped(services: Sequence[Service]) -> None:
         while not signalled and not stop.wait(_POLL_SECONDS):
             pass
         stop.set()
-        deadline = time.monotonic() + _STOP_SECONDS
+        deadline = time.monotonic() + STOP_SECONDS
         for thread in running:
             thread.join(max(0, deadline - time.monotonic()))
     if failures:
         raise failures[0]
     if any(thread.is_alive() for thread in running):
         raise ReserverError(
-            f"gave up work that had not finished {_STOP_SECONDS:g} s after the signal to stop"
+            f"gave up work that had not finished {STOP_SECONDS:g} s after the signal to stop"
         )
     LOG.info("stopped")

@@ -4,7 +4,7 @@ import configparser
 import re
 from pathlib import Path
 
-EXTRAS = ("postgresql", "mysql", "excel")
+EXTRAS = ("postgresql", "mysql", "excel", "placement")
 
 
 def requirements():

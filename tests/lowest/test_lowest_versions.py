@@ -17,8 +17,12 @@ OPENSTACK_2026_1 = {
     "cliff": "4.13.3",
     "defusedxml": "0.7.1",
     "greenlet": "3.3.2",
+    "gunicorn": "25.2.0",
+    "jsonschema": "4.26.0",
     "keystoneauth1": "5.13.1",
+    "keystonemiddleware": "12.0.0",
     "kombu": "5.6.2",
+    "microversion-parse": "2.1.0",
     "numpy": "2.2.6",
     "os-resource-classes": "1.1.0",
     "os-traits": "3.6.0",
@@ -26,10 +30,12 @@ OPENSTACK_2026_1 = {
     "oslo.context": "6.3.0",
     "oslo.log": "8.1.0",
     "oslo.messaging": "17.3.0",
+    "oslo.middleware": "8.0.0",
     "oslo.policy": "5.0.0",
     "oslo.service": "4.5.1",
     "prometheus-client": "0.24.1",
     "PyMySQL": "1.1.2",
+    "python-memcached": "1.62",
     "PyYAML": "6.0.3",
     "rich": "14.3.3",
     "SQLAlchemy": "2.0.46",
@@ -37,6 +43,7 @@ OPENSTACK_2026_1 = {
     "taskflow": "6.2.0",
     "tenacity": "9.1.4",
     "urllib3": "2.6.3",
+    "WebOb": "1.8.9",
 }
 
 
@@ -48,7 +55,7 @@ def test_the_lowest_versions_are_the_ones_installed():
 def test_the_bounds_admit_the_versions_of_openstack():
     bounds = {each.name: each.specifier for each in map(Requirement, pins.requirements())}
     fixed = {name: version for name, version in OPENSTACK_2026_1.items() if name in bounds}
-    assert {"oslo.messaging", "taskflow"} <= fixed.keys()
+    assert {"oslo.messaging", "taskflow", "gunicorn"} <= fixed.keys()
     assert [name for name, version in fixed.items() if version not in bounds[name]] == []
 
 

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oslo_config import cfg
@@ -105,35 +105,44 @@ class Policy:
         user = context.get("user_id") or context.get("user")
         caller = RequestContext(user_id=user, project_id=project, roles=roles, overwrite=False)
         credentials = dict(caller.to_policy_values(), is_admin=context.get("is_admin") is True)
-        with self._lock, _reading_policy():
+        with self._lock, reading_policy():
             rule, target = f"reserver:{rule}", {"project_id": project}
             return self._enforcer.authorize(rule, target, credentials)
 
     def load(self) -> None:
         """Refuse a faulty policy file now, and not at the first call that needs it."""
-        with self._lock, _reading_policy():
+        with self._lock, reading_policy():
             self._enforcer.load_rules()
 
     @functools.cached_property
     def _enforcer(self) -> Any:
         from oslo_policy import policy
 
-        options, defaults = conf.read(self._files), default_rules(self._methods)
-        enforcer = policy.Enforcer(options)
-        for name, rule in defaults.items():
-            enforcer.register_default(policy.RuleDefault(name, rule))
-        enforcer.load_rules()
-        # oslo.policy passes over both of these, which would leave a call open.
-        if not enforcer.policy_path and enforcer.policy_file != "policy.yaml":
-            raise ValueError(f"there is no file {enforcer.policy_file}")
+        defaults = default_rules(self._methods)
+        rules = [policy.RuleDefault(name, rule) for name, rule in defaults.items()]
+        enforcer = open_enforcer(conf.read(self._files), rules)
+        # oslo.policy passes over a misspelt rule, which would leave a call open.
         for name in sorted(map(str, enforcer.rules.keys() - defaults)):
             if name.startswith("reserver:"):
                 raise ValueError(f"unknown rule {name}{validation.suggestion(name, defaults)}")
         return enforcer
 
 
+def open_enforcer(options: cfg.ConfigOpts, defaults: Iterable[Any]) -> Any:
+    from oslo_policy import policy
+
+    enforcer = policy.Enforcer(options)
+    enforcer.suppress_default_change_warnings = True
+    enforcer.register_defaults(list(defaults))
+    enforcer.load_rules()
+    # oslo.policy passes over a missing file, which would leave a call open.
+    if not enforcer.policy_path and enforcer.policy_file != "policy.yaml":
+        raise ValueError(f"there is no file {enforcer.policy_file}")
+    return enforcer
+
+
 @contextlib.contextmanager
-def _reading_policy() -> Iterator[None]:
+def reading_policy() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, AttributeError, cfg.Error) as error:

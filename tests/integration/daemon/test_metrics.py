@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from reserver import conf
-from reserver.daemon import metrics, serving
+from reserver.daemon import logs, metrics
 from reserver.errors import BadInput
 from tests import services
 from tests.integration.cloud import QUICK, Process, hosts, running, until
@@ -44,7 +44,7 @@ def watched(world, **options):
 
 @pytest.mark.parametrize(
     "command",
-    ["test rules alerts-test.yml", "check config prometheus.yml"],
+    ["test rules alerts-test.yml placement-alerts-test.yml", "check config prometheus.yml"],
     ids=["rules", "config"],
 )
 def test_promtool_passes(command):
@@ -109,11 +109,11 @@ def test_a_port_in_use_is_one_line():
 
 def test_one_line_tells_how_a_reservation_ended_with_its_text_escaped(make_world, caplog):
     world = make_world(flat(1))
-    world.workers[0].ledger.watchers.append(serving.log_state_change)
-    caplog.set_level(logging.INFO, serving.LOG.name)
+    world.workers[0].ledger.watchers.append(logs.log_state_change)
+    caplog.set_level(logging.INFO, logs.LOG.name)
     booted = world.client.boot(vcpu(key="a\nb\x1b[2J"))
     refused = world.client.boot(vcpu())
-    first, second = (each.message for each in caplog.records if each.name == serving.LOG.name)
+    first, second = (each.message for each in caplog.records if each.name == logs.LOG.name)
     assert first.startswith(f"reservation {booted.id} is committed: request_id='req-")
     assert first.endswith(r"key='a\nb\x1b[2J'")
     assert refused.id in second

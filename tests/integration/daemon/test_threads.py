@@ -61,7 +61,7 @@ def test_a_service_that_ends_unasked_is_a_failure():
 
 
 def test_a_service_that_hangs_does_not_outlast_sigterm(monkeypatch):
-    monkeypatch.setattr(threads, "_STOP_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "STOP_SECONDS", 0.1)
     released = threading.Event()
 
     def service(stop):

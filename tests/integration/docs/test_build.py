@@ -54,7 +54,7 @@ def test_the_sample_configuration_is_up_to_date(tmp_path):
     assert (ROOT / "etc/reserver.conf.sample").read_text() == fresh.read_text(), "run `make sample`"
 
 
-@pytest.mark.parametrize("name", ["worker", "cleanup", "compute"])
+@pytest.mark.parametrize("name", ["worker", "cleanup", "compute", "placement"])
 def test_systemd_accepts_the_unit(name, tmp_path):
     if not shutil.which("systemd-analyze"):
         services.missing("no systemd-analyze")
