@@ -1,1 +1,1 @@
-"""A race-free virtual machine scheduler. The public modules are `client` and `errors`."""
+"""A race-free virtual machine scheduler. The public modules are `client`, `errors` and `nova`."""
