@@ -46,6 +46,33 @@ $(SERVERS)/rabbitmq4:
 $(SERVERS)/mysql8:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge 'mysql-server=8'
 
+# Real Nova and Keystone on reserver-placement. OPENSTACK takes pytest's arguments.
+NOVA_VENV ?= .venv-nova
+KEYSTONE_VENV ?= .venv-keystone
+OPENSTACK ?= tests/openstack
+.PHONY: test-openstack
+test-openstack: $(TOOLS) $(NOVA_VENV)/.stamp $(KEYSTONE_VENV)/.stamp
+	CI=true NOVA_VENV=$(NOVA_VENV) KEYSTONE_VENV=$(KEYSTONE_VENV) PLACEMENT_VENV=$(NOVA_VENV) \
+	  PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest $(OPENSTACK)
+
+# The .pth file comes first, so that not even a half-made environment lacks it.
+define openstack-venv
+$(PYTHON) -m venv --clear --without-pip $(@D)
+cp tests/openstack/loopback.pth $(@D)/lib/python3*/site-packages/
+$(BIN)/uv pip install -q --python $(@D)/bin/python -r $<
+endef
+
+# Nova's functional tests look for its etc folder beside the package.
+$(NOVA_VENV)/.stamp: tests/openstack/nova.txt tests/openstack/loopback.pth | $(TOOLS)
+	$(openstack-venv)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python --no-deps -e .
+	ln -s ../../../etc $(@D)/lib/python3*/site-packages/
+	@touch $@
+
+$(KEYSTONE_VENV)/.stamp: tests/openstack/keystone.txt tests/openstack/loopback.pth | $(TOOLS)
+	$(openstack-venv)
+	@touch $@
+
 SEEDS ?= 10000
 simulate: $(TOOLS)
 	$(BIN)/python -m tests.faults.simulation 0 $(SEEDS)

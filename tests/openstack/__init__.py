@@ -1,0 +1,1 @@
+"""Real Nova and Keystone on reserver-placement. `make test-openstack` runs these tests."""

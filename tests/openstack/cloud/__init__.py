@@ -1,0 +1,1 @@
+"""The servers that these tests start, all on loopback."""

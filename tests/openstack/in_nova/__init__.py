@@ -1,0 +1,1 @@
+"""What runs in the environment of Nova, which has none of Reserver's dependencies."""
