@@ -16,6 +16,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.storage.write_set import WriteSet
 from reserver.placement import versions
+from reserver.placement.fleet_cache import FleetCache
 from reserver.placement.schemas import Schema
 from reserver.worker.external.allocations import Origin
 from reserver.worker.external.fleet import ExternalFleet
@@ -28,8 +29,8 @@ _FORMATS.checks("uuid")(uuidutils.is_uuid_like)
 
 
 class Call:
-    def __init__(self, request: webob.Request, ledger: Ledger) -> None:
-        self.request, self.ledger = request, ledger
+    def __init__(self, request: webob.Request, ledger: Ledger, cache: FleetCache) -> None:
+        self.request, self.ledger, self.cache = request, ledger, cache
         self.version: int = request.environ[versions.ENVIRON_KEY].minor
         # Read now, so that a slow client keeps no transaction open.
         self._body: bytes = request.body

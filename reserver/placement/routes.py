@@ -13,9 +13,11 @@ from reserver.errors import BadInput, ReserverError
 from reserver.ledger.store import Ledger
 from reserver.placement import errors, versions
 from reserver.placement.call import Call, Handler
+from reserver.placement.fleet_cache import FleetCache
 from reserver.placement.handlers import (
     aggregates,
     allocations,
+    candidates,
     classes,
     inventories,
     providers,
@@ -88,6 +90,7 @@ ROUTES = {
         _send("PUT", allocations.replace_one, "allocations:update"),
         Route("DELETE", allocations.delete, "allocations:delete"),
     ],
+    "/allocation_candidates": [_get(candidates.index, "allocation_candidates:list", 10)],
     "/reshaper": [_send("POST", allocations.reshape, "reshaper:reshape", 30)],
     "/usages": [_get(usages.of_project, "usages", 9)],
     "/resource_classes": [
@@ -114,7 +117,7 @@ class Api:
     """Safe to share between threads. `authorize` raises if the policy refuses the call."""
 
     def __init__(self, ledger: Ledger, authorize: Authorize) -> None:
-        self._ledger, self._authorize = ledger, authorize
+        self._ledger, self._authorize, self._cache = ledger, authorize, FleetCache(ledger)
         answer = webob.dec.wsgify(self._answer)
         self._versioned = MicroversionMiddleware(
             answer, versions.SERVICE, versions.ALL, errors.formatter
@@ -135,7 +138,7 @@ class Api:
                 self._authorize(request, "placement:usages", project)
             elif route.rule:
                 self._authorize(request, f"placement:{route.rule}", None)
-            return route.handler(Call(request, self._ledger), **names)
+            return route.handler(Call(request, self._ledger, self._cache), **names)
         except ReserverError as error:
             return errors.response(error, request.environ)
         except webob.exc.HTTPError as error:

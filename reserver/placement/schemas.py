@@ -62,6 +62,19 @@ def provider_query(version: int) -> Schema:
     return fields({}, {"name": STRING, "uuid": UUID} | later)
 
 
+def candidate_query(version: int) -> Schema:
+    whole = since(16, version, limit=STRING | {"pattern": "^[1-9][0-9]*$"})
+    if version < 25:
+        later = since(17, version, required=STRING) | since(21, version, member_of=STRING)
+        return fields({"resources": STRING}, whole | later)
+    whole["group_policy"] = {"enum": ["none", "isolate"]}
+    whole |= since(35, version, root_required=STRING) | since(36, version, same_subtree=STRING)
+    suffix = "[a-zA-Z0-9_-]{1,64}" if version >= 33 else "[1-9][0-9]*"
+    keys = ("resources", "required", "member_of", *since(31, version, in_tree=STRING))
+    grouped = {f"^{key}({suffix})?$": STRING for key in keys}
+    return fields({}, whole) | {"patternProperties": grouped}
+
+
 def _inventory(required: Schema) -> Schema:
     units = dict.fromkeys(("min_unit", "max_unit", "step_size"), _amount(1))
     ratio = {"type": "number", "maximum": _SINGLE_PRECISION_MAX}

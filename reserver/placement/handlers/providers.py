@@ -8,7 +8,8 @@ import webob
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.model import ids
 from reserver.placement import schemas
-from reserver.placement.call import Call, decision, no_content
+from reserver.placement.call import Call, decide, decision, no_content
+from reserver.placement.handlers import candidates
 from reserver.worker.external import errors
 from reserver.worker.external.fleet import ExternalFleet
 from reserver.worker.external.trees import Node, duplicate
@@ -17,9 +18,15 @@ from reserver.worker.external.trees import Node, duplicate
 _LINKS = {"inventories": 0, "usages": 0, "aggregates": 1, "traits": 6, "allocations": 11}
 
 
-@decision
-def index(call: Call, fleet: ExternalFleet) -> webob.Response:
-    query, trees = call.query(schemas.provider_query), fleet.trees
+def index(call: Call) -> webob.Response:
+    query, able = call.query(schemas.provider_query), candidates.able_providers(call)
+    return decide(call, lambda fleet: _list(call, fleet, query, able))
+
+
+def _list(
+    call: Call, fleet: ExternalFleet, query: dict[str, str], able: set[str] | None
+) -> webob.Response:
+    trees = fleet.trees
     wanted = [query["uuid"]] if "uuid" in query else []
     if "name" in query:
         wanted.append(fleet.reader.provider_named(query["name"]) or "")
@@ -27,9 +34,12 @@ def index(call: Call, fleet: ExternalFleet) -> webob.Response:
         trees.read([query["in_tree"]])
     elif wanted:
         trees.read(wanted)
+    elif able is not None:
+        trees.read(able)
     else:
         trees.read_hosts(fleet.reader.external_hosts())
     found = [each for each in trees.nodes.values() if all(each.uuid == id for id in wanted)]
+    found = [each for each in found if able is None or each.uuid in able]
     changed_at = max((each.changed_at or 0 for each in found), default=None)
     return call.reply({"resource_providers": [_view(call, each) for each in found]}, at=changed_at)
 

@@ -14,6 +14,9 @@ INVENTORY_IN_USE = "placement.inventory.inuse"
 PROVIDER_IN_USE = "placement.resource_provider.inuse"
 PROVIDER_IS_PARENT = "placement.resource_provider.cannot_delete_parent"
 PROVIDER_NOT_FOUND = "placement.resource_provider.not_found"
+QUERY_BAD_VALUE = "placement.query.bad_value"
+QUERY_DUPLICATE_KEY = "placement.query.duplicate_key"
+QUERY_MISSING_VALUE = "placement.query.missing_value"
 
 
 def coded(error: E, code: str) -> E:

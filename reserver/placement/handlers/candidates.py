@@ -1,0 +1,62 @@
+"""Allocation candidates, and the providers that could serve a request group."""
+
+import logging
+from collections.abc import Iterable
+
+import webob
+
+from reserver.errors import BadInput
+from reserver.placement import schemas
+from reserver.placement.call import Call, decide
+from reserver.placement.handlers import query_string
+from reserver.scheduler.layouts.listing import list_candidates
+from reserver.scheduler.layouts.query import CandidateQuery, RequestGroup
+from reserver.scheduler.layouts.trees import Trees
+from reserver.worker.external.fleet import ExternalFleet
+
+LOG = logging.getLogger(__name__)
+
+
+def index(call: Call) -> webob.Response:
+    call.query(schemas.candidate_query)
+    query, cache = query_string.candidate_query(call.request.GET, call.version), call.cache
+    groups = (RequestGroup(traits=query.root_traits), *query.groups.values())
+    decide(call, lambda fleet: _check_names(fleet, groups))
+    with cache.current() as trees:
+        candidates, cut_short = list_candidates(trees, query, cache.rng)
+        chunks = cache.writer.answer(candidates, query, call.version)
+        if not candidates:
+            _note_empty_answer(call, query, trees)
+    if cut_short:
+        LOG.warning(
+            "the search for allocation candidates reached its bound, and gave the first %d",
+            len(candidates),
+        )
+    return call.dated(webob.Response(app_iter=chunks, content_type="application/json"))
+
+
+def able_providers(call: Call) -> set[str] | None:
+    """The UUIDs that pass a provider list's filters on resources, traits and aggregates, if any."""
+    if {"resources", "required", "member_of"}.isdisjoint(call.request.GET):
+        return None
+    group = query_string.request_group(call.request.GET, call.version)
+    lead = 'Invalid trait(s) in "required" parameter: '
+    decide(call, lambda fleet: _check_names(fleet, [group], lead))
+    with call.cache.current() as trees:
+        return set(trees.providers_for(group))
+
+
+def _note_empty_answer(call: Call, query: CandidateQuery, trees: Trees) -> None:
+    """The trees are still as the search saw them, and other threads wait until this returns."""
+    LOG.info("none of the %d hosts has an allocation candidate", len(trees.up))
+
+
+def _check_names(fleet: ExternalFleet, groups: Iterable[RequestGroup], lead: str = "") -> None:
+    for group in groups:
+        if unknown := fleet.classes.unknown(group.resources):
+            raise BadInput(
+                "Invalid resource class in resources parameter: "
+                f"No such resource class {unknown[0]}."
+            )
+        if unknown := fleet.traits.unknown(sorted(group.traits.names)):
+            raise BadInput(f"{lead}No such trait(s): {unknown[0]}.")
