@@ -115,7 +115,9 @@ def _summary(tree: Tree, provider: int, version: int) -> dict[str, Any]:
     }
     summary: dict[str, Any] = {"resources": resources}
     if version >= 17:
-        summary["traits"] = sorted(structure.traits[provider])
+        # Placement gives the standard ones first.
+        traits = structure.traits[provider]
+        summary["traits"] = sorted(traits, key=lambda each: (each.startswith("CUSTOM_"), each))
     if version >= 29:
         parent = tree.uuids[structure.parents[provider]] if provider else None
         summary |= {"parent_provider_uuid": parent, "root_provider_uuid": tree.uuids[0]}
