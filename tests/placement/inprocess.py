@@ -75,7 +75,7 @@ class Cloud:
         return {"project_id": "p", "user_id": "u", "consumer_generation": None} | found
 
     def claim(self, name, held, stamp=None):
-        """As Nova's scheduler does. `held` is a provider, for one VCPU, or resources by provider."""
+        """As Nova's scheduler does. `held` is resources by provider, or one for 1 VCPU."""
         allocations = _allocations(held)
         body = self.consumer(name) | {"allocations": allocations}
         body["mappings"] = {"": list(allocations)} | (stamp or {})
