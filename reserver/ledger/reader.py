@@ -206,6 +206,12 @@ class Reader:
     def due_reservations(self, now: int, limit: int) -> list[str]:
         return self._ids(sa.select(_r.id).where(_r.due_at <= now).order_by(_r.due_at).limit(limit))
 
+    def reservations_of_request(self, request_id: str) -> list[ReservationRecord]:
+        """Oldest first. Of very many, it gives only the last."""
+        query = _ALL[ReservationRecord].where(_r.request_id == request_id)
+        rows = self._connection.execute(query.order_by(_r.serial.desc()).limit(_PAGE))
+        return codec.decode(ReservationRecord, rows)[::-1]
+
     def queued(self, limit: int) -> list[ReservationRecord]:
         """Those that wait for room, oldest first."""
         waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))

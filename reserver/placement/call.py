@@ -16,6 +16,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.storage.write_set import WriteSet
 from reserver.placement import versions
+from reserver.placement.failure_log import FailureLog
 from reserver.placement.fleet_cache import FleetCache
 from reserver.placement.schemas import Schema
 from reserver.worker.external.allocations import Origin
@@ -29,8 +30,10 @@ _FORMATS.checks("uuid")(uuidutils.is_uuid_like)
 
 
 class Call:
-    def __init__(self, request: webob.Request, ledger: Ledger, cache: FleetCache) -> None:
-        self.request, self.ledger, self.cache = request, ledger, cache
+    def __init__(
+        self, request: webob.Request, ledger: Ledger, cache: FleetCache, failures: FailureLog
+    ) -> None:
+        self.request, self.ledger, self.cache, self.failures = request, ledger, cache, failures
         self.version: int = request.environ[versions.ENVIRON_KEY].minor
         # Read now, so that a slow client keeps no transaction open.
         self._body: bytes = request.body
@@ -38,8 +41,9 @@ class Call:
     @functools.cached_property
     def origin(self) -> Origin:
         environ = self.request.environ
-        request_id = environ.get("openstack.global_request_id", environ.get("openstack.request_id"))
-        return Origin(ids.new(), request_id, "reserver-placement")
+        given = environ.get("openstack.global_request_id")
+        request_id = given or environ.get("openstack.request_id")
+        return Origin(ids.new(), request_id, "reserver-placement", bool(given))
 
     def body(self, schema: Callable[[int], Schema]) -> Any:
         try:

@@ -13,6 +13,7 @@ from reserver.errors import BadInput, ReserverError
 from reserver.ledger.store import Ledger
 from reserver.placement import errors, versions
 from reserver.placement.call import Call, Handler
+from reserver.placement.failure_log import FailureLog
 from reserver.placement.fleet_cache import FleetCache
 from reserver.placement.handlers import (
     aggregates,
@@ -118,6 +119,7 @@ class Api:
 
     def __init__(self, ledger: Ledger, authorize: Authorize) -> None:
         self._ledger, self._authorize, self._cache = ledger, authorize, FleetCache(ledger)
+        self.failures = FailureLog(ledger, self._cache)
         answer = webob.dec.wsgify(self._answer)
         self._versioned = MicroversionMiddleware(
             answer, versions.SERVICE, versions.ALL, errors.formatter
@@ -138,7 +140,7 @@ class Api:
                 self._authorize(request, "placement:usages", project)
             elif route.rule:
                 self._authorize(request, f"placement:{route.rule}", None)
-            return route.handler(Call(request, self._ledger, self._cache), **names)
+            return route.handler(Call(request, self._ledger, self._cache, self.failures), **names)
         except ReserverError as error:
             return errors.response(error, request.environ)
         except webob.exc.HTTPError as error:

@@ -11,7 +11,7 @@ from reserver.scheduler.diagnosis.nearest_host import diagnose
 from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, all_removed, describe, removed
 from reserver.scheduler.scheduler import Scheduler
 
-_HOSTS_EXAMINED = 32
+HOSTS_EXAMINED = 32
 _HOSTS_NAMED = 3
 
 
@@ -27,7 +27,7 @@ def explain(scheduler: Scheduler, query: PlacementQuery) -> Explanation:
         attempt.take_back()
         return Explanation(True, _describe_fit(query, hosts), None, hosts, removed(attempt))
     try:
-        counts, diagnosis = all_removed(attempt), diagnose(attempt, _HOSTS_EXAMINED)
+        counts, diagnosis = all_removed(attempt), diagnose(attempt, HOSTS_EXAMINED)
         rejection = describe(attempt, counts, diagnosis)
     finally:
         attempt.take_back()

@@ -27,8 +27,10 @@ class Scheduler:
         strategy: str = "spread",
         filters: Sequence[str] = (),
         weighers: Mapping[str, float] = {},
+        spans: bool = True,
     ) -> None:
-        self.snapshot = snapshot
+        """Without `spans`, one provider serves each amount whole, as Placement's API demands."""
+        self.snapshot, self._spans = snapshot, spans
         self._strategy = Strategy(strategy, filters, weighers)
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
         self._mix = RequestMix() if self._strategy.multipliers["fragments"] else None
@@ -92,7 +94,7 @@ class Scheduler:
         return attempt
 
     def _may_span(self, request: Request) -> bool:
-        return not self.snapshot.spannable.isdisjoint(request.resources)
+        return self._spans and not self.snapshot.spannable.isdisjoint(request.resources)
 
     def _learn(self, attempt: Attempt, rejected: bool) -> None:
         query, shape, mix = attempt.query, attempt.ranking.shape, self._mix

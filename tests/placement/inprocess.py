@@ -34,14 +34,16 @@ def stamp(group, policy="anti-affinity", most=1, members=()):
 
 class Cloud:
     def __init__(self, ledger):
-        self.ledger, self._api = ledger, Api(ledger, lambda *_: None)
+        self.ledger, self.api = ledger, Api(ledger, lambda *_: None)
+        self.request_id = None  # the global one, for the calls that follow
 
     def call(self, method, path, body=None, version=37, **environ):
         headers = {"OpenStack-API-Version": f"placement 1.{version}"}
+        environ.setdefault("openstack.global_request_id", self.request_id)
         request = webob.Request.blank(path, environ, method=method, headers=headers)
         if body is not None:
             request.content_type, request.json = "application/json", body
-        response = request.get_response(self._api)
+        response = request.get_response(self.api)
         return Reply(response.status_int, response.json if response.body else None)
 
     def must(self, *args, **kwargs):
@@ -65,6 +67,9 @@ class Cloud:
     def place(self, provider, name=None, parent=None):
         body = {"name": name or provider} | _parent(parent)
         return self.call("PUT", f"/resource_providers/{uuid_of(provider)}", body)
+
+    def candidates(self, query):
+        return self.must("GET", f"/allocation_candidates?{query}")["allocation_requests"]
 
     def usages(self, provider):
         return self.must("GET", f"/resource_providers/{uuid_of(provider)}/usages")["usages"]

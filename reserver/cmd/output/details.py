@@ -22,6 +22,8 @@ def show_reservation(out: TextOutput, reservation: Reservation) -> None:
             "key": reservation.key,
             "name": None if reservation.instances else reservation.name,
             "project": reservation.project,
+            "request": reservation.request_id,
+            "also made": list_names(reservation.related),
             "created": humanize.date_and_time(reservation.created_at),
             "expires": humanize.date_and_time(reservation.expires_at),
         }

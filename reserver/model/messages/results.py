@@ -81,6 +81,8 @@ class Reservation(View, frozen=True):
     waiting: Waiting | None
     name: str | None = None  # that a boot asked for
     warnings: tuple[str, ...] = ()
+    request_id: str | None = None  # of the call that made it; under Nova, the global one
+    related: tuple[str, ...] = ()  # where `show` was given a request id: its other reservations
 
 
 class Provider(View, frozen=True):

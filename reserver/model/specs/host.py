@@ -20,6 +20,7 @@ ChildUuids = tuple[tuple[str, str], ...]
 FORGET_UUID = ""  # as a host's UUID, it makes an import remove those that are known
 # The trait of a provider that serves every host in its aggregates.
 SHARES = "MISC_SHARES_VIA_AGGREGATE"
+NOVA_DISABLED = "COMPUTE_STATUS_DISABLED"
 
 
 class Inventory(Value, frozen=True):

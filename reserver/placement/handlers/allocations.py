@@ -18,6 +18,7 @@ from reserver.worker.external.fleet import ExternalFleet
 
 # The project and user of a write in a version that does not name them.
 _NOBODY = str(uuids.UUID(int=0))
+_REFUSED = "Unable to allocate inventory: "
 
 
 @decision
@@ -94,7 +95,13 @@ def _write(call: Call, wanted: list[Wanted], whose: str = "") -> webob.Response:
     if any(each.stamp and each.stamp.members for each in wanted):
         # In a write of its own, since what it learns is true whether or not the claim succeeds.
         decide(call, lambda fleet: allocations.learn_members(fleet, wanted))
-    decide(call, lambda fleet: _replace(call, fleet, wanted, whose))
+    try:
+        decide(call, lambda fleet: _replace(call, fleet, wanted, whose))
+    except Refused as error:
+        claim = next((each for each in wanted if each.held), None)
+        if claim and errors.code_of(error) != errors.CONCURRENT_UPDATE:
+            call.failures.refused(call.origin, claim, str(error).removeprefix(_REFUSED))
+        raise
     return no_content()
 
 
@@ -104,8 +111,7 @@ def _replace(call: Call, fleet: ExternalFleet, wanted: list[Wanted], whose: str 
     except BadInput as error:
         raise BadInput(f"Unable to allocate inventory{whose}: {error}") from None
     except Refused as error:
-        message = f"Unable to allocate inventory: {error}"
-        raise errors.coded(Refused(message), errors.code_of(error)) from None
+        raise errors.coded(Refused(f"{_REFUSED}{error}"), errors.code_of(error)) from None
 
 
 def _wanted(call: Call, id: str, body: dict[str, Any]) -> Wanted:

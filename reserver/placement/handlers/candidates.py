@@ -10,8 +10,7 @@ from reserver.placement import schemas
 from reserver.placement.call import Call, decide
 from reserver.placement.handlers import query_string
 from reserver.scheduler.layouts.listing import list_candidates
-from reserver.scheduler.layouts.query import CandidateQuery, RequestGroup
-from reserver.scheduler.layouts.trees import Trees
+from reserver.scheduler.layouts.query import RequestGroup
 from reserver.worker.external.fleet import ExternalFleet
 
 LOG = logging.getLogger(__name__)
@@ -25,8 +24,8 @@ def index(call: Call) -> webob.Response:
     with cache.current() as trees:
         candidates, cut_short = list_candidates(trees, query, cache.rng)
         chunks = cache.writer.answer(candidates, query, call.version)
-        if not candidates:
-            _note_empty_answer(call, query, trees)
+    if not candidates:
+        call.failures.no_candidate(call.origin, query, call.request.query_string)
     if cut_short:
         LOG.warning(
             "the search for allocation candidates reached its bound, and gave the first %d",
@@ -44,11 +43,6 @@ def able_providers(call: Call) -> set[str] | None:
     decide(call, lambda fleet: _check_names(fleet, [group], lead))
     with call.cache.current() as trees:
         return set(trees.providers_for(group))
-
-
-def _note_empty_answer(call: Call, query: CandidateQuery, trees: Trees) -> None:
-    """The trees are still as the search saw them, and other threads wait until this returns."""
-    LOG.info("none of the %d hosts has an allocation candidate", len(trees.up))
 
 
 def _check_names(fleet: ExternalFleet, groups: Iterable[RequestGroup], lead: str = "") -> None:

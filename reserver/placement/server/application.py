@@ -24,7 +24,7 @@ from reserver.worker.service import open_ledger
 
 LOG = logging.getLogger(__name__)
 
-_TURN_SECONDS = 30
+_TURN_SECONDS, _FINISH_SECONDS = 30, 2
 _BOTH_WAYS = ["X-Auth-Token", "X-Openstack-Request-Id", "OpenStack-API-Version"]
 _IDENTITY = ["X-Identity-Status", "X-Roles", "X-Service-Catalog", "X-User-Id", "X-Tenant-Id"]
 
@@ -62,6 +62,11 @@ class Application:
                     self._meters.watch(ledger)
                 self._apis[process] = Api(ledger, self._policy.authorize)
             return self._apis[process]
+
+    def finish(self) -> None:
+        """Before this process ends, record the failed requests that are still waiting."""
+        if api := self._apis.get(os.getpid()):
+            api.failures.flush(_FINISH_SECONDS)
 
     def _in_turn(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         if not self._turns.acquire(timeout=_TURN_SECONDS):

@@ -48,8 +48,12 @@ def describe(attempt: Attempt, counts: tuple[Removed, ...], diagnosis: Diagnosis
         lead = (
             f"There is room for only {placed} of the {query.least} instances needed, which leaves"
         )
-    causes = ", ".join(f"{_hosts(each.hosts)} {each.constraint}" for each in counts)
-    return Rejection("no-capacity", " ".join([f"{lead} {causes}.", *_hints(attempt, diagnosis)]))
+    sentences = [f"{lead} {causes(counts)}.", *_hints(attempt, diagnosis)]
+    return Rejection("no-capacity", " ".join(sentences))
+
+
+def causes(counts: tuple[Removed, ...]) -> str:
+    return ", ".join(f"{_hosts(each.hosts)} {each.constraint}" for each in counts)
 
 
 def removed(attempt: Attempt) -> tuple[Removed, ...]:
@@ -58,8 +62,8 @@ def removed(attempt: Attempt) -> tuple[Removed, ...]:
     ranking.refresh()
     if attempt.scope or constraints:
         left = present(attempt.snapshot)
-        counts = _narrow(left, attempt.scope) + ranking.removed(left)
-        counts += _narrow(left & (ranking.scores.values > OUT), constraints)
+        counts = narrow(left, attempt.scope) + ranking.removed(left)
+        counts += narrow(left & (ranking.scores.values > OUT), constraints)
     else:
         counts = ranking.removed(None)
     return tuple(Removed(reason, count) for count, reason in counts if count)
@@ -74,7 +78,7 @@ def all_removed(attempt: Attempt) -> tuple[Removed, ...]:
     return counts
 
 
-def _narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]]:
+def narrow(left: Column, constraints: list[Constraint]) -> list[tuple[int, str]]:
     """Clear in `left` the hosts that each constraint removes, and count them."""
     counts = []
     for each in constraints:

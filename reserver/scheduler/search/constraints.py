@@ -15,7 +15,7 @@ _NAMED_DOMAINS: tuple[Domain, ...] = ("host", "cell", "zone")
 class Constraint(NamedTuple):
     reason: str  # the words that follow "3 hosts" in a rejection when it removes three
     passes: Column
-    names_host: bool = False
+    names_host: bool = False  # so a rejection never suggests a host that this removes
 
 
 def present(snapshot: Snapshot) -> Column:

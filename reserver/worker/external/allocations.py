@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     id: str
     request_id: str | None  # the global one, by which Nova's own logs know the call
     by: str
+    is_global: bool = False  # or else the caller sent none, and `request_id` is the call's own
 
 
 def replace(fleet: ExternalFleet, wanted: list[Wanted], origin: Origin) -> None:

@@ -11,7 +11,7 @@ from reserver.model.rules import claims as claim_rules
 from reserver.model.rules import identity
 from reserver.model.specs import host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
-from reserver.model.specs.host import Host
+from reserver.model.specs.host import NOVA_DISABLED, Host
 from reserver.model.specs.request import Request
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
@@ -25,7 +25,7 @@ from reserver.worker.queries import lookup, newer_names, stranded
 from reserver.worker.queries.lookup import host_record
 from reserver.worker.runtime.timeouts import Timeouts
 
-_NOVA_DISABLED_TRAIT, _NOVA_DISABLED_REASON = "COMPUTE_STATUS_DISABLED", "it is disabled in Nova"
+_NOVA_DISABLED_REASON = "it is disabled in Nova"
 _MOST_NAMED = 20
 
 
@@ -133,9 +133,9 @@ def _side_effects(
     records: dict[str, HostRecord], changed: list[Host], released: list[InstanceRecord]
 ) -> Iterator[str]:
     by_nova = (h for h in changed if records[h.name].disabled_reason == _NOVA_DISABLED_REASON)
-    if enabled := [each.name for each in by_nova if _NOVA_DISABLED_TRAIT not in each.tree.traits]:
+    if enabled := [each.name for each in by_nova if NOVA_DISABLED not in each.tree.traits]:
         hosts = list_names(enabled)
-        yield f"without the trait {_NOVA_DISABLED_TRAIT}, these hosts are enabled again: {hosts}"
+        yield f"without the trait {NOVA_DISABLED}, these hosts are enabled again: {hosts}"
     if released:
         names = [i.id if i.name == i.id else f"{i.name} ({i.id})" for i in released]
         lead = "these external instances are not in the source, and so are released"
@@ -151,9 +151,9 @@ def _first_few(overfull: list[str]) -> list[str]:
 
 def _follow_nova(record: HostRecord, old: tuple[str, ...], new: tuple[str, ...]) -> None:
     """Only when the trait comes or goes, so that an operator's own choice stands."""
-    if _NOVA_DISABLED_TRAIT in new and _NOVA_DISABLED_TRAIT not in old and not record.disabled:
+    if NOVA_DISABLED in new and NOVA_DISABLED not in old and not record.disabled:
         record.disabled, record.disabled_reason = True, _NOVA_DISABLED_REASON
-    elif _NOVA_DISABLED_TRAIT not in new and record.disabled_reason == _NOVA_DISABLED_REASON:
+    elif NOVA_DISABLED not in new and record.disabled_reason == _NOVA_DISABLED_REASON:
         record.disabled, record.disabled_reason = False, None
 
 

@@ -58,6 +58,7 @@ def reservation(
             *warnings,
             *(f"host {h} has been disabled since this was placed there" for h in disabled),
         ),
+        request_id=record.request_id,
     )
 
 

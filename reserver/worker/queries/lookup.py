@@ -14,7 +14,7 @@ from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import HostRecord
-from reserver.worker.queries import describe, names
+from reserver.worker.queries import describe, names, nova_requests
 from reserver.worker.runtime.timeouts import Timeouts
 
 
@@ -37,9 +37,21 @@ def reservation(
     except NotFound:
         if old := names.archived(reader, text, scope.project):
             return msgspec.convert(old.document, results.Reservation)
+        if text.startswith(nova_requests.PREFIX) and not scope.strict:
+            return _of_request(reader, text, scope.project, timeouts)
         raise
     unit = reader.units([target.id])[target.id]
     return describe.reservation(unit, reader.now(), timeouts, target.warnings)
+
+
+def _of_request(
+    reader: Reader, request_id: str, project: str | None, timeouts: Timeouts
+) -> results.Reservation:
+    if made := [each.id for each in nova_requests.outcome(reader, request_id, project)]:
+        return replace(reservations(reader, made[:1], timeouts)[0], related=tuple(made[1:]))
+    if old := names.archived(reader, nova_requests.failure_id(request_id), project):
+        return msgspec.convert(old.document, results.Reservation)
+    raise nova_requests.unknown(request_id)
 
 
 def stuck(
