@@ -86,11 +86,12 @@ def test_tight_fits_on_nearly_alike_devices_are_those_of_an_exhaustive_search():
 
         def device(name, children=(), rng=rng):
             inventory = {"VGPU": Inventory(rng.randint(2, 3))}
-            return Provider(name, inventory, ("A",) * (rng.random() < 0.7), children)
+            return Provider(name, inventory, tuple(rng.choice(["A", "B", "AB", ""])), children)
 
         cards = (device(f"c{n}", (device("a"), device("b"))[: rng.randint(0, 2)]) for n in "12")
         fleet = [(oracle.host("h", Provider(children=tuple(cards))), {})]
-        conditions = Condition(), Condition(), Condition((frozenset("A"),))
+        conditions = Condition(), Condition((frozenset("A"),)), Condition(forbidden=frozenset("A"))
+        conditions += (Condition((frozenset("B"),)), Condition(), Condition())
         groups = {
             s: RequestGroup({"VGPU": rng.randint(1, 3)}, rng.choice(conditions)) for s in "1234"
         }
@@ -171,3 +172,10 @@ def test_a_provider_that_moves_to_another_tree_is_found_there():
                 trees.snapshot.put(replace(host, child_uuids=uuids), {})
             trees.follow()
             assert trees.with_provider("the card").host.name == owner
+
+
+def test_a_spent_budget_still_allows_each_host_a_few_dead_ends(monkeypatch):
+    monkeypatch.setattr(listing, "Budget", lambda: enumeration.Budget(0))
+    trees = trees_of([with_devices("h", [3, 4])])  # the largest must go on the smaller device
+    for seed in range(4):
+        assert len(listed(trees, for_devices([3, 2, 2]), seed).candidates) == 1
