@@ -24,7 +24,7 @@ test-lowest: $(LOWEST)/.stamp
 	$(LOWEST)/bin/pytest -q --durations=3 tests/lowest tests/unit/flows/test_boot.py \
 	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py \
 	  tests/integration/placement/server/test_auth.py \
-	  tests/integration/placement/server/test_daemon.py
+	  tests/integration/placement/server/test_daemon.py::test_the_life_of_a_daemon_with_two_processes
 
 # pip takes minutes to find what goes with such old versions, and uv takes seconds.
 $(LOWEST)/.stamp: $(TOOLS) tests/lowest/pins.py

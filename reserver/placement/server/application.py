@@ -12,7 +12,6 @@ from oslo_middleware import cors, http_proxy_to_wsgi
 
 from reserver import conf
 from reserver.conf import Settings
-from reserver.daemon.logs import log_state_change
 from reserver.errors import BadInput, Unavailable
 from reserver.model import validation
 from reserver.placement.routes import Api
@@ -57,7 +56,6 @@ class Application:
         with self._lock:
             if (process := os.getpid()) not in self._apis:
                 ledger = open_ledger(self._settings)
-                ledger.watchers.append(log_state_change)
                 if self._meters:
                     self._meters.watch(ledger)
                 self._apis[process] = Api(ledger, self._policy.authorize)
@@ -97,6 +95,7 @@ def _check_ledger(settings: Settings) -> None:
         if settings.notifications_enabled and not ledger.notifies:
             LOG.warning("[notifications] enabled has no effect without [DEFAULT] transport_url")
         try:
-            ledger.check_writable()
+            return ledger.check_writable()
         except Unavailable as error:
-            LOG.error("%s; until that is mended, calls that need it get status 503", error)
+            problem = str(error)  # oslo.log would repeat it in a line that is logged here
+    LOG.error("%s; until that is mended, calls that need it get status 503", problem)

@@ -38,6 +38,9 @@ def logged(app: WSGIApplication, observe: Observer | None) -> WSGIApplication:
             observe(environ.get("reserver.route", ""), environ["REQUEST_METHOD"], code, seconds)
         if LOG.isEnabledFor(logging.INFO):
             _log(environ, code, {name.lower(): value for name, value in headers}, seconds)
+        if code == "503":
+            body = list(body)
+            LOG.warning("a call was turned away: %r", b"".join(body).decode(errors="replace"))
         start(status, [*headers, (request_id.HTTP_RESP_HEADER_REQUEST_ID, context.request_id)])
         return body
 

@@ -21,7 +21,7 @@ def claim(call):
     body = {"allocations": {provider: {"resources": {"VCPU": 1}}}, "consumer_generation": None}
     body |= {"project_id": "p", "user_id": "u", "consumer_type": "INSTANCE"}
     path = f"/allocations/{uuid.uuid4()}"
-    assert call(path, method="PUT", body=body, x_openstack_request_id=GLOBAL_ID).status_int == 204
+    assert call(path, method="PUT", body=body).status_int == 204
 
 
 def test_each_call_has_an_id_of_its_own(make_app):
@@ -109,7 +109,9 @@ def test_a_ledger_without_tables_gives_503_until_it_is_upgraded(make_app, tmp_pa
     with services.database("postgresql", tmp_path) as url:
         call = make_app({"database": {"connection": url}})
         assert "run `reserver db upgrade`" in caplog.text
+        caplog.clear()
         (error,) = call().json["errors"]
+        assert "run `reserver db upgrade`" in caplog.text
         assert (error["status"], call("/").status_int) == (503, 200)
         migrate.upgrade(url)
         assert call().status_int == 200
@@ -117,11 +119,9 @@ def test_a_ledger_without_tables_gives_503_until_it_is_upgraded(make_app, tmp_pa
 
 @pytest.mark.parametrize("bus", ["rabbit://127.0.0.1/unused", ""])
 def test_notifications_are_stored_if_there_is_a_bus_for_them(make_app, tmp_path, caplog, bus):
-    caplog.set_level(logging.INFO)
     url = f"sqlite:///{tmp_path}/ledger.sqlite"
     settings = {"DEFAULT": {"transport_url": bus}, "notifications": {"enabled": True}}
     claim(make_app(settings | {"database": {"connection": url}}))
     with contextlib.closing(Ledger(Database(url))) as ledger:
         stored = ledger.read(lambda reader: reader.due_notifications(reader.now(), 10))
     assert bool(stored) == bool(bus) == ("has no effect" not in caplog.text)
-    assert f"is committed: request_id='{GLOBAL_ID}'" in caplog.text
