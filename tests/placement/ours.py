@@ -8,6 +8,7 @@ with serving(folder, ledger_url, {"placement_api": {"workers": 2}}) as server:
 
 import configparser
 import contextlib
+import json
 import re
 import signal
 from pathlib import Path
@@ -83,7 +84,8 @@ class Server:
     def call(self, method, path, body=None, headers=None):
         """urllib3's response to an admin's call at 1.39. A header that is None is left out."""
         headers = {k: v for k, v in (HEADERS | (headers or {})).items() if v is not None}
-        return self._http.request(method, self.url + path, json=body, headers=headers)
+        data = None if body is None else json.dumps(body)
+        return self._http.request(method, self.url + path, body=data, headers=headers)
 
 
 def runs(process):

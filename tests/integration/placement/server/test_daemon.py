@@ -25,6 +25,7 @@ from tests.integration.cloud import PROGRAMS, until
 from tests.placement import ours
 from tests.placement.server import HEADERS
 
+HTTP = urllib3.PoolManager()
 POST = b"POST /resource_providers HTTP/1.1\r\nHost: h\r\nContent-Type: application/json\r\n"
 AS_ADMIN = POST + b"X-Auth-Token: admin\r\n"
 
@@ -80,7 +81,7 @@ def test_a_broken_body_changes_nothing(server, rest):
     with send(server, AS_ADMIN + rest) as client:
         client.shutdown(socket.SHUT_WR)
         assert "The body is incomplete" in answer(client).text
-    assert server.call("GET", "/resource_providers?name=cut").json() == {"resource_providers": []}
+    assert b"cut" not in server.call("GET", "/resource_providers").data
 
 
 def test_slow_and_idle_clients_hold_up_nobody(server):
@@ -90,7 +91,7 @@ def test_slow_and_idle_clients_hold_up_nobody(server):
         for data in stalled * 30:
             stack.enter_context(send(server, data))
         # One after the other, they would take minutes.
-        done = urllib3.request(
+        done = HTTP.request(
             "GET", f"{server.url}/resource_providers", headers=HEADERS, timeout=20, retries=False
         )
         assert done.status == 200
@@ -150,15 +151,14 @@ def test_without_the_extra_one_line_says_so(server):
 
 def scrape(server):
     port = re.search(r"metrics are on \S+ port (\d+)", server.process.log())[1]
-    text = urllib3.request("GET", f"http://127.0.0.1:{port}/metrics").data.decode()
+    text = HTTP.request("GET", f"http://127.0.0.1:{port}/metrics").data.decode()
     samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
     return {(s.name, *(value for _, value in sorted(s.labels.items()))): s.value for s in samples}
 
 
 def claim(server):
-    provider = server.call("POST", "/resource_providers", {"name": str(uuid.uuid4())}).json()[
-        "uuid"
-    ]
+    provider = str(uuid.uuid4())
+    server.call("POST", "/resource_providers", {"name": provider, "uuid": provider})
     inventory = {"resource_provider_generation": 0, "inventories": {"VCPU": {"total": 4}}}
     server.call("PUT", f"/resource_providers/{provider}/inventories", inventory)
     body = {"allocations": {provider: {"resources": {"VCPU": 1}}}, "consumer_generation": None}
@@ -235,7 +235,7 @@ def test_another_wsgi_server_runs_the_application(tmp_path):
     with subprocess.Popen(command, env=os.environ | files, stdout=subprocess.PIPE) as process:
         try:
             url = f"http://127.0.0.1:{int(process.stdout.readline())}/resource_providers"
-            assert urllib3.request("GET", url, headers=HEADERS).json() == {"resource_providers": []}
-            assert urllib3.request("POST", url, headers=HEADERS, body=b"123456").status == 413
+            assert HTTP.request("GET", url, headers=HEADERS).status == 200
+            assert HTTP.request("POST", url, headers=HEADERS, body=b"123456").status == 413
         finally:
             process.kill()

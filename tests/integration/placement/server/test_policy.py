@@ -13,7 +13,7 @@ from tests.placement.server import VENV
 
 DESCRIBE = (
     "{r.name: [r.check_str, r.scope_types, r.deprecated_rule and "
-    "[r.deprecated_rule.name, r.deprecated_rule.check_str]] for r in rules}"
+    "[r.deprecated_rule.name, r.deprecated_rule.check_str] or None] for r in rules}"
 )
 
 
