@@ -72,7 +72,7 @@ class Daemon(BaseApplication):
             "control_socket_disable": True,
             "logger_class": _Logger,
             "when_ready": lambda _: self._announce(),
-            "worker_exit": lambda *_: self._application.finish(),
+            "worker_exit": lambda _master, _process: self._application.finish(),
             "on_exit": lambda _: self._remove_metrics(),
         }
         for name, value in options.items():
