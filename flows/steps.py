@@ -31,6 +31,7 @@ from reserver.errors import NotFound, Unavailable
 from reserver.model.kinds import KINDS
 from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
 from reserver.model.rules import claims, instances, outbox, reservations
+from reserver.model.specs.host import root_of
 from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
 from reserver.model.text import list_names, span
@@ -110,7 +111,7 @@ class Reserve(task.Task):
             if stored and reservations.queued(lease.reservation):
                 raise Suspended
             if not stored and lost_races >= _MOST_LOST_RACES and isinstance(found, Selection):
-                drifted |= selector.drifted(found.routes)
+                drifted |= selector.drifted(found.charged)
         placed.set()
         _park_at_goal(lease, "reserved")
 
@@ -274,7 +275,7 @@ def end_try(
     with contextlib.suppress(GivenUp):
         due = lease.write(drop)
     dropped = [each for each in lease.unit.all_claims() if each.id in due or each.id in failures]
-    selector.invalidate(each.host for each in dropped)
+    selector.invalidate(name for c in dropped for name in (c.host, *map(root_of, c.allocations)))
     for instance_id in dict.fromkeys(each.instance_id for each in dropped if each.id in due):
         sender.deliver_later(instance_id, due)
 

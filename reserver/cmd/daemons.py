@@ -83,7 +83,7 @@ def _simulators(file: str, settings: Settings) -> list[Service]:
 
     buses = Buses(settings)
     by_bus: dict[Bus, dict[str, Host]] = collections.defaultdict(dict)
-    for host in parse_fleet(read_fleet(file)):
+    for host in (each for each in parse_fleet(read_fleet(file)) if not each.is_pool):
         cell = host.cell or settings.cell
         by_bus[buses.of(cell)][host.name] = replace(host, cell=cell)
     if not by_bus:

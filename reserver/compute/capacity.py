@@ -1,7 +1,8 @@
 """Whether a claim fits a host, by the totals that the agent found and its own count of their use.
 
 An order brings the ledger's ratios and reserved amounts, and those apply to the totals. What the
-agent did not find, such as a GPU, is held to the ledger's ceiling alone.
+agent did not find, such as a GPU, is held to the ledger's ceiling alone. What comes from a pool
+is not checked, because the agent cannot see what the pool's other hosts use.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,8 @@ def shortage(host: Host, order: Order, used: Allocations, own: Allocations) -> s
             return f"the agent on {host.name} found no provider {path}"
         taken, mine = used.get(path, {}), own.get(path, {})
         for resource, amount in resources.items():
+            if resource in order.pooled:
+                continue
             capacity = _provider_capacity(found, order, path, resource)
             if capacity is not None and amount > kept.get(path, {}).get(resource, 0):
                 free = capacity - taken.get(resource, 0) + mine.get(resource, 0)
@@ -33,7 +36,7 @@ def shortage(host: Host, order: Order, used: Allocations, own: Allocations) -> s
     for resource, amount in sorted(totals(order.allocations).items()):
         # A claim on a provider that the agent did not find draws on the whole host's total.
         paths = (p for each in (order.allocations, used) for p in each if each[p].get(resource))
-        if all(_counterpart(found, order, path, resource) for path in paths):
+        if resource in order.pooled or all(_counterpart(found, order, p, resource) for p in paths):
             continue
         capacity = _host_capacity(found, order, resource)
         if capacity is not None and amount > totals(kept).get(resource, 0):

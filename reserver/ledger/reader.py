@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from reserver.errors import NotFound
 from reserver.ledger import codec, schema
 from reserver.model.backends import EXTERNAL
 from reserver.model.kinds import KINDS
-from reserver.model.specs.host import Provider
+from reserver.model.specs.host import SHARES, Provider
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     AgentRecord,
@@ -122,6 +123,18 @@ class Reader:
     def live_claims(self, hosts: Iterable[str]) -> list[ClaimRecord]:
         """Those that are not dropped, or whose hosts have not been told so."""
         return codec.decode(ClaimRecord, self._where(_LIVE_CLAIMS, _c.host, hosts))
+
+    def claims_on_pool(self, pool: str) -> list[ClaimRecord]:
+        """The hosts' claims that draw on it. This reads every claim that is not dropped."""
+        naming = _c.allocations.contains(f"{codec.text(pool)}:", autoescape=True)
+        rows = self._connection.execute(_ALL[ClaimRecord].where(_c.state != "dropped", naming))
+        found = codec.decode(ClaimRecord, rows)
+        return [each for each in found if pool in each.allocations and each.host != pool]
+
+    def pools(self) -> list[HostRecord]:
+        naming = _ALL[HostRecord].where(_h.tree.contains(SHARES, autoescape=True))
+        found = codec.decode(HostRecord, self._connection.execute(naming.order_by(_h.id)))
+        return [each for each in found if each.is_pool]
 
     def counters(self, scopes: Iterable[str] | None = None) -> Counters:
         found: Counters = collections.defaultdict(dict)
@@ -271,14 +284,18 @@ class Reader:
         columns = (_h.id, _h.cell, _h.backend, _h.agent, _h.fenced, _h.disabled, _h.conflict_until)
         return self._connection.execute(sa.select(*columns))
 
-    def use_by_cell(self) -> list[tuple[str | None, str, int, int]]:
-        """Rows of cell, counter name, use and ceiling."""
+    def use_by_cell(self, pools: Collection[str]) -> Iterator[Any]:
+        """Rows of cell, backend, aggregates, counter name, use and ceiling, without the pools.
+
+        The aggregates matter only if there are pools, and are otherwise left empty.
+        """
         c = schema.counters.c
-        query = sa.select(_h.cell, c.name, sa.func.sum(c.used), sa.func.sum(c.ceiling))
-        query = query.where(c.scope == sa.literal(charges.HOST) + _h.id).group_by(_h.cell, c.name)
-        return [
-            (cell, name, int(a), int(b)) for cell, name, a, b in self._connection.execute(query)
-        ]
+        keys = [_h.cell, _h.backend, c.name, *([_h.aggregates] if pools else [])]
+        query = sa.select(sa.func.sum(c.used), sa.func.sum(c.ceiling), *keys).group_by(*keys)
+        query = query.where(c.scope == sa.literal(charges.HOST) + _h.id, _h.id.not_in(pools))
+        for used, ceiling, cell, backend, name, *rest in self._connection.execute(query):
+            aggregates = tuple(json.loads(rest[0])) if rest else ()
+            yield cell, backend, aggregates, name, int(used), int(ceiling)
 
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""

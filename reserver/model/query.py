@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from reserver.model.specs.host import Allocations, Mappings
+from reserver.model.specs.host import Allocations, Mappings, own_and_pooled
 from reserver.model.specs.request import PLACES, Request, Resources
 from reserver.model.storage import charges
 from reserver.model.storage.records import ClaimRecord, InstanceRecord, Route
@@ -31,6 +31,12 @@ class MovingInstance(msgspec.Struct, frozen=True):
         where = source.host, source.allocations, source.domain
         return cls(instance.id, instance.spec, *where, planned)
 
+    @property
+    def pools(self) -> dict[str, str]:
+        """The pool of each class that it has in one."""
+        pooled = own_and_pooled(self.host, self.allocations)[1]
+        return {resource: pool for pool, each in pooled.items() for resource in each}
+
 
 class PlacementQuery(msgspec.Struct, frozen=True):
     """Place up to `count` instances of `request`, and at least `least`.
@@ -50,6 +56,7 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     quota: Resources = {}  # what each instance adds to its project's use
     moving: Sequence[MovingInstance] = ()  # the instances that must move together
     resize: bool = False  # the instance may stay on its host
+    pools: Mapping[str, str] = {}  # by class: the pool that a moving instance has it in
 
     @classmethod
     def for_boot(cls, request: Request) -> Self:
@@ -92,6 +99,12 @@ class Selection(msgspec.Struct, frozen=True):
     domains: list[str | None]  # where each counts in its group
     routes: dict[str, Route]
     guards: WriteSet
+    pools: tuple[str, ...] = ()  # those that the placements draw on
+
+    @property
+    def charged(self) -> list[str]:
+        """The hosts and the pools."""
+        return [*self.routes, *self.pools]
 
 
 class Rejection(msgspec.Struct, frozen=True):

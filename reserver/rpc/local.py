@@ -85,6 +85,7 @@ class LocalLink:
     def _load_specs(self, hosts: Collection[str]) -> None:
         if self._simulated:
             found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
+            found = {n: each for n, each in found.items() if each.agent or not each.is_pool}
             self._specs.update({name: each.spec() for name, each in found.items()})
             for name in set(hosts) - found.keys():
                 self._specs.pop(name, None)  # or a report would add it to the ledger again

@@ -8,6 +8,7 @@ import numpy as np
 
 from reserver.model.messages.results import Capacity
 from reserver.model.query import Placement, PlacementQuery
+from reserver.model.text import list_names
 from reserver.scheduler.capacity_bounds import MAX_COUNT, CapacityBounds
 from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET
 from reserver.scheduler.ranking.scores import OUT
@@ -40,15 +41,24 @@ def capacity(
     if attempt.ranking.shape.spans and _first_boot_decides(query):
         rows = _whole_first(scheduler.begin(query, may_span=False), rows, room, exact)
 
-    count = _totals(attempt, rows, room[rows], np.zeros_like(rows), 1).item()
+    limits, one_bin = _pool_limits(attempt, rows), np.zeros_like(rows)
+    allowed = _under_group(attempt, rows, room[rows], one_bin)
+    taken = _under_pools(limits, allowed, one_bin)
+    pools_bind = bool(taken.sum() < allowed.sum())
     domains = {}
     if by is not None:
         numbers = snapshot.domains(by)
-        counts = _totals(attempt, rows, room[rows], numbers[rows], numbers.max() + 1)
+        counts, bins = np.zeros(numbers.max() + 1, np.int64), numbers[rows]
+        in_bins = _under_pools(limits, _under_group(attempt, rows, room[rows], bins), bins)
+        np.add.at(counts, bins, in_bins)
         names = _domain_numbers(attempt, by)
         domains = {name: counts.item(names[name]) for name in sorted(names)}
-    reason = _group_limit(attempt, rows, count < room.sum())
-    return Capacity(count, bool(exact.all()), by, domains, reason)
+    reasons = (
+        _group_limit(attempt, rows, allowed.sum() < room.sum()),
+        _pool_limit(attempt, limits, taken, pools_bind),
+    )
+    is_exact = bool(exact.all()) and not (pools_bind and _order_matters(attempt, limits))
+    return Capacity(int(taken.sum()), is_exact, by, domains, " ".join(filter(None, reasons)) or None)
 
 
 def _whole_first(whole: Attempt, rows: Column, room: Column, exact: Column) -> Column:
@@ -161,26 +171,80 @@ def _fill(attempt: Attempt, row: int, wanted: int) -> int:
     return len(placed)
 
 
-def _totals(attempt: Attempt, rows: Column, room: Column, bins: Column, size: int) -> Column:
-    """Count what each bin of rows takes under the group's policy. The rows come best first."""
-    totals, group = np.zeros(size, np.int64), attempt.query.request.group
-    if group and group.ceiling and len(rows):
-        domains = attempt.snapshot.domains(group.domain)[rows]
+def _under_group(attempt: Attempt, rows: Column, room: Column, bins: Column) -> Column:
+    """What each row takes under the group's policy, if all go to its bin. The best come first."""
+    group = attempt.query.request.group
+    if not group or not len(rows):
+        return room
+    domains = attempt.snapshot.domains(group.domain)[rows]
+    if group.ceiling:
         members = attempt.snapshot.by_domain(group.domain, attempt.query.members)[rows]
-        _, first, pairs = np.unique(
-            bins * (domains.max() + 1) + domains, return_index=True, return_inverse=True
-        )
-        shared = np.zeros(len(first), np.int64)
-        np.add.at(shared, pairs, room)
-        np.add.at(totals, bins[first], np.minimum(shared, group.ceiling - members[first]))
-        return totals
-    if group and _first_boot_decides(attempt.query):
-        domains = attempt.snapshot.domains(group.domain)[rows]
-        _, first, places = np.unique(bins, return_index=True, return_inverse=True)
-        # If the best host may not fit at all, the domain is unknown and nothing can be promised.
-        room = room * ((domains == domains[first][places]) & (room[first] > 0)[places])
-    np.add.at(totals, bins, room)
-    return totals
+        return _capped(room, bins * (domains.max() + 1) + domains, group.ceiling - members)
+    if not _first_boot_decides(attempt.query):
+        return room
+    _, first, places = np.unique(bins, return_index=True, return_inverse=True)
+    # If the best host may not fit at all, the domain is unknown and nothing can be promised.
+    return room * ((domains == domains[first][places]) & (room[first] > 0)[places])
+
+
+def _pool_limits(attempt: Attempt, rows: Column) -> list[tuple[Column, Column]]:
+    """For each class that pools have: each row's slot there, and the instances that it allows."""
+    snapshot, found = attempt.snapshot, []
+    for resource, amount in attempt.ranking.shape.size.items():
+        if resource in snapshot.pools.slots and (slots := snapshot.pool_slots(resource)[rows]).any():
+            found.append((slots, snapshot.pools.times(amount)[slots]))
+    return found
+
+
+def _under_pools(limits: list[tuple[Column, Column]], room: Column, bins: Column) -> Column:
+    for slots, allowed in limits:
+        room = _capped(room, bins * (slots.max() + 1) + slots, allowed)
+    return room
+
+
+def _capped(room: Column, keys: Column, limits: Column) -> Column:
+    """Rows with the same key share one limit, and take from it in their order."""
+    order = np.argsort(keys, kind="stable")
+    before = np.cumsum(room[order]) - room[order]
+    before -= before[np.searchsorted(keys[order], keys[order])]
+    capped = np.empty_like(room)
+    capped[order] = np.clip(limits[order] - before, 0, room[order])
+    return capped
+
+
+def _order_matters(attempt: Attempt, limits: list[tuple[Column, Column]]) -> bool:
+    """Whether a boot in one pool could use up what only another pool's hosts were left with."""
+    group = attempt.query.request.group
+    by_domain = bool(group and group.ceiling and group.domain != "host")
+    several = any(slots.min() < slots.max() for slots, _ in limits)
+    return several and len(limits) + by_domain > 1
+
+
+def _pool_limit(
+    attempt: Attempt, limits: list[tuple[Column, Column]], taken: Column, binds: bool
+) -> str | None:
+    """Name the pools that would be full while their hosts still had room."""
+    pools, full = attempt.snapshot.pools, set()
+    for slots, allowed in limits if binds else ():
+        sums = np.zeros(len(pools.names), np.int64)
+        np.add.at(sums, slots, taken)
+        full.update(slots[sums[slots] >= allowed].tolist())
+    able = _in_scope(attempt)
+    for resource in pools.slots.keys() & (size := attempt.ranking.shape.size):
+        slots = attempt.snapshot.pool_slots(resource)[able]
+        full.update(slots[pools.times(size[resource])[slots] == 0].tolist())
+    if not (names := sorted({repr(pools.names[slot]) for slot in full})):
+        return None
+    lead = f"The pools {list_names(names)} allow" if names[1:] else f"The pool {names[0]} allows"
+    return f"{lead} no more."
+
+
+def _in_scope(attempt: Attempt) -> Column:
+    """The rows that have room, and are where the request wants them."""
+    able = attempt.ranking.scores.values > OUT
+    for each in attempt.scope:
+        able &= each.passes
+    return able
 
 
 def _first_boot_decides(query: PlacementQuery) -> bool:
@@ -203,9 +267,7 @@ def _group_limit(attempt: Attempt, rows: Column, binds: bool) -> str | None:
     group = attempt.query.request.group
     if not group or not attempt.members:
         return None
-    able = attempt.ranking.scores.values > OUT
-    for each in attempt.scope:
-        able &= each.passes
+    able = _in_scope(attempt)
     if not binds and not any((able & ~each.passes).any() for each in attempt.members.constraints()):
         return None
     lead = f"The {group.policy} group {group.name!r}"

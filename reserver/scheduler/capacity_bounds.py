@@ -70,8 +70,8 @@ class CapacityBounds:
         width, repeats = group.needs[0].providers, len(group.needs)
         if self._shape.divides(group.needs[0], self._topology):
             slots = [slot for ((slot, _),) in group.takes.values()]
-            pooled = free[slots].sum(axis=0) // group.needs[0].resources[0][1]
-            return pooled, pooled
+            summed = free[slots].sum(axis=0) // group.needs[0].resources[0][1]
+            return summed, summed
         if self._shape.isolate and group.needs[0].part is not None:
             width, repeats = width * repeats, 1
         pieces = np.full((len(providers), free.shape[1]), (MAX_COUNT + 1) * width * repeats)

@@ -21,6 +21,7 @@ from reserver.scheduler.search.claim_pieces import (
 )
 from reserver.scheduler.search.solver import SearchLimit
 from reserver.scheduler.search.spanning import Offer, splits
+from reserver.scheduler.state.pools import NOTHING_SHARED, Shared
 from reserver.scheduler.state.topology import Units
 
 # The limit on the last, complete search, in providers examined. The earlier searches also insist
@@ -40,9 +41,9 @@ class _Displaced(NamedTuple):
     lost: list[tuple[Piece, list[str]]]
 
 
-def refit(host: Host, claims: list[LiveClaim]) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
+def refit(host: Host, claims: list[LiveClaim], shared: Shared = NOTHING_SHARED) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
     """Return new allocations and mappings in `host` for the claims that must change."""
-    providers = dict(host.providers())
+    providers = {**dict(host.providers()), **shared}
     free = Counter({(p, c): n for p, each in host.capacity().items() for c, n in each.items()})
     displaced = []
     for claim in claims:

@@ -19,7 +19,7 @@ _MOST_CHANGES = 100  # rows in the table of a dry run
 
 
 class List(Command):
-    """List the hosts, with their status and usage."""
+    """List the hosts and pools, with their status and usage."""
 
     view = Host
 
@@ -44,7 +44,7 @@ class _HostCommand(Command):
         parser.add_argument("name", metavar="HOST", help="the host's name")
 
     def describe(self, out: TextOutput, result: Host) -> None:
-        out.heading(f"Host {result.name}")
+        out.heading(f"{_noun(result).title()} {result.name}")
         out.fields(
             {
                 "status": _status(result),
@@ -54,6 +54,8 @@ class _HostCommand(Command):
                 "zone": result.zone,
                 "rack": result.rack,
                 "aggregates": ", ".join(result.aggregates),
+                "pools": _pools(result),
+                "shared by": list_names(result.shared_by, 20),
             }
         )
 
@@ -189,7 +191,7 @@ class Delete(_HostCommand):
         self.emit(self.client.host_delete(args.name))
 
     def describe(self, out: TextOutput, result: Host) -> None:
-        out.paragraph(f"Deleted the host {result.name}.")
+        out.paragraph(f"Deleted the {_noun(result)} {result.name}.")
 
 
 class ImportFleet(Command):
@@ -287,7 +289,7 @@ def _save(path: str, document: dict[str, Any]) -> None:
 
 
 class ExportFleet(Command):
-    """Print every host as a fleet file.
+    """Print every host and pool as a fleet file.
 
     `reserver fleet import` reads it back. It holds the inventories, but not
     their usage or the hosts' status.
@@ -298,7 +300,7 @@ class ExportFleet(Command):
     def take_action(self, args: Args) -> None:
         fleet = self.client.fleet_export()
         self.emit(fleet)
-        if not fleet["hosts"]:
+        if not any(fleet.values()):
             print_note(_NO_HOSTS)
 
 
@@ -316,11 +318,22 @@ def _list_hosts(out: TextOutput, hosts: list[Host]) -> None:
             "zone": host.zone,
             "rack": host.rack,
             "used/capacity": humanize.usage(host.used, host.capacity),
+            "pools": _pools(host),
         }
         for host in hosts
     ]
-    out.table(rows, optional=["cell", "zone", "rack"], wrap=["used/capacity"])
+    out.table(rows, optional=["cell", "zone", "rack", "pools"], wrap=["used/capacity"])
+
+
+def _noun(host: Host) -> str:
+    return "pool" if host.is_pool else "host"
+
+
+def _pools(host: Host) -> str:
+    return ", ".join(sorted(set(host.pools.values())))
 
 
 def _status(host: Host) -> str:
+    if host.is_pool:
+        return f"{host.status} (pool)"
     return f"{host.status} (avoided)" if host.avoided else host.status

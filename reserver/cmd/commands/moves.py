@@ -145,7 +145,7 @@ class Evacuate(_MoveCommand):
             if rack not in known:
                 hint = validation.suggestion(rack, known)
                 raise NotFound(f"no host is in the rack {validation.quoted(rack)}{hint}")
-        return [host.name for host in fleet if host.rack in racks]
+        return [host.name for host in fleet if host.rack in racks and not host.is_pool]
 
 
 class Resize(ReservationCommand):

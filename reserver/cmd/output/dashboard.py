@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 
 from reserver.cmd.output import charts, details, humanize
 from reserver.cmd.output.terminal import Row, TextOutput
-from reserver.model.messages.results import Cell, Overview
+from reserver.model.messages.results import Cell, Overview, Pool
 from reserver.model.text import list_names
 
 _FIRST_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB")
 # The worker stops counting stuck reservations at this number.
 _MAX_STUCK_COUNT = 1000
+_MOST_POOLS = 3
 # The length of a bar, and whether the amounts follow it. The widest layout that fits is used.
 _LAYOUTS = ((5, False), (8, False), (10, False), (10, True), (20, True))
 
@@ -23,6 +24,7 @@ def draw(out: TextOutput, overview: Overview, height: int | None = None) -> None
     while True:
         _draw_counts(out, overview)
         _draw_capacity(out, overview.cells, cells)
+        _draw_pools(out, overview.pools)
         _draw_health(out, overview)
         _draw_stuck(out, overview, stuck)
         if height is None or len(out) <= height or not (cells or stuck):
@@ -72,12 +74,29 @@ def _draw_capacity(out: TextOutput, cells: Sequence[Cell], limit: int) -> None:
 
 def _cell_row(out: TextOutput, cell: Cell, classes: list[str], length: int, amounts: bool) -> Row:
     hosts_up = f"{cell.hosts.get('up', 0):,}/{sum(cell.hosts.values()):,}"
-    row = {"cell": cell.name, "hosts up": hosts_up}
+    row = {"cell": cell.name, "hosts up": hosts_up if cell.hosts else None}
     for name in classes:
         used, capacity = cell.used.get(name, 0), cell.capacity.get(name, 0)
         text = charts.usage_bar(out, used, capacity, length) + f" {used}/{capacity}" * amounts
         row[name] = text if used or capacity else None
     return row
+
+
+def _draw_pools(out: TextOutput, pools: Sequence[Pool]) -> None:
+    """The fullest few. A pool can be full while its cell's totals show room."""
+    amounts = [(p.name, c, p.used.get(c, 0), size) for p in pools for c, size in p.capacity.items()]
+    amounts.sort(key=lambda each: -each[2] / (each[3] or 1))
+    rows = [
+        {
+            "pool": name,
+            "class": resource,
+            "use": charts.usage_bar(out, used, size, 10),
+            "used/capacity": f"{used}/{size}",
+        }
+        for name, resource, used, size in amounts[:_MOST_POOLS]
+    ]
+    title = f"The fullest of {len(pools):,} pools" if amounts[_MOST_POOLS:] else "Pools"
+    out.table(rows, title, bars=["use"])
 
 
 def _class_order(name: str) -> tuple[int, str]:

@@ -129,8 +129,11 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
 
 def show_import(out: TextOutput, result: Imported, noun: str) -> None:
     add, change = ("Would add", "change") if result.dry_run else ("Added", "changed")
+    pools = len(set(result.pools).intersection(result.added))
+    added = humanize.plural(len(result.added) - pools, noun)
+    added += f" and {humanize.plural(pools, 'pool')}," if pools else ""
     out.paragraph(
-        f"{add} {humanize.plural(len(result.added), noun)} and {change} "
+        f"{add} {added} and {change} "
         f"{len(result.changed):,}; {result.unchanged:,} unchanged."
     )
     out.fields({"new": list_names(result.added, 10), "changed": list_names(result.changed, 10)})

@@ -48,6 +48,7 @@ def read(table: Table) -> dict[str, Aggregate]:
 
 def apply(listed: dict[str, Aggregate], known: KnownHosts, notes: list[str]) -> list[Host]:
     """Give the listed aggregates exactly these members, and leave other aggregates alone."""
+    known = {name: host for name, host in known.items() if not host.is_pool}  # Nova lists none.
     memberships, hosts = _memberships(listed, known, notes), []
     for name, host in known.items():
         old, new = listed.keys() & host.aggregates, memberships.get(name, [])

@@ -10,7 +10,7 @@ import msgspec
 from reserver.errors import BadInput
 from reserver.model import limits, validation
 from reserver.model.specs.external_instances import parse_external_instances
-from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.host import SHARES, parse_fleet
 from reserver.model.specs.host_names import without_ancestor
 from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.model.text import list_names
@@ -19,7 +19,7 @@ from reserver.model.validation import quoted
 # The operator is told this about a root provider that has one of these traits.
 _CAVEATS = {
     "COMPUTE_STATUS_DISABLED": "disabled in Nova, and so here too",
-    "MISC_SHARES_VIA_AGGREGATE": "shared in Placement, but no other host can use it here",
+    SHARES: "shared in Placement, and so a pool for the hosts in its aggregates",
 }
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
@@ -112,6 +112,8 @@ def omissions(document: object, fleet: dict[str, Any]) -> Iterator[str]:
         )
     if names := [each.name for each in providers if each.parent_provider_uuid and each.aggregates]:
         yield f"Ignored the aggregates of these child providers: {list_names(names, 10)}."
+    if names := [each.name for each in providers if each.parent_provider_uuid and SHARES in each.traits]:
+        yield f"Only a root becomes a pool, so these serve only their hosts: {list_names(names, 10)}."
     if names := [each.name for each in providers if not _UUID.fullmatch(each.uuid)]:
         yield f"Ignored the uuid of these providers, as it is not a UUID: {list_names(names, 10)}."
     if saved.consumers is None:

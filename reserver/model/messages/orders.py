@@ -40,6 +40,9 @@ class Order(Message, frozen=True):
     replaces: str | None = None
     # The ledger's figures for the allocations. A worker of release 0.1.0 sends none.
     ceilings: Ceilings = {}
+    # The classes that come from a pool, which only the ledger counts. `allocations` has them on the
+    # host's root, where an agent of release 0.1.0 looks for the size of the disk.
+    pooled: tuple[str, ...] = ()
 
 
 class Answer(Message, frozen=True):

@@ -107,6 +107,9 @@ class Host(View, frozen=True):
     # `host show` fills in these two; parents come before their children.
     providers: tuple[Provider, ...] = ()
     instances: tuple[Instance, ...] = ()
+    is_pool: bool = False
+    pools: dict[str, str] = {}  # by class: the pool that it is taken from, and is counted on
+    shared_by: tuple[str, ...] = ()  # a pool's hosts, which `host show` fills in
 
 
 class ChangedHost(Host, frozen=True):
@@ -122,6 +125,7 @@ class Imported(View, frozen=True):
     dry_run: bool
     warnings: tuple[str, ...] = ()
     instances: int = 0  # imported ones that were added, changed or released
+    pools: tuple[str, ...] = ()  # those of `added` and `changed` that are pools
 
 
 class Replayed(View, frozen=True):
@@ -199,6 +203,12 @@ class Cell(View, frozen=True):
     capacity: Resources
 
 
+class Pool(View, frozen=True):
+    name: str
+    used: Resources
+    capacity: Resources
+
+
 class Daemon(View, frozen=True):
     name: str
     role: str  # worker or cleanup
@@ -216,6 +226,8 @@ class Overview(View, frozen=True):
     silent_hosts: tuple[str, ...]  # at most 50; `cells` counts them all
     daemons: tuple[Daemon, ...]
     unsent_notifications: int
+    # `cells` counts each of them once too: in the cell of its hosts, or in none if they differ.
+    pools: tuple[Pool, ...] = ()
 
 
 class Restored(View, frozen=True):

@@ -28,6 +28,8 @@ def silent_for(route: Route, now: int, ms: int | None) -> bool:
     """As `silent`, for a host that was read with its claims."""
     if ms is None or route.seen_at is None or not BACKENDS[route.backend].reports:
         return False
+    if route.agent is None and route.tree.shares:
+        return False  # an imported instance may have a claim on a pool itself
     return now - route.seen_at > ms
 
 

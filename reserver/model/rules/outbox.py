@@ -9,6 +9,7 @@ from reserver.model import validation
 from reserver.model.messages.ceilings import ceilings_of
 from reserver.model.messages.orders import NEEDS_ROOM, Answer, Order, Wanted
 from reserver.model.rules import claims, instances, quarantine, reconcile
+from reserver.model.specs.host import own_and_pooled, totals
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
@@ -87,7 +88,8 @@ def wanted(instance: InstanceRecord, claim: ClaimRecord) -> Wanted:
 def _order(unit: UnitOfWork, claim: ClaimRecord) -> Order:
     instance = unit.instances[claim.instance_id]
     route, state = unit.routes[claim.host], wanted(instance, claim)
-    to_fit = claim.allocations if state in NEEDS_ROOM else {}
+    own, pooled = own_and_pooled(claim.host, claim.allocations)
+    to_fit, from_pools = own if state in NEEDS_ROOM else {}, totals(pooled)
     return Order(
         claim=claim.id,
         host=claim.host,
@@ -96,11 +98,12 @@ def _order(unit: UnitOfWork, claim: ClaimRecord) -> Order:
         state=state,
         instance=instance.id,
         name=instance.name,
-        allocations=claim.allocations,
+        allocations=own | {claim.host: own.get(claim.host, {}) | from_pools} if pooled else own,
         disk=claim.disk,
         image=instance.spec.image,
         inherit=claim.inherit or claim.state == "running",
         erase=claim.erase and not any(each.keep_disk for each in unit.claims[instance.id]),
         replaces=claim.replaces,
         ceilings=ceilings_of(claim.host, route.tree, to_fit),
+        pooled=tuple(from_pools),
     )

@@ -1,7 +1,8 @@
 """A host: a tree of providers, and where it stands in the fleet."""
 
+import contextlib
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ FORGET_UUID = ""  # as a host's UUID, it makes an import remove those that are k
 # The trait of a provider that serves every host in its aggregates.
 SHARES = "MISC_SHARES_VIA_AGGREGATE"
 NOVA_DISABLED = "COMPUTE_STATUS_DISABLED"
+_NEVER_SHARED = frozenset({"VCPU", "PCPU", "MEMORY_MB"})
 
 
 class Inventory(Value, frozen=True):
@@ -51,6 +53,11 @@ class Provider(Value, frozen=True):
     children: tuple["Provider", ...] = ()
     aggregates: tuple[str, ...] = ()  # a child's; the root's are its host's
 
+    @property
+    def shares(self) -> bool:
+        """Whether it serves every host in its aggregates."""
+        return SHARES in self.traits
+
     def walk(self, path: str) -> Iterator[tuple[str, "Provider"]]:
         """Each provider with its path, parents first, given this one's path."""
         yield path, self
@@ -72,7 +79,7 @@ class Host(Value, frozen=True):
     @property
     def is_pool(self) -> bool:
         """Whether it runs no guests, and only shares its inventory with other hosts."""
-        return SHARES in self.tree.traits
+        return self.tree.shares
 
     def providers(self) -> Iterator[tuple[str, Provider]]:
         return self.tree.walk(self.name)
@@ -100,6 +107,19 @@ def totals(allocations: Allocations) -> Resources:
     return total
 
 
+def root_of(path: str) -> str:
+    """The name of the host or pool that has this provider."""
+    return path.partition("/")[0]
+
+
+def own_and_pooled(host: str, allocations: Allocations) -> tuple[Allocations, Allocations]:
+    """What a claim takes from its host's own providers, and what it takes from pools."""
+    pooled = {path: each for path, each in allocations.items() if root_of(path) != host}
+    if not pooled:
+        return allocations, pooled
+    return {path: each for path, each in allocations.items() if path not in pooled}, pooled
+
+
 def renamed_path(path: str, host: str) -> str:
     """The same provider's path, once its host has this name."""
     return "/".join([host, *path.split("/")[1:]])
@@ -125,24 +145,56 @@ class _HostEntry(_ProviderEntry, frozen=True):
     newer_names: list[str] | None = None
 
 
+class _PoolEntry(Value, frozen=True):
+    name: str
+    inventory: dict[Any, Any]
+    aggregates: list[str]
+    traits: list[str] | None = None
+    uuid: str | None = None
+    newer_names: list[str] | None = None
+
+
 class _FleetFile(Value, frozen=True):
-    hosts: list[Any]
+    hosts: list[Any] | None = None
+    pools: list[Any] | None = None
     instances: list[Any] | None = None  # see external_instances
 
 
 def parse_fleet(raw: object) -> list[Host]:
-    """Check the content of a fleet file."""
+    """Check the content of a fleet file. Its pools come after its hosts."""
     hosts: dict[str, Host] = {}
     owners: dict[str, str] = {}  # the path of each UUID
-    for index, entry in enumerate(validation.convert(raw, _FleetFile, "fleet").hosts):
-        host = parse_host(entry, f"hosts[{index}]")
+    for where, host in _hosts_and_pools(validation.convert(raw, _FleetFile, "fleet")):
         if host.name in hosts:
-            raise BadInput(f"hosts[{index}]: duplicate host {host.name!r}")
+            noun = "host or pool" if host.is_pool else "host"
+            raise BadInput(f"{where}: duplicate {noun} {host.name!r}")
         hosts[host.name] = host
         for below, id in (("", host.uuid), *host.child_uuids):
             if id and owners.setdefault(id, path := host.name + below) != path:
-                raise BadInput(f"hosts[{index}]: {path!r} has the same uuid as {owners[id]!r}")
+                raise BadInput(f"{where}: {path!r} has the same uuid as {owners[id]!r}")
     return list(hosts.values())
+
+
+def _hosts_and_pools(fleet: _FleetFile) -> Iterator[tuple[str, Host]]:
+    if fleet.hosts is None and fleet.pools is None:
+        raise BadInput("fleet: needs a list of hosts, or of pools")
+    for index, entry in enumerate(fleet.hosts or ()):
+        yield (where := f"hosts[{index}]"), parse_host(entry, where)
+    for index, entry in enumerate(fleet.pools or ()):
+        yield (where := f"pools[{index}]"), _parse_pool(entry, where)
+
+
+def _parse_pool(raw: Any, where: str) -> Host:
+    entry = validation.convert(raw, _PoolEntry, where)
+    pool = parse_host(raw | {"traits": [*(entry.traits or ()), SHARES]}, where)
+    where = f"{where} ({validation.quoted(pool.name)})"
+    if not pool.aggregates:
+        raise BadInput(f"{where}.aggregates: name the aggregates whose hosts share this pool")
+    if not pool.tree.inventory:
+        raise BadInput(f"{where}.inventory: name what this pool has, such as DISK_GB")
+    if own := _NEVER_SHARED & pool.tree.inventory.keys():
+        raise BadInput(f"{where}.inventory.{min(own)}: hosts cannot share CPUs or memory")
+    return pool
 
 
 def parse_host(raw: object, where: str) -> Host:
@@ -240,6 +292,23 @@ def host_entry(host: Host) -> dict[str, Any]:
     entry |= _provider_entry(host.tree, "", {"": host.uuid, **dict(host.child_uuids)})
     entry["newer_names"] = sorted(newer_names(host.tree))
     return {k: v for k, v in entry.items() if v}
+
+
+def fleet_file(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """A fleet file of these results of `host_entry`.
+
+    A pool that has more or less than `pools` can say stays among the hosts, with its trait.
+    """
+    hosts, pools = [], []
+    for entry in entries:
+        if SHARES in entry.get("traits", ()):
+            with contextlib.suppress(BadInput):
+                _parse_pool(entry, "pool")
+                pool = entry | {"traits": [each for each in entry["traits"] if each != SHARES]}
+                pools.append({key: value for key, value in pool.items() if value})
+                continue
+        hosts.append(entry)
+    return {"hosts": hosts, "pools": pools} if pools else {"hosts": hosts}
 
 
 def _provider_entry(provider: Provider, path: str, uuids: dict[str, str | None]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from reserver.model import ids
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, own_and_pooled
 from reserver.model.specs.request import Request, Resources
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import Charges, ClaimRecord, Counter, InstanceRecord
@@ -54,13 +54,17 @@ def quota_share(request: Request) -> Resources:
 def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charges:
     """A host is charged until it answers the drop. Quota and group slots are freed at once."""
     charges: Charges = {}
+    on_pools: dict[tuple[str, str, str], int] = {}
     for claim in claims:
         if claim.state == "dropped":
             continue
         counters = charges.setdefault(HOST + claim.host, {})
         shared = _shared(claim, claims)
-        for name, amount in host_counters(claim.host, claim.allocations).items():
+        own, pooled = own_and_pooled(claim.host, claim.allocations)
+        for name, amount in host_counters(claim.host, own).items():
             counters[name] = counters.get(name, 0) + max(0, amount - shared.get(name, 0))
+        if pooled:
+            _charge_pools(charges, on_pools, claim.disk, pooled)
         if claim.domain is not None and claim.state not in GIVEN_UP:
             charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
     if instance.live and instance.consumer is None:  # Nova keeps its own quotas.
@@ -72,8 +76,21 @@ def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charg
     return charges
 
 
+def _charge_pools(
+    charges: Charges, counted: dict[tuple[str, str, str], int], disk: str, pooled: Allocations
+) -> None:
+    """The claims of a move have one disk, which counts once. Each try of a boot has its own."""
+    for pool in pooled:
+        counters = charges.setdefault(HOST + pool, {})
+        for name, amount in host_counters(pool, {pool: pooled[pool]}).items():
+            growth = max(0, amount - counted.get((disk, pool, name), 0))
+            counted[disk, pool, name] = counted.get((disk, pool, name), 0) + growth
+            counters[name] = counters.get(name, 0) + growth
+
+
 def _shared(claim: ClaimRecord, claims: Sequence[ClaimRecord]) -> dict[str, int]:
     """A resize in place holds the larger of old and new, not their sum."""
     if claim.replaces is None or claim.source is None or claims[claim.source].state == "dropped":
         return {}
-    return host_counters(claim.host, claims[claim.source].allocations)
+    own, _ = own_and_pooled(claim.host, claims[claim.source].allocations)
+    return host_counters(claim.host, own)

@@ -183,6 +183,10 @@ class HostRecord(VersionedRecord, kw_only=True):
     conflict_until: int = 0  # it takes no new work until then
     former_name: str | None = None
 
+    @property
+    def is_pool(self) -> bool:
+        return self.tree.shares
+
     def spec(self) -> Host:
         place = self.cell, self.zone, self.rack
         return Host(self.id, self.tree, *place, self.aggregates, self.uuid, self.child_uuids or ())

@@ -50,8 +50,8 @@ class Distances:
         if max(shape.repeats) > 1:
             share = np.minimum(share, hosts.per_need(hosts.total_free / shape.totals))
         if shape.spans:
-            pooled = hosts.per_need(np.minimum(hosts.total_free / shape.totals, 1.0))
-            share = np.where(shape.spanning, pooled, share)
+            summed = hosts.per_need(np.minimum(hosts.total_free / shape.totals, 1.0))
+            share = np.where(shape.spanning, summed, share)
         distance = -np.log(np.maximum(share, math.exp(-FAR))).sum(axis=0)
         fixed = self._fixed[hosts.topologies]
         return np.where(fixed < FAR, np.maximum(distance, fixed), distance + fixed)

@@ -45,6 +45,8 @@ def _noun(topology: Topology, providers: Iterable[int], need: Need) -> str:
         classes = {units.resource for units in topology.nodes[provider].units}
         if not provider:
             nouns.add("host")
+        elif topology.nodes[provider].is_pool:
+            nouns.add("pool")
         elif classes & {"VCPU", "PCPU", "MEMORY_MB"}:
             nouns.add("NUMA node")
         else:
@@ -119,9 +121,11 @@ def _short(need: Need, shape: RequestShape, topology: Topology, free: list[int])
         if all(free[takes[at][0]] < takes[at][1] for takes in slots)
     ]
     wanted = " and ".join(f"{amount} {resource}" for resource, amount in scarce or need.resources)
-    if noun == "host":
-        left = (f"{max(free[topology.slots['', r]], 0)} {r}" for r, _ in scarce)
-        return f"it has {' and '.join(left)} free, not {' and '.join(str(n) for _, n in scarce)}"
+    if noun in ("host", "pool"):
+        path = topology.nodes[min(options)].path
+        left = " and ".join(f"{max(free[topology.slots[path, r]], 0)} {r}" for r, _ in scarce)
+        who = f"its pool {path!r}" if path else "it"
+        return f"{who} has {left} free, not {' and '.join(str(n) for _, n in scarce)}"
     if need.traits:
         wanted = f"the traits {' '.join(need.traits)} and {wanted}"
     return _too_few(len(roomy), need.providers, noun, f"{wanted} free")
@@ -146,7 +150,7 @@ def _too_few(found: int, needed: int, noun: str, what: str) -> str:
 
 
 def _broken_rule(units: Units, amount: int, noun: str) -> str:
-    lead = "it gives" if noun == "host" else f"a {noun} gives"
+    lead = {"host": "it gives", "pool": "its pool gives"}.get(noun, f"a {noun} gives")
     if amount > units.max_unit:
         return f"{lead} one instance at most {units.max_unit} {units.resource} (max_unit)"
     if amount < units.min_unit:

@@ -107,7 +107,7 @@ class NearestHostFinder:
             state = (snapshot.topology.item(row), *snapshot.free(row))
             if self._strategy.filters:
                 # A plug-in can tell any two hosts apart, and sees their load.
-                state = (-1, row, snapshot.version)
+                state = (-1, row, snapshot.version, *state)
             if state not in seen:
                 seen.add(state)
                 if state not in self._by_state:

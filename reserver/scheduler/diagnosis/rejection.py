@@ -31,6 +31,8 @@ def describe(attempt: Attempt, counts: tuple[Removed, ...], diagnosis: Diagnosis
             f"The search reached its work limit on {_hosts(len(attempt.undecided))}, and no other "
             "host had enough room. Ask for fewer parts or instances at once.",
         )
+    if query.request.host in attempt.snapshot.pools.by_name:
+        return Rejection("no-capacity", f"{query.request.host!r} is a pool, which runs no guests.")
     if query.request.host is not None and query.request.host not in attempt.snapshot:
         hint = did_you_mean(query.request.host, attempt.snapshot.rows)
         return Rejection("no-capacity", f"No host is named {query.request.host!r}{hint or '.'}")
@@ -58,7 +60,7 @@ def causes(counts: tuple[Removed, ...]) -> str:
 
 def removed(attempt: Attempt) -> tuple[Removed, ...]:
     """Count each host once. The group comes last, so it is blamed only for hosts with room."""
-    ranking, constraints = attempt.ranking, attempt.constraints()
+    ranking, constraints = attempt.ranking, attempt.pool_room() + attempt.constraints()
     ranking.refresh()
     if attempt.scope or constraints:
         left = present(attempt.snapshot)

@@ -22,9 +22,9 @@ _MOST_DEVICES = 64  # of one host; the rest are not looked at
 
 
 class DeviceValuation:
-    """Serves one mix of shapes. A host's state is what is free on its devices and in its pools.
+    """Serves one mix of shapes. A host's state is what is free on its devices and in its sums.
 
-    A pool is a class that is not a device. A use is one device need of one shape, and
+    A sum is a class that is not a device, over the whole tree. A use is one device need of one shape, and
     uses that ask the same of the devices are of one kind.
     """
 
@@ -38,7 +38,7 @@ class DeviceValuation:
             asked.update({need.resource: share * need.total})
             shares.update({need.resource: share})
         self.average = {name: asked[name] / shares[name] for name in asked}
-        self.pools = sorted(
+        self.sums = sorted(
             {name for shape, _ in mix for name in shape.size if category_of(name) != "device"}
         )
 
@@ -49,24 +49,24 @@ class DeviceValuation:
         self._amounts = np.array([need.amount for _, need in self._kinds], np.float64)
         self._counts = np.array([need.need.providers for _, need in self._kinds], np.float64)
         self._kind_of = np.array([list(kinds).index(_kind(*use[:2])) for use in uses])
-        by_pool = np.array([[shape.size[name] for shape, _, _ in uses] for name in self.pools])
+        by_sum = np.array([[shape.size[name] for shape, _, _ in uses] for name in self.sums])
         # Halfway between counting amounts and counting requests, which favours the small.
         weights = np.array(
             [share / (self.average[need.resource] * need.total) ** 0.5 for _, need, share in uses]
         )
         self._once = (1 - _REPEATED) * weights
         self._repeated = _REPEATED * weights * [need.total for _, need, _ in uses]
-        # For each pool: instances per unit of it, and infinity for the uses that take none.
+        # For each sum: instances per unit of it, and infinity for the uses that take none.
         self._rates = [
             (np.where(sizes, (1 + 1e-12) / np.maximum(sizes, 1), 0), np.where(sizes, 0, np.inf))
-            for sizes in by_pool
+            for sizes in by_sum
         ]
 
         # These are by topology.
         self.devices: list[list[int]] = []  # the slots of the wanted classes
         self._serves: list[Column] = []
-        self._pool_slots: list[list[list[int]]] = []
-        self.width = self._pool_width = 1
+        self._sum_slots: list[list[list[int]]] = []
+        self.width = self._sum_width = 1
         self.catch_up()
 
     def read(self, rows: Column) -> Column:
@@ -79,14 +79,14 @@ class DeviceValuation:
         return free
 
     def unpack(self, read: Column) -> tuple[Column, Column, Column]:
-        """The topologies, what is free on each device, and what is free in each pool."""
+        """The topologies, what is free on each device, and what is free in each sum."""
         free = np.maximum(read, 0.0)
-        pools = free[:, 1 + self.width :]
-        if self._pool_width > 1:
-            pools = pools.reshape(len(read), len(self.pools), self._pool_width).sum(axis=2)
-        return read[:, 0], free[:, 1 : 1 + self.width], pools
+        sums = free[:, 1 + self.width :]
+        if self._sum_width > 1:
+            sums = sums.reshape(len(read), len(self.sums), self._sum_width).sum(axis=2)
+        return read[:, 0], free[:, 1 : 1 + self.width], sums
 
-    def value(self, topologies: Column, devices: Column, pools: Column) -> Column:
+    def value(self, topologies: Column, devices: Column, sums: Column) -> Column:
         """Return the value of each state, roughly in average requests."""
         # The axes are device, state and kind, since sums over the first axis are quickest.
         free = devices.T[:, :, None]
@@ -97,8 +97,8 @@ class DeviceValuation:
         able *= free
         usable = (np.add.reduce(able) * enough).take(self._kind_of, axis=1)
         times = (np.add.reduce(pieces) / self._counts * enough).take(self._kind_of, axis=1)
-        for pool, (rates, offset) in enumerate(self._rates):
-            np.minimum(times, pools[:, pool, None] * rates + offset, out=times)
+        for at, (rates, offset) in enumerate(self._rates):
+            np.minimum(times, sums[:, at, None] * rates + offset, out=times)
         np.floor(times, out=times)
         usable *= times > 0
         return usable @ self._once + times @ self._repeated
@@ -119,12 +119,12 @@ class DeviceValuation:
             self.devices.append(devices[:_MOST_DEVICES])
             by_kind = [self.serving(*kind, topology) if devices else [] for kind in self._kinds]
             self._serves.append(np.array(by_kind, np.bool_).T)
-            pools = [[at for at, name in enumerate(classes) if name == each] for each in self.pools]
-            self._pool_slots.append(pools)
+            sums = [[at for at, name in enumerate(classes) if name == each] for each in self.sums]
+            self._sum_slots.append(sums)
             self.width = max(self.width, len(self.devices[-1]))
-            self._pool_width = max([self._pool_width, *map(len, pools)])
+            self._sum_width = max([self._sum_width, *map(len, sums)])
 
-        count, columns = len(self.devices), 1 + self.width + len(self.pools) * self._pool_width
+        count, columns = len(self.devices), 1 + self.width + len(self.sums) * self._sum_width
         self._slots = np.full((count, columns), NO_SLOT, np.int64)
         self._serving = np.zeros((self.width, count, len(self._kinds)))
         # By topology and device: a number shared by the devices that serve the same kinds.
@@ -134,8 +134,8 @@ class DeviceValuation:
             self._serving[: len(devices), number] = serves
             marks = [each.tobytes() for each in serves]
             self.likeness[number, : len(devices)] = [marks.index(each) for each in marks]
-            for pool, slots in enumerate(self._pool_slots[number]):
-                first = 1 + self.width + pool * self._pool_width
+            for at, slots in enumerate(self._sum_slots[number]):
+                first = 1 + self.width + at * self._sum_width
                 self._slots[number, first : first + len(slots)] = slots
         self.in_demand: Column = np.logical_or.reduce(self._serving, axis=(0, 2))
         # The cache of losses by shape and state. It is emptied since the states' format changed.

@@ -17,7 +17,7 @@ class Fragmentation:
         self.valuation = valuation
         self._shape = shape
         self._needs = [each for each in shape.device_needs if each.resource in valuation.average]
-        self._takes = np.array([shape.size[name] for name in valuation.pools], np.float64)
+        self._takes = np.array([shape.size[name] for name in valuation.sums], np.float64)
         # This loss gets the weight -0.5. It is about what the shape takes if it wastes nothing.
         self._half = max(1, sum(x.total / valuation.average[x.resource] for x in self._needs))
         # Several devices are taken fullest first. A single one is chosen by its loss.
@@ -65,7 +65,7 @@ class Fragmentation:
         valuation = self.valuation
         if self._serving.shape[1] < len(valuation.devices):
             self._tabulate()
-        topologies, devices, pools = valuation.unpack(read)
+        topologies, devices, sums = valuation.unpack(read)
         hosts = np.arange(len(read))
         if self._chooses:
             amount = self._needs[0].amount
@@ -79,10 +79,10 @@ class Fragmentation:
         else:
             host_of, after = hosts, self._take_fullest(topologies, devices)
         both = np.concatenate([hosts, host_of])
-        pools = pools[both]
-        pools[len(hosts) :] -= self._takes
+        sums = sums[both]
+        sums[len(hosts) :] -= self._takes
         devices = np.concatenate([devices, after])
-        value = valuation.value(topologies[both], devices, np.maximum(pools, 0))
+        value = valuation.value(topologies[both], devices, np.maximum(sums, 0))
         # Rounded, so that equal losses tie whatever the order of the sums.
         lost: Column = np.rint((value[host_of] - value[len(hosts) :]) * 2**30) / 2**30
         if not self._chooses:

@@ -18,6 +18,14 @@ def try_other_domains(attempt: Attempt, kind: Domain) -> None:
     for hosts in attempt.ranking.table.batches(rows):
         np.add.at(room, domains[hosts.rows], np.minimum(hosts.most_instances(), query.count))
     room = np.minimum(room, query.count)
+    for resource in attempt.snapshot.pools.slots.keys() & (size := attempt.ranking.shape.size):
+        # A domain's hosts together take no more than their pools have.
+        slots = attempt.snapshot.pool_slots(resource)[rows]
+        times = np.minimum(attempt.snapshot.pools.times(size[resource]), query.count)
+        domain_of, slot_of = np.divmod(np.unique(domains[rows] * len(times) + slots), len(times))
+        in_pools = np.zeros_like(room)
+        np.add.at(in_pools, domain_of, times[slot_of])
+        room = np.minimum(room, in_pools)
     top = np.full(len(room), OUT, scores.dtype)
     np.maximum.at(top, domains[rows], scores[rows])
 

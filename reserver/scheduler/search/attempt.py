@@ -6,7 +6,7 @@ import numpy as np
 
 from reserver.model.query import Placement, PlacementQuery
 from reserver.scheduler.ranking.scores import OUT, Ranking, Scores
-from reserver.scheduler.search.constraints import Constraint, Members, exclusions, scope
+from reserver.scheduler.search.constraints import Constraint, Members, exclusions, pool_room, scope
 from reserver.scheduler.search.provider_order import ProviderOrder
 from reserver.scheduler.search.solver import Search, SearchLimit
 from reserver.scheduler.search.tree_problem import TreeProblem, cached_problem
@@ -44,6 +44,10 @@ class Attempt:
         """The constraints other than the scope, given what has been placed so far."""
         return self._exclusions + (self.members.constraints() if self.members else [])
 
+    def pool_room(self) -> list[Constraint]:
+        """The rankings do not follow what is free in the pools, so these constraints do."""
+        return pool_room(self.snapshot, self._whole.size) if self.snapshot.pools else []
+
     def fill(self, within: Column | None = None) -> None:
         """Place as many as fit, up to the count, on all hosts or on those in a mask."""
         while len(self.placed) < self.query.count:
@@ -63,7 +67,7 @@ class Attempt:
     def scores(self, within: Column | None = None) -> Scores:
         """The shape's scores, under this query's constraints and preferences."""
         self.ranking.refresh()
-        masks = [each.passes for each in self.scope + self.constraints()]
+        masks = [each.passes for each in self.scope + self.constraints() + self.pool_room()]
         if within is not None:
             masks.append(within)
         preference = self.members.preference() if self.members else None
@@ -125,7 +129,8 @@ class Attempt:
     def _repack(self) -> None:
         """Instances placed one by one may block each other, so solve each host's together.
 
-        Hosts are independent, so placing the most on each host places the most overall.
+        Hosts are independent but for their pools, of which every instance takes the same. So
+        placing the most on each host places the most overall.
         """
         by_host: dict[str, list[Placement]] = {}
         for placement in self.placed:
@@ -133,7 +138,7 @@ class Attempt:
         missing = self.query.count - len(self.placed)
         for name, placements in by_host.items():
             row = self.snapshot.rows[name]
-            if len(self.snapshot.topology_of(row).nodes) == 1:
+            if all(node.is_pool for node in self.snapshot.topology_of(row).nodes[1:]):
                 continue
             while missing and not (self.members and self.members.is_full(row)):
                 self._charge(placements, -1)

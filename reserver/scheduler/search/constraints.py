@@ -1,12 +1,13 @@
 """What a query requires besides its shape: where it may go, and its group's policy."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from reserver.model.query import PlacementQuery
-from reserver.model.specs.request import Domain
+from reserver.model.specs.request import Domain, Resources
 from reserver.scheduler.state.snapshot import STATUSES, Column, Snapshot
 
 _NAMED_DOMAINS: tuple[Domain, ...] = ("host", "cell", "zone")
@@ -24,7 +25,7 @@ def present(snapshot: Snapshot) -> Column:
 
 
 def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
-    """The host, cell, zone and aggregate that the query names."""
+    """The host, cell, zone, aggregate and pools that the query names."""
     found = []
     for request in filter(None, (query.request, query.within)):
         for kind in _NAMED_DOMAINS:
@@ -33,21 +34,58 @@ def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
                 found.append(Constraint(reason, snapshot.in_domain(kind, name), kind == "host"))
         if (name := request.aggregate) is not None:
             found.append(Constraint(f"outside aggregate {name!r}", snapshot.in_aggregate(name)))
+    for resource, pool in query.pools.items():
+        reason = f"not sharing the pool {pool!r}, which has the instance's {resource}"
+        found.append(Constraint(reason, _sharing(snapshot, pool, [resource])))
     return found
 
 
 def exclusions(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
-    """One constraint for each distinct reason that hosts are excluded for."""
+    """One constraint for each distinct reason that hosts, or their pools, are excluded for."""
     by_reason: dict[str, dict[str, int]] = {}
+    pools = dict.fromkeys(sorted(snapshot.pools.closed - {*query.pools.values()}), "is disabled")
     for name, why in query.exclude.items():
-        by_reason.setdefault(why, {})[name] = 1
+        if name in snapshot.pools.by_name:
+            pools[name] = why
+        else:
+            by_reason.setdefault(why, {})[name] = 1
     return [
+        Constraint(
+            f"sharing the pool {name!r}, which {why}",
+            ~_sharing(snapshot, name, query.request.size()),
+        )
+        for name, why in pools.items()
+    ] + [
         Constraint(
             f"excluded ({'each' if len(names) > 1 else min(names)} {why})",
             snapshot.by_domain("host", names) == 0,
         )
         for why, names in by_reason.items()
     ]
+
+
+def pool_room(snapshot: Snapshot, size: Resources) -> list[Constraint]:
+    """One constraint for each class of which some pool has too little left for one instance."""
+    found, pools = [], snapshot.pools
+    for resource, amount in size.items():
+        if resource not in pools.slots:
+            continue
+        enough = pools.times(amount) > 0
+        if short := [name for name, slot in pools.slots[resource].items() if not enough[slot]]:
+            kind = "disabled pool" if pools.closed.issuperset(short) else "pool"
+            where = f"the {kind} {short[0]!r}" if len(short) == 1 else f"a {kind}"
+            reason = f"with no room for {resource}={amount} in {where}"
+            found.append(Constraint(reason, enough[snapshot.pool_slots(resource)]))
+    return found
+
+
+def _sharing(snapshot: Snapshot, pool: str, classes: Iterable[str]) -> Column:
+    """The rows whose hosts take any of these classes from the pool."""
+    found = np.zeros(len(snapshot.hosts), np.bool_)
+    for resource in classes:
+        if slot := snapshot.pools.slots.get(resource, {}).get(pool):
+            found |= snapshot.pool_slots(resource) == slot
+    return found
 
 
 class Members:

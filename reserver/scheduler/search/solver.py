@@ -237,7 +237,7 @@ class Search:
             mappings: Mappings = {}
             for step in self._problem.steps:
                 need = step.need
-                paths = [host + nodes[next(picks)].path for _ in range(need.providers)]
+                paths = [nodes[next(picks)].path_on(host) for _ in range(need.providers)]
                 if need.part is not None:
                     mappings[need.part] = tuple(sorted(paths))
                 for path in paths:

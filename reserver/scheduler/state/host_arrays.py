@@ -139,8 +139,8 @@ class HostArrays:
         """An upper bound on the instances that each host takes. It is exact for a flat host."""
         pieces = total(self.per_need(self.free // self.shape.amounts))
         if self.shape.spans:
-            pooled = self.per_need(self.total_free // self.shape.totals)
-            pieces = np.where(self.shape.spanning, pooled, pieces)
+            summed = self.per_need(self.total_free // self.shape.totals)
+            pieces = np.where(self.shape.spanning, summed, pieces)
         return (pieces // self.shape.pieces).min(axis=0)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from reserver.model.specs.host import Allocations, Host, Provider
 from reserver.model.specs.request import Domain
+from reserver.scheduler.state.pool_room import PoolRoom
+from reserver.scheduler.state.pools import Shared, pool_by_class
 from reserver.scheduler.state.topology import Node, Topology, split
 
 Column = NDArray[Any]
@@ -34,6 +36,7 @@ class Snapshot:
         self.hosts: list[Host] = []  # by row, vacant ones included
         self.topologies: list[Topology] = []
         self.spannable: set[str] = set()  # the classes that some topology has on several nodes
+        self.pools = PoolRoom()  # They have no rows. Add them before their hosts.
 
         self.topology: Column = np.zeros(0, np.intp)  # a position in `topologies`
         self.start: Column = np.zeros(0, np.intp)  # the host's first slot
@@ -53,7 +56,7 @@ class Snapshot:
         self._vacant_rows: list[int] = []
         self._vacant_runs: defaultdict[int, list[int]] = defaultdict(list)  # by length
         self._by_nodes: dict[tuple[Node, ...], Topology] = {}
-        self._trees: dict[int, tuple[Provider, Topology, list[int]]] = {}
+        self._trees: dict[tuple[int, int], tuple[Provider, Shared, Topology, list[int]]] = {}
         self._log = array("q")
         self.version = 0  # how many changes there have been
 
@@ -68,7 +71,8 @@ class Snapshot:
 
     def put(self, host: Host, used: Allocations) -> None:
         """Add a host, which starts as up, or replace one, which keeps its condition."""
-        topology, capacity = self._intern(host.tree)
+        shared = self.pools.shared_with(host)
+        topology, capacity = self._intern(host.tree, shared)
         row = self.rows.get(host.name)
         if row is None:
             row = self.rows[host.name] = self._new_row(host)
@@ -78,6 +82,9 @@ class Snapshot:
         self.topology[row] = topology.number
         self.start[row] = start = self._new_run(len(capacity))
         self.capacity[start : start + len(capacity)] = capacity
+        for slot, pool, resource in topology.pool_slots:
+            self.capacity[start + slot] = self.pools.size(pool, resource)
+        self.pools.attach(row, pool_by_class(shared))
         for kind, numbers in self._domain_numbers.items():
             self._domains[kind][row] = numbers.setdefault(host.domain(kind), len(numbers))
         for aggregate in host.aggregates:
@@ -100,14 +107,16 @@ class Snapshot:
         self.charge(name, used)
 
     def charge(self, name: str, allocations: Allocations, sign: int = 1) -> None:
-        """Add to the host's use, or take from it. Unknown paths and classes are ignored."""
+        """Add to or take from the use of a host and its pools. Unknown slots are ignored."""
         row = self.rows[name]
         slots, start, used = self.topology_of(row).slots, self.start.item(row), self.used
         for path, resources in allocations.items():
             root, slash, below = path.partition("/")
+            if root != name:
+                self.pools.charge(path, resources, sign)
+                continue
             for resource, amount in resources.items():
-                slot = slots.get((slash + below, resource))
-                if slot is not None and root == name:
+                if (slot := slots.get((slash + below, resource))) is not None:
                     used[start + slot] = max(0, used.item(start + slot) + sign * amount)
         self._touch(row)
 
@@ -140,7 +149,10 @@ class Snapshot:
     def free(self, row: int) -> list[int]:
         """What is left in each of the host's slots; negative where it is overbooked."""
         run = self._run(row)
-        return (self.capacity[run] - self.used[run]).tolist()
+        free = (self.capacity[run] - self.used[run]).tolist()
+        for slot, pool, resource in self.topology_of(row).pool_slots:
+            free[slot] = self.pools.free(pool, resource)
+        return free
 
     def capacities(self, row: int) -> list[int]:
         return self.capacity[self._run(row)].tolist()
@@ -178,6 +190,13 @@ class Snapshot:
             inside[self._aggregate_rows[name]] = True
         return inside
 
+    def pool_slots(self, resource: str) -> Column:
+        """For each row, the slot in `pools` from which its host takes the class, or 0."""
+        return self.pools.slot_by_row(resource, len(self.hosts))
+
+    def names_in(self, aggregates: Iterable[str]) -> set[str]:
+        return {self.hosts[r].name for each in aggregates for r in self._aggregates.get(each, ())}
+
     def _touch(self, row: int) -> None:
         self.version += 1
         self._log.append(row)
@@ -189,18 +208,18 @@ class Snapshot:
         start = self.start.item(row)
         return slice(start, start + len(self.topology_of(row).units))
 
-    def _intern(self, tree: Provider) -> tuple[Topology, list[int]]:
-        if id(tree) not in self._trees:
+    def _intern(self, tree: Provider, shared: Shared) -> tuple[Topology, list[int]]:
+        if (key := (id(tree), id(shared))) not in self._trees:
             if len(self._trees) >= _TREES_REMEMBERED:
                 self._trees.clear()
-            nodes, capacity = split(tree)
+            nodes, capacity = split(tree, shared)
             if nodes not in self._by_nodes:
                 self._by_nodes[nodes] = Topology(len(self.topologies), nodes)
                 self.topologies.append(self._by_nodes[nodes])
                 self.spannable |= self._by_nodes[nodes].spannable
-            # The entry holds the tree, so that no other object can take its id.
-            self._trees[id(tree)] = (tree, self._by_nodes[nodes], capacity)
-        return self._trees[id(tree)][1:]
+            # The entry holds both, so that no other objects can take their ids.
+            self._trees[key] = (tree, shared, self._by_nodes[nodes], capacity)
+        return self._trees[key][2:]
 
     def _new_row(self, host: Host) -> int:
         if self._vacant_rows:

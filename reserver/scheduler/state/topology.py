@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reserver.model import limits
 from reserver.model.specs.host import Inventory, Provider
+from reserver.scheduler.state.pools import NOTHING_SHARED, Shared, without_shared
 from reserver.scheduler.state.resource_classes import category_of, may_span
 
 
@@ -30,9 +31,18 @@ class Units(NamedTuple):
 
 
 class Node(NamedTuple):
-    path: str  # below the host: "" for the root, else such as "/numa0/gpu0"
+    # Below the host: "" for the root, else such as "/numa0/gpu0". A pool that the host shares
+    # counts as a child of the root, and has its own name here, with no slash.
+    path: str
     traits: frozenset[str]
     units: tuple[Units, ...]
+
+    @property
+    def is_pool(self) -> bool:
+        return self.path[:1] not in ("", "/")
+
+    def path_on(self, host: str) -> str:
+        return self.path if self.is_pool else host + self.path
 
 
 class Topology:
@@ -70,15 +80,17 @@ class Topology:
             for (path, resource), slot in self.slots.items()
             if resource == "MEMORY_MB" and (numa := self.numa_of[index[path]])
         ]
-        self.devices = {resource for _, resource in keys if category_of(resource) == "device"}
+        pools = {node.path for node in nodes if node.is_pool}
+        self.pool_slots = [(slot, *key) for key, slot in self.slots.items() if key[0] in pools]
+        self.devices = {r for path, r in keys if category_of(r) == "device" and path not in pools}
         holders = Counter(resource for _, resource in keys)
         self.spannable = {each for each, count in holders.items() if count > 1 and may_span(each)}
 
 
-def split(tree: Provider) -> tuple[tuple[Node, ...], list[int]]:
+def split(tree: Provider, shared: Shared = NOTHING_SHARED) -> tuple[tuple[Node, ...], list[int]]:
     """Separate a tree into its structure and the capacity of each slot."""
     nodes, capacity = [], []
-    for path, provider in tree.walk(""):
+    for path, provider in (*without_shared(tree, shared).walk(""), *shared.items()):
         inventory = sorted(provider.inventory.items())
         units = tuple(_units(resource, each) for resource, each in inventory)
         nodes.append(Node(path, frozenset(provider.traits), units))

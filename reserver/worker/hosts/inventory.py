@@ -11,7 +11,7 @@ from reserver.model.rules import claims as claim_rules
 from reserver.model.rules import identity
 from reserver.model.specs import host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
-from reserver.model.specs.host import NOVA_DISABLED, Host
+from reserver.model.specs.host import NOVA_DISABLED, Host, own_and_pooled
 from reserver.model.specs.request import Request
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
@@ -21,6 +21,8 @@ from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
 from reserver.worker.hosts.rename import refuse_former_names
+from reserver.worker.hosts.sharing import SharingChange
+from reserver.scheduler.state.pools import Pools, Shared, carried_over
 from reserver.worker.queries import lookup, newer_names, stranded
 from reserver.worker.queries.lookup import host_record
 from reserver.worker.runtime.timeouts import Timeouts
@@ -60,6 +62,8 @@ def import_fleet(
     warnings = host_names.check_new([h.name for h in hosts], reader.host_revs()) if added else []
     # Only these depend on what the host holds, and so have to wait for a moment with no claim.
     restructured = {h.name: h for h in changed if affects_claims(records[h.name].spec(), h)}
+    sharing = SharingChange(reader, added + changed, records)
+    restructured |= sharing.affected | {h.name: h for h in changed if sharing.changes_reach(h)}
     concerned = {claim.instance_id for claim in reader.live_claims(restructured)}
     if imported is not None:
         concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
@@ -69,11 +73,12 @@ def import_fleet(
         touched = external_instances.follow(
             unit, imported, {each.name for each in hosts}, reader.now()
         )
-    _carry_claims(unit, restructured, reader.now())
+    _carry_claims(unit, restructured, sharing.after, reader.now())
     writes = unit.write_set()
     for (_, name), check in writes.version_checks.items():
         if name in records:
             check.version = records[name].version  # or it may have been deleted since
+    sharing.guard(writes)
     writes.unguarded = ("",)  # an import records what is, even past a ceiling
     writes.inserts += newer_names.to_record(reader, added + changed)
     warnings += replaced
@@ -81,19 +86,24 @@ def import_fleet(
     warnings += losses.of_hosts(pairs)
     warnings += _side_effects(records, changed, [each for each in live if not each.live])
     warnings += stranded.warnings(reader, pairs, added)
-    warnings += _first_few(list(_overfull(reader, changed, writes)))
+    warnings += sharing.warnings()
+    filled = {each.name: each for each in (*changed, *sharing.concerned())}
+    warnings += _first_few(list(_overfull(reader, list(filled.values()), writes)))
     for host in added:
         add(writes, host)
     for host in changed:
         update(writes, records[host.name], host, alone=host.name in restructured)
     new, edited = (tuple(each.name for each in some) for some in (added, changed))
     unchanged = len(hosts) - len(added) - len(changed)
-    result = results.Imported(new, edited, unchanged, dry_run, tuple(warnings), touched)
+    pools = tuple(each.name for each in added + changed if each.is_pool)
+    result = results.Imported(new, edited, unchanged, dry_run, tuple(warnings), touched, pools)
     return WriteSet() if dry_run else writes, result
 
 
 def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]:
     record = host_record(reader, name)
+    if fenced:
+        lookup.refuse_pool(record, "fenced")
     writes = restore.host_is_off(reader, record) if fenced else WriteSet()
     if record.fenced != fenced or (fenced and record.unreported):
         record.fenced, record.epoch = fenced, ids.new()
@@ -109,6 +119,13 @@ def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, res
     record = host_record(reader, name)
     if record.unreported:
         raise Refused(f"host {name!r} has not reported since the restore: if it is off, fence it")
+    if record.is_pool and (users := {c.instance_id for c in reader.claims_on_pool(name)}):
+        found = reader.records(InstanceRecord, users).values()
+        instances = list_names(sorted(f"{each.name!r} ({each.id})" for each in found), 10)
+        raise Refused(
+            f"the pool {name!r} still holds {instances}: release them, or first take their hosts "
+            "out of its aggregates"
+        )
     unit = unknown_guests.disregard(
         reader, record, {c.instance_id for c in reader.live_claims([name])}
     )
@@ -191,6 +208,9 @@ def update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> Non
     writes.unused_counters += [(charges.HOST + host.name, name) for name in sorted(gone)]
     _set_ceilings(writes, host)
     _follow_nova(record, record.tree.traits, host.tree.traits)
+    if host.is_pool and not record.is_pool:
+        record.agent = record.location = record.identity = None
+        record.unreported = False
     record.tree, record.aggregates = host.tree, host.aggregates
     record.cell, record.zone, record.rack = host.cell, host.zone, host.rack
     record.uuid, record.child_uuids = host.uuid, host.child_uuids or None
@@ -200,13 +220,13 @@ def update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> Non
     writes.version_checks.pop((HostRecord, host.name), None)
 
 
-def _carry_claims(unit: UnitOfWork, hosts: dict[str, Host], now: int) -> None:
+def _carry_claims(unit: UnitOfWork, hosts: dict[str, Host], pools: Pools, now: int) -> None:
     by_host = collections.defaultdict(list)
     for claim in unit.all_claims():
         if claim.host in hosts and claim.state != "dropped":
             by_host[claim.host].append(claim)
     for name, claims in by_host.items():
-        _reshape(unit, hosts[name], claims, now)
+        _reshape(unit, hosts[name], pools.shared_with(hosts[name]), claims, now)
         for claim in claims:
             spec = unit.instances[claim.instance_id].spec
             if spec.group and claim.domain is not None:
@@ -222,18 +242,24 @@ def _spec(unit: UnitOfWork, claim: ClaimRecord) -> Request:
     return instance.spec
 
 
-def _reshape(unit: UnitOfWork, host: Host, claims: list[ClaimRecord], now: int) -> None:
+def _reshape(unit: UnitOfWork, host: Host, shared: Shared, claims: list[ClaimRecord], now: int) -> None:
     from reserver.scheduler.reshape import Misfit, refit
     from reserver.scheduler.search.claim_pieces import LiveClaim
 
     by_id = {each.id: each for each in claims if each.allocations}
+    were_in = {id: own_and_pooled(host.name, c.allocations)[1] for id, c in by_id.items()}
+    for claim in (each for each in by_id.values() if not each.external):
+        claim.allocations, claim.mappings = carried_over(
+            host.name, shared, _spec(unit, claim), claim.allocations, claim.mappings
+        )
     live = [LiveClaim(id, _spec(unit, c), c.allocations, c.mappings) for id, c in by_id.items()]
-    moved = refit(host, live)
+    moved = refit(host, live, shared)
     if isinstance(moved, Misfit):
         instance = unit.instances[by_id[moved.id].instance_id]
+        left = "".join(f" without the pool {p!r}" for p in were_in[moved.id] if p not in shared)
         raise Refused(
             f"instance {instance.name!r} ({instance.id}) would not fit in the new tree of "
-            f"{host.name!r}: {moved.reason}"
+            f"{host.name!r}{left}: {moved.reason}"
         )
     for id, (allocations, mappings) in moved.items():
         claim = by_id[id]

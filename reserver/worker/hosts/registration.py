@@ -51,6 +51,9 @@ class _Registration:
 
     def judge(self, report: Report) -> ReportReply | None:
         name, host = report.host, self._hosts.get(report.host)
+        if (host.is_pool and host.agent is None) if host else (report.spec and report.spec.is_pool):
+            why = f"{name!r} is a pool, which has no agent: give the agent a name of its own"
+            return ReportReply(name, None, refusal=why)
         if name in self._newcomers:
             if host and (challenge := self._challenge(host, report)):
                 return challenge

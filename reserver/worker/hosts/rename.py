@@ -6,13 +6,14 @@ from reserver.errors import BadInput, Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.rules import identity
-from reserver.model.specs.host import renamed_allocations, renamed_path
+from reserver.model.specs.host import renamed_path, root_of
 from reserver.model.specs.host_names import SimilarNames
 from reserver.model.specs.request import Request
 from reserver.model.storage import charges
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
+from reserver.worker.hosts import sharing
 from reserver.worker.queries.lookup import host_record
 
 
@@ -33,7 +34,10 @@ def rename(reader: Reader, old: str, new: str) -> tuple[WriteSet, None]:
         )
     if similar := SimilarNames(reader.host_revs().keys() - {old}).find(new):
         raise Refused(f"{new!r} would be taken for the host {similar[0]!r}: choose another name")
-    unit = reader.unit_of(reader.instances_ever_on(old))
+    sharing_it = reader.claims_on_pool(old) if record.is_pool else []
+    if record.is_pool:
+        sharing.refuse_other_order(reader, record, new)
+    unit = reader.unit_of({*reader.instances_ever_on(old), *(c.instance_id for c in sharing_it)})
     for instance in unit.instances.values():
         _carry_instance(instance, unit.claims[instance.id], old, new)
     writes = unit.write_set()
@@ -85,16 +89,19 @@ def _carry_instance(
     def carried(spec: Request) -> Request:
         return replace(spec, host=new) if spec.host == old else spec
 
+    def moved(path: str) -> str:
+        return renamed_path(path, new) if root_of(path) == old else path
+
     instance.spec, group = carried(instance.spec), instance.spec.group
     if move := instance.move:
         hosts = tuple(new if each == old else each for each in move.throttled_hosts)
         instance.move = replace(move, spec=move.spec and carried(move.spec), throttled_hosts=hosts)
-    for claim in (each for each in claims if each.host == old):
-        claim.host, claim.allocations = new, renamed_allocations(claim.allocations, new)
-        claim.mappings = {
-            part: tuple(renamed_path(path, new) for path in paths)
-            for part, paths in claim.mappings.items()
-        }
+    for claim in claims:
+        claim.allocations = {moved(path): each for path, each in claim.allocations.items()}
+        claim.mappings = {part: tuple(map(moved, paths)) for part, paths in claim.mappings.items()}
+        if claim.host != old:
+            continue
+        claim.host = new
         if group and group.domain == "host" and claim.domain is not None:
             claim.domain = new
 

@@ -16,7 +16,7 @@ _HOSTS_AT_ONCE = 200
 
 def restored(ledger: Ledger) -> results.Restored:
     """`reserver db restored`. It is safe to run again if it is cut short."""
-    claims, fenced = 0, list[str]()
+    hosts, claims, fenced = 0, 0, list[str]()
     names = sorted(ledger.read(lambda reader: reader.host_revs()))
     if not names:
         raise BadInput(
@@ -25,9 +25,10 @@ def restored(ledger: Ledger) -> results.Restored:
         )
     for start in range(0, len(names), _HOSTS_AT_ONCE):
         part = ledger.decide(_quarantine, names[start : start + _HOSTS_AT_ONCE])
+        hosts += part.hosts
         claims += part.claims
         fenced += part.fenced
-    return results.Restored(len(names), claims, tuple(fenced))
+    return results.Restored(hosts, claims, tuple(fenced))
 
 
 def host_is_off(reader: Reader, host: HostRecord) -> WriteSet:
@@ -65,7 +66,9 @@ def _quarantine(reader: Reader, names: list[str]) -> tuple[WriteSet, results.Res
     writes, records = unit.write_set(), reader.records(HostRecord, names)
     for record in records.values():
         # Versions have gone backwards, so agents must forget the ones that they have seen.
-        record.epoch, record.unreported = ids.new(), record.agent is not None
+        record.epoch = ids.new()
+        record.unreported = record.agent is not None and not record.is_pool
         writes.edit(record)
     fenced = sorted(name for name, record in records.items() if record.fenced)
-    return writes, results.Restored(len(names), sum(bool(c.quarantine) for c in own), tuple(fenced))
+    hosts = sum(not each.is_pool for each in records.values())
+    return writes, results.Restored(hosts, sum(bool(c.quarantine) for c in own), tuple(fenced))

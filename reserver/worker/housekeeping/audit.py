@@ -28,6 +28,7 @@ from reserver.model.storage.records import (
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
+from reserver.worker.housekeeping.pool_drift import PoolDrift
 from reserver.worker.queries import stranded
 
 # A finding, and the write set that repairs it if a repair is safe.
@@ -116,7 +117,7 @@ def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterat
 def _instances(
     reader: Reader, hosts: dict[str, bool], sums: WriteSet, not_moving: WriteSet
 ) -> Iterator[Found]:
-    fleet = stranded.Fleet(reader)
+    fleet, pool_drift = stranded.Fleet(reader), PoolDrift(reader)
     for page in reader.scan(InstanceRecord):
         by_instance = collections.defaultdict(list)
         for claim in reader.claims_of(each.id for each in page):
@@ -139,6 +140,8 @@ def _instances(
                 yield Finding(kind, subject, detail, help=f"reserver show {reservation}"), None
             if finding := stranded.finding(fleet, instance, claims):
                 yield finding, None
+            if drift := pool_drift.of(instance, claims):
+                yield drift
 
 
 def _is_moving(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:

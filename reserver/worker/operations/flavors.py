@@ -51,7 +51,10 @@ def _misfits(reader: Reader, flavors: dict[str, Request]) -> Iterator[str]:
 
     snapshot = Snapshot()
     for host in offers.distinct_hosts(reader):
-        snapshot.put(host, {})
+        if host.is_pool:
+            snapshot.pools.update(host, {}, closed=False)
+        else:
+            snapshot.put(host, {})
     scheduler = Scheduler(snapshot)
     for name, size in flavors.items() if snapshot else ():
         attempt = scheduler.attempt(PlacementQuery(size))

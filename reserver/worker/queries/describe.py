@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from reserver.model.kinds import KINDS
 from reserver.model.messages import results
 from reserver.model.rules import host_status, reconcile
-from reserver.model.specs.host import totals
+from reserver.model.specs.host import Host, totals
+from msgspec.structs import replace
+from reserver.scheduler.state.pools import Shared, pool_by_class, without_shared
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
@@ -95,9 +97,10 @@ def host(
     agent: AgentRecord | None,
     now: int,
     timeouts: Timeouts,
+    shared: Shared,
 ) -> results.Host:
-    capacity = totals(record.spec().capacity())
-    silent = host_status.silent(record.backend, agent, now, timeouts.down_ms)
+    capacity = totals(_counted(record, shared).capacity())
+    silent = not record.is_pool and host_status.silent(record.backend, agent, now, timeouts.down_ms)
     avoided = host_status.avoided_until(record) > now
     reasons = []
     if record.fenced:
@@ -138,11 +141,17 @@ def host(
         reported_at=timestamp(agent.seen_at) if agent else None,
         used=dict.fromkeys(capacity, 0) | totals(charges.host_use(record.id, counters)),
         capacity=capacity,
+        is_pool=record.is_pool,
+        pools=pool_by_class(shared),
     )
 
 
-def providers(record: HostRecord, counters: Mapping[str, Counter]) -> tuple[results.Provider, ...]:
-    spec, use = record.spec(), charges.host_use(record.id, counters)
+def _counted(record: HostRecord, shared: Shared) -> Host:
+    return replace(record.spec(), tree=without_shared(record.tree, shared))
+
+
+def providers(record: HostRecord, counters: Mapping[str, Counter], shared: Shared) -> tuple[results.Provider, ...]:
+    spec, use = _counted(record, shared), charges.host_use(record.id, counters)
     capacity = spec.capacity()
     return tuple(
         results.Provider(

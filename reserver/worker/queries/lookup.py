@@ -5,16 +5,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from reserver.errors import BadInput, NotFound
+from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
 from reserver.model.messages import results
 from reserver.model.rules import host_status
-from reserver.model.specs.host import host_entry
+from reserver.model.specs.host import fleet_file, host_entry
 from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import HostRecord
-from reserver.worker.queries import describe, names, nova_requests
+from reserver.worker.queries import describe, names, nova_requests, pools
+from reserver.model.text import host_command
+from reserver.scheduler.state.pools import Pools
 from reserver.worker.runtime.timeouts import Timeouts
 
 
@@ -85,6 +87,15 @@ def host_records(reader: Reader, names: list[str]) -> list[HostRecord]:
     return [records[name] for name in dict.fromkeys(names)]
 
 
+def refuse_pool(record: HostRecord, done: str) -> None:
+    """Only under release 0.1.0 could an agent register a pool, and run guests on it."""
+    if record.is_pool and record.agent is None:
+        raise Refused(
+            f"{record.id!r} is a pool, which runs no guests and cannot be {done}: to keep new "
+            f"instances out of it, run `{host_command('disable', record.id)}`"
+        )
+
+
 def host_page(
     reader: Reader,
     after: str | None,
@@ -97,17 +108,22 @@ def host_page(
         raise BadInput(f"status: {status!r} is none of {', '.join(host_status.STATUSES)}")
     found: list[results.Host] = []
     while len(found) < limit and (page := reader.hosts_after(after, limit, **places)):
-        found += (each for each in hosts(reader, page, timeouts) if status in (None, each.status))
+        views = _hosts(reader, page, timeouts, _pools_for(reader, page))
+        found += (each for each in views if status in (None, each.status))
         after = page[-1].id
     return found[:limit]
 
 
-def hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> list[results.Host]:
+def _pools_for(reader: Reader, records: list[HostRecord]) -> Pools:
+    return pools.stored(reader) if any(each.aggregates for each in records) else Pools()
+
+
+def _hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts, known: Pools) -> list[results.Host]:
     counters = reader.counters(charges.HOST + each.id for each in records)
     agents, now = reader.agents(), reader.now()
     return [
         describe.host(
-            each, counters[charges.HOST + each.id], agents.get(each.agent or ""), now, timeouts
+            each, counters[charges.HOST + each.id], agents.get(each.agent or ""), now, timeouts, pools.shared_with(known, each)
         )
         for each in records
     ]
@@ -126,14 +142,19 @@ def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -
 
 def residents(reader: Reader, hosts: list[str]) -> list[str]:
     """The instances that still have a claim on any of these hosts."""
-    host_records(reader, hosts)
+    for record in host_records(reader, hosts):
+        refuse_pool(record, "evacuated")
     claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)
     return sorted({each.instance_id for each in claims})
 
 
 def host(reader: Reader, name: str, timeouts: Timeouts) -> results.Host:
-    there = instances(reader, reader.live_instance_ids(None, 10**6, name, None), timeouts)
-    return replace(hosts_with_providers(reader, [name], timeouts)[0], instances=tuple(there))
+    (view,) = hosts_with_providers(reader, [name], timeouts)
+    ids = reader.live_instance_ids(None, 10**6, name, None)
+    if view.is_pool:
+        ids += {c.instance_id: 1 for c in reader.claims_on_pool(name) if c.state not in GIVEN_UP}
+        view = replace(view, shared_by=pools.sharers(reader, host_record(reader, name)))
+    return replace(view, instances=tuple(instances(reader, ids, timeouts)))
 
 
 def hosts_with_providers(
@@ -141,14 +162,16 @@ def hosts_with_providers(
 ) -> list[results.Host]:
     records = host_records(reader, names)
     counters = reader.counters(charges.HOST + each for each in names)
-    return [
-        replace(view, providers=describe.providers(record, counters[charges.HOST + record.id]))
-        for record, view in zip(records, hosts(reader, records, timeouts), strict=True)
-    ]
+    known, found = _pools_for(reader, records), []
+    for record, view in zip(records, _hosts(reader, records, timeouts, known), strict=True):
+        own, shared = counters[charges.HOST + record.id], pools.shared_with(known, record)
+        found.append(replace(view, providers=describe.providers(record, own, shared)))
+    return found
 
 
 def fleet(reader: Reader, full: bool) -> dict[str, Any]:
-    return {"hosts": [fleet_entry(each, full) for page in reader.scan(HostRecord) for each in page]}
+    entries = [fleet_entry(each, full) for page in reader.scan(HostRecord) for each in page]
+    return fleet_file(entries) if full else {"hosts": entries}
 
 
 def fleet_entry(record: HostRecord, full: bool) -> dict[str, Any]:

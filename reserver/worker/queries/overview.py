@@ -8,7 +8,12 @@ from reserver.ledger.store import Ledger
 from reserver.model.messages import results
 from reserver.model.rules import host_status
 from reserver.model.states import RESERVATION
-from reserver.model.storage.records import DaemonRecord
+from reserver.model.storage.records import DaemonRecord, HostRecord
+from reserver.model.storage import charges
+from reserver.model.backends import AGENT
+from reserver.model.specs.host import totals
+from reserver.scheduler.state.pools import pool_by_class
+from reserver.worker.queries import pools as pool_queries
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import timestamp
 from reserver.worker.queries import lookup
@@ -17,29 +22,23 @@ from reserver.worker.runtime.timeouts import Timeouts
 BEAT_SECONDS = 5
 _DEAD_MS, _FORGOTTEN_MS = 4 * BEAT_SECONDS * 1000, 3600 * 1000
 _MAX_LISTED, _MAX_STUCK = 50, 1000
+_ByCell = dict[str | None, collections.Counter[str]]
 
 
 def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
     now, agents = reader.now(), reader.agents()
     stuck = lookup.stuck(reader, None, _MAX_STUCK, timeouts)
-    statuses: dict[str | None, collections.Counter[str]] = collections.defaultdict(
-        collections.Counter
-    )
-    silent = []
+    statuses: _ByCell = collections.defaultdict(collections.Counter)
+    silent, pools = [], {each.id: each for each in reader.pools()}
     for name, cell, backend, agent, fenced, disabled, conflict_until in reader.host_conditions():
+        if name in pools:
+            continue
         is_silent = host_status.silent(backend, agents.get(agent or ""), now, timeouts.down_ms)
         status = host_status.status(fenced, disabled, is_silent, conflict_until > now)
         statuses[cell][status] += 1
         if status == "silent":
             silent.append(name)
-    used: dict[str | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    capacity: dict[str | None, collections.Counter[str]] = collections.defaultdict(
-        collections.Counter
-    )
-    for cell, counter, amount, ceiling in reader.use_by_cell():
-        resource = counter.rpartition(":")[2]
-        used[cell][resource] += amount
-        capacity[cell][resource] += ceiling
+    used, capacity, pool_views = _use(reader, pools)
     daemons = [each for page in reader.scan(DaemonRecord) for each in page]
     return results.Overview(
         at=timestamp(now),
@@ -49,7 +48,7 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         oldest_stuck=tuple(stuck[:_MAX_LISTED]),
         cells=tuple(
             results.Cell(cell, dict(statuses[cell]), dict(used[cell]), dict(capacity[cell]))
-            for cell in sorted(statuses, key=lambda cell: cell or "")
+            for cell in sorted({*statuses, *capacity}, key=lambda cell: cell or "")
         ),
         silent_hosts=tuple(sorted(silent)[:_MAX_LISTED]),
         daemons=tuple(
@@ -57,7 +56,36 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
             for d in daemons
         ),
         unsent_notifications=reader.count_notifications(),
+        pools=pool_views,
     )
+
+
+def _use(
+    reader: Reader, pools: dict[str, HostRecord]
+) -> tuple[_ByCell, _ByCell, tuple[results.Pool, ...]]:
+    """What is used and what there is, by cell and then by pool."""
+    used: _ByCell = collections.defaultdict(collections.Counter)
+    capacity: _ByCell = collections.defaultdict(collections.Counter)
+    ours, cells = pool_queries.of(pools.values()), collections.defaultdict(set)
+    for cell, backend, aggregates, counter, amount, ceiling in reader.use_by_cell(pools):
+        resource = counter.rpartition(":")[2]
+        for aggregate in aggregates:
+            cells[backend, aggregate].add(cell)
+        if backend != AGENT or resource not in pool_by_class(ours.shared_in(aggregates)):
+            capacity[cell][resource] += ceiling
+            used[cell][resource] += amount
+        elif amount:
+            used[cell][resource] += amount
+    views, counters = [], reader.counters(charges.HOST + name for name in pools)
+    for name, pool in pools.items():
+        size = totals(pool.spec().capacity())
+        taken = dict.fromkeys(size, 0) | totals(charges.host_use(name, counters[charges.HOST + name]))
+        views.append(results.Pool(name, taken, size))
+        reach = {cell for each in pool.aggregates for cell in cells[pool.backend, each]}
+        cell = reach.pop() if len(reach) == 1 else pool.cell
+        used[cell].update(taken)
+        capacity[cell].update(size)
+    return used, capacity, tuple(views)
 
 
 def beat(ledger: Ledger, name: str, role: str, *, stopping: bool = False) -> None:

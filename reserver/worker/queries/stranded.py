@@ -16,6 +16,7 @@ from reserver.model.specs.request import PLACES, Request
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.text import list_names
+from reserver.scheduler.state.pools import Pools
 
 if TYPE_CHECKING:
     from reserver.scheduler.state.topology import Topology
@@ -63,11 +64,13 @@ class Fleet:
         from reserver.scheduler.state.topology import Topology, split
 
         groups: dict[Hashable, dict[Hashable, list[Host]]] = collections.defaultdict(dict)
-        for host in self.hosts.values():
+        pools = Pools(each for each in self.hosts.values() if each.is_pool)
+        for host in (each for each in self.hosts.values() if not each.is_pool):
             places, structure = _offer(host)
-            groups[structure].setdefault(places, []).append(host)
-        alike = (list(each.values()) for each in groups.values())
-        return [(Topology(0, split(each[0][0].tree)[0]), each) for each in alike]
+            groups[structure, *pools.shared_with(host)].setdefault(places, []).append(host)
+        alike = [list(each.values()) for each in groups.values()]
+        nodes = (split(each[0][0].tree, pools.shared_with(each[0][0]))[0] for each in alike)
+        return [(Topology(0, own), each) for own, each in zip(nodes, alike, strict=True)]
 
 
 def finding(fleet: Fleet, instance: InstanceRecord, claims: list[ClaimRecord]) -> Finding | None:

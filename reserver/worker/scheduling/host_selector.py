@@ -56,7 +56,7 @@ class HostSelector:
         return found
 
     def note_write(self, selection: Selection, stored: bool) -> None:
-        (self._cache.note_stored if stored else self._cache.invalidate)(selection.routes)
+        (self._cache.note_stored if stored else self._cache.invalidate)(selection.charged)
 
     def note_silence(self, route: Route) -> None:
         """A cell with a bus of its own may be dead, so prefer the others until it reports."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from reserver.model.query import MovingInstance, Placement, PlacementQuery, Rejection, Selection
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, own_and_pooled
 from reserver.model.specs.request import PLACES, Domain, Request, Resources
 from reserver.model.storage import charges
 from reserver.scheduler.state.snapshot import Snapshot
@@ -53,10 +53,10 @@ def _hardest_first(queries: list[PlacementQuery], batch: SelectionBatch) -> list
 
     def ease(instance: MovingInstance) -> tuple[int, float]:
         spec = replace(instance.spec, key=None, name=None, host=None, group=None)
-        if (key := repr(spec)) not in known:
+        if (key := repr((spec, instance.pools))) not in known:
             share = sum(amount / largest[resource] for resource, amount in spec.size().items())
-            hosts = batch.scheduler.candidates(PlacementQuery(spec, exclude=queries[0].exclude))
-            known[key] = hosts, -share
+            query = PlacementQuery(spec, exclude=queries[0].exclude, pools=instance.pools)
+            known[key] = batch.scheduler.candidates(query), -share
         return known[key]
 
     queries = [replace(each, moving=sorted(each.moving, key=ease)) for each in queries]
@@ -106,6 +106,8 @@ def _too_small(snapshot: Snapshot, kind: Domain, moving: Sequence[MovingInstance
     # What a request with `allow_flat` takes depends on the host.
     sizes = (each.spec.resources if each.spec.allow_flat else each.spec.size() for each in moving)
     needed = sum(map(collections.Counter, sizes), collections.Counter[str]())
+    for resource in {resource for each in moving for resource in each.pools}:
+        del needed[resource]  # some of them already have it
     free: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for name, row in snapshot.rows.items():
         amounts, domain = snapshot.free(row), free[snapshot.host(name).domain(kind)]
@@ -121,6 +123,28 @@ def _place_one(
     excluded: dict[str, str],
     batch: SelectionBatch,
 ) -> Placement | Rejection:
+    """What the instance has in a pool stays there, so there only an increase needs room."""
+    _, pooled = own_and_pooled(instance.host, instance.allocations)
+    if not pooled:
+        return _find_host(query, instance, members, excluded, batch)
+    with batch.scheduler.snapshot.pools.capacity_raised_to_use():
+        batch.charge(instance.host, pooled, -1)
+        found = None
+        try:
+            found = _find_host(query, instance, members, excluded, batch)
+        finally:
+            new = found.allocations if isinstance(found, Placement) else {}
+            batch.charge(instance.host, _beyond(pooled, new), +1)
+    return found
+
+
+def _find_host(
+    query: PlacementQuery,
+    instance: MovingInstance,
+    members: dict[str, int],
+    excluded: dict[str, str],
+    batch: SelectionBatch,
+) -> Placement | Rejection:
     within = query.within or Request()
     # The original `host` said where to boot. Every other constraint still holds.
     one = PlacementQuery(
@@ -130,6 +154,7 @@ def _place_one(
         members,
         excluded,
         replace(within, host=None),
+        pools=instance.pools,
     )
     if query.resize and (placement := _in_place(one, instance, batch)):
         return placement
@@ -155,16 +180,22 @@ def _in_place(
 
     So only an increase needs room, and an instance can shrink on a host that is overfull.
     """
-    with batch.scheduler.snapshot.capacity_raised_to_use(instance.host):
-        batch.charge(instance.host, instance.allocations, -1)
+    snapshot = batch.scheduler.snapshot
+    if instance.host not in snapshot:
+        return None  # release 0.1.0 placed it on what is now a pool
+    own, _ = own_and_pooled(instance.host, instance.allocations)
+    with snapshot.capacity_raised_to_use(instance.host):
+        batch.charge(instance.host, own, -1)
         placed = batch.fit(_on(instance.host, query))
-    new: Allocations = placed[0].allocations if placed else {}
-    beyond = {
-        path: {r: max(0, n - new.get(path, {}).get(r, 0)) for r, n in resources.items()}
-        for path, resources in instance.allocations.items()
-    }
-    batch.charge(instance.host, beyond, +1)
+    batch.charge(instance.host, _beyond(own, placed[0].allocations if placed else {}), +1)
     return placed[0] if placed else None
+
+
+def _beyond(old: Allocations, new: Allocations) -> Allocations:
+    return {
+        path: {r: max(0, n - new.get(path, {}).get(r, 0)) for r, n in resources.items()}
+        for path, resources in old.items()
+    }
 
 
 def _on(host: str, query: PlacementQuery) -> PlacementQuery:

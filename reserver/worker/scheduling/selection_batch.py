@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from reserver.model.query import Placement, PlacementQuery, Rejection, Selection
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, own_and_pooled
 from reserver.model.specs.request import Request
 from reserver.model.storage import charges
 from reserver.model.storage.records import Counters, HostRecord, Route
@@ -100,9 +100,12 @@ class SelectionBatch:
         routes = {each.host: self._routes[each.host] for each in placed}
         for host, route in routes.items():
             guards.check_version(HostRecord, host, route.version)
+        pools = self._pools_of(placed)
+        for pool in pools:
+            guards.check_version(HostRecord, pool, self._routes[pool].version)
         group = self.group(request)
         if group is None or request.group is None:
-            return Selection(placed, [None] * len(placed), routes, guards)
+            return Selection(placed, [None] * len(placed), routes, guards, pools)
         snapshot, kind = self.scheduler.snapshot, request.group.domain
         domains = [snapshot.host(each.host).domain(kind) for each in placed]
         # A move takes a group slot only where it enters another domain.
@@ -110,4 +113,9 @@ class SelectionBatch:
             d for d, m in itertools.zip_longest(domains, query.moving) if not m or m.domain != d
         ]
         group.join(request, entered, guards)
-        return Selection(placed, list(domains), routes, guards)
+        return Selection(placed, list(domains), routes, guards, pools)
+
+    def _pools_of(self, placed: list[Placement]) -> tuple[str, ...]:
+        if not self.scheduler.snapshot.pools:
+            return ()
+        return tuple({p: 1 for each in placed for p in own_and_pooled(each.host, each.allocations)[1]})
