@@ -43,6 +43,14 @@ def vcpu(amount=1, **fields):
     return {"resources": {"VCPU": amount}, **fields}
 
 
+def vm(disk_gb, **fields):
+    return {"resources": {"VCPU": 1, "DISK_GB": disk_gb}, **fields}
+
+
+def pool(disk_gb, **fields):
+    return {"name": "nfs", "aggregates": ["shared"], "inventory": {"DISK_GB": disk_gb}, **fields}
+
+
 class _Store:
     """A ledger that is emptied and used again, since compiling its statements takes a while."""
 

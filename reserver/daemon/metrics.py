@@ -150,7 +150,10 @@ def _gauges(overview: results.Overview) -> Iterator[Metric]:
     for field, about in ("used", "What claims hold."), ("capacity", "What hosts offer."):
         rows = ((n, *each) for n, cell in cells.items() for each in getattr(cell, field).items())
         yield _table(f"resource_{field}", about, ("cell", "class"), rows)
-    for field, about in ("used", "What claims hold in a pool."), ("capacity", "What a pool offers."):
+    for field, about in (
+        ("used", "What claims hold in a pool."),
+        ("capacity", "What a pool offers."),
+    ):
         rows = ((p.name, *each) for p in overview.pools for each in getattr(p, field).items())
         yield _table(f"pool_{field}", about, ("pool", "class"), rows)
 

@@ -24,7 +24,9 @@ from reserver.model.text import list_names
 
 NAME_IS_FOR_XML = "--name goes only with capabilities XML; this source names its own hosts"
 # These are recognized first, because a comment or a name in them may look like a table's header.
-_JSON_OR_YAML = re.compile(r"(?m)^(hosts|pools|flavors): *($|[\[#&*])|^ *- +[\w\"'{][^\n]*:|\A\s*[\[{]")
+_JSON_OR_YAML = re.compile(
+    r"(?m)^(hosts|pools|flavors): *($|[\[#&*])|^ *- +[\w\"'{][^\n]*:|\A\s*[\[{]"
+)
 _XML = re.compile(r"(?m)\A\s*<[?!a-z]|^<capabilities>")
 # The first of these whose header matches is read.
 _HOST_TABLES = (

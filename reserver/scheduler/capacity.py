@@ -58,7 +58,9 @@ def capacity(
         _pool_limit(attempt, limits, taken, pools_bind),
     )
     is_exact = bool(exact.all()) and not (pools_bind and _order_matters(attempt, limits))
-    return Capacity(int(taken.sum()), is_exact, by, domains, " ".join(filter(None, reasons)) or None)
+    return Capacity(
+        int(taken.sum()), is_exact, by, domains, " ".join(filter(None, reasons)) or None
+    )
 
 
 def _whole_first(whole: Attempt, rows: Column, room: Column, exact: Column) -> Column:
@@ -191,7 +193,10 @@ def _pool_limits(attempt: Attempt, rows: Column) -> list[tuple[Column, Column]]:
     """For each class that pools have: each row's slot there, and the instances that it allows."""
     snapshot, found = attempt.snapshot, []
     for resource, amount in attempt.ranking.shape.size.items():
-        if resource in snapshot.pools.slots and (slots := snapshot.pool_slots(resource)[rows]).any():
+        if (
+            resource in snapshot.pools.slots
+            and (slots := snapshot.pool_slots(resource)[rows]).any()
+        ):
             found.append((slots, snapshot.pools.times(amount)[slots]))
     return found
 

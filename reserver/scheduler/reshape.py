@@ -41,7 +41,9 @@ class _Displaced(NamedTuple):
     lost: list[tuple[Piece, list[str]]]
 
 
-def refit(host: Host, claims: list[LiveClaim], shared: Shared = NOTHING_SHARED) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
+def refit(
+    host: Host, claims: list[LiveClaim], shared: Shared = NOTHING_SHARED
+) -> dict[str, tuple[Allocations, Mappings]] | Misfit:
     """Return new allocations and mappings in `host` for the claims that must change."""
     providers = {**dict(host.providers()), **shared}
     free = Counter({(p, c): n for p, each in host.capacity().items() for c, n in each.items()})

@@ -133,8 +133,7 @@ def show_import(out: TextOutput, result: Imported, noun: str) -> None:
     added = humanize.plural(len(result.added) - pools, noun)
     added += f" and {humanize.plural(pools, 'pool')}," if pools else ""
     out.paragraph(
-        f"{add} {added} and {change} "
-        f"{len(result.changed):,}; {result.unchanged:,} unchanged."
+        f"{add} {added} and {change} {len(result.changed):,}; {result.unchanged:,} unchanged."
     )
     out.fields({"new": list_names(result.added, 10), "changed": list_names(result.changed, 10)})
     for warning in result.warnings:

@@ -112,8 +112,10 @@ def omissions(document: object, fleet: dict[str, Any]) -> Iterator[str]:
         )
     if names := [each.name for each in providers if each.parent_provider_uuid and each.aggregates]:
         yield f"Ignored the aggregates of these child providers: {list_names(names, 10)}."
-    if names := [each.name for each in providers if each.parent_provider_uuid and SHARES in each.traits]:
-        yield f"Only a root becomes a pool, so these serve only their hosts: {list_names(names, 10)}."
+    if names := [
+        each.name for each in providers if each.parent_provider_uuid and SHARES in each.traits
+    ]:
+        yield f"Only a root can be a pool, so these are not shared: {list_names(names, 10)}."
     if names := [each.name for each in providers if not _UUID.fullmatch(each.uuid)]:
         yield f"Ignored the uuid of these providers, as it is not a UUID: {list_names(names, 10)}."
     if saved.consumers is None:

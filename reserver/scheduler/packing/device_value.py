@@ -24,8 +24,8 @@ _MOST_DEVICES = 64  # of one host; the rest are not looked at
 class DeviceValuation:
     """Serves one mix of shapes. A host's state is what is free on its devices and in its sums.
 
-    A sum is a class that is not a device, over the whole tree. A use is one device need of one shape, and
-    uses that ask the same of the devices are of one kind.
+    A sum is a class that is not a device, over the whole tree. A use is one device need of one
+    shape, and uses that ask the same of the devices are of one kind.
     """
 
     def __init__(self, snapshot: Snapshot, mix: list[tuple[RequestShape, float]]) -> None:

@@ -40,6 +40,7 @@ class PoolRoom(Pools):
         old = self.by_name.get(pool.name)
         changed = old is None or (old.tree, old.aggregates) != (pool.tree, pool.aggregates)
         if changed:
+            self.forget(pool.name)
             self.put(pool)
         (self.closed.add if closed else self.closed.discard)(pool.name)
         outgrown = False

@@ -19,10 +19,10 @@ from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceReco
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
+from reserver.scheduler.state.pools import Pools, Shared, carried_over
 from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
 from reserver.worker.hosts.rename import refuse_former_names
 from reserver.worker.hosts.sharing import SharingChange
-from reserver.scheduler.state.pools import Pools, Shared, carried_over
 from reserver.worker.queries import lookup, newer_names, stranded
 from reserver.worker.queries.lookup import host_record
 from reserver.worker.runtime.timeouts import Timeouts
@@ -242,7 +242,9 @@ def _spec(unit: UnitOfWork, claim: ClaimRecord) -> Request:
     return instance.spec
 
 
-def _reshape(unit: UnitOfWork, host: Host, shared: Shared, claims: list[ClaimRecord], now: int) -> None:
+def _reshape(
+    unit: UnitOfWork, host: Host, shared: Shared, claims: list[ClaimRecord], now: int
+) -> None:
     from reserver.scheduler.reshape import Misfit, refit
     from reserver.scheduler.search.claim_pieces import LiveClaim
 

@@ -50,7 +50,9 @@ class SharingChange:
     def changes_reach(self, pool: Host) -> bool:
         """Whether other hosts may now share it. If so, none may join it while that is decided."""
         old = self._before.by_name.get(pool.name)
-        return bool(old and (old.aggregates, shared_classes(old)) != (pool.aggregates, shared_classes(pool)))
+        if old is None:
+            return False
+        return old.aggregates != pool.aggregates or shared_classes(old) != shared_classes(pool)
 
     def guard(self, writes: WriteSet) -> None:
         """Make the write depend on the pools, and fail any claim chosen under the old sharing."""

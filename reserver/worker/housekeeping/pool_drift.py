@@ -54,5 +54,6 @@ class PoolDrift:
             for resource in resources:
                 if root_of(path) != sources.get(resource, claim.host):
                     where = f"the pool {sources[resource]!r}" if resource in sources else "no pool"
-                    return f"its {resource} is counted on {path}, but {claim.host} takes it from {where}"
+                    but = f"but {claim.host} takes it from {where}"
+                    return f"its {resource} is counted on {path}, {but}"
         return None

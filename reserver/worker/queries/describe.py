@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from reserver.model.kinds import KINDS
 from reserver.model.messages import results
 from reserver.model.rules import host_status, reconcile
 from reserver.model.specs.host import Host, totals
-from msgspec.structs import replace
-from reserver.scheduler.state.pools import Shared, pool_by_class, without_shared
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import timestamp
+from reserver.scheduler.state.pools import Shared, pool_by_class, without_shared
 from reserver.worker.queries.diagnosis import waits_for
 from reserver.worker.runtime.timeouts import Timeouts
 
@@ -150,7 +151,9 @@ def _counted(record: HostRecord, shared: Shared) -> Host:
     return replace(record.spec(), tree=without_shared(record.tree, shared))
 
 
-def providers(record: HostRecord, counters: Mapping[str, Counter], shared: Shared) -> tuple[results.Provider, ...]:
+def providers(
+    record: HostRecord, counters: Mapping[str, Counter], shared: Shared
+) -> tuple[results.Provider, ...]:
     spec, use = _counted(record, shared), charges.host_use(record.id, counters)
     capacity = spec.capacity()
     return tuple(

@@ -118,12 +118,19 @@ def _pools_for(reader: Reader, records: list[HostRecord]) -> Pools:
     return pools.stored(reader) if any(each.aggregates for each in records) else Pools()
 
 
-def _hosts(reader: Reader, records: list[HostRecord], timeouts: Timeouts, known: Pools) -> list[results.Host]:
+def _hosts(
+    reader: Reader, records: list[HostRecord], timeouts: Timeouts, known: Pools
+) -> list[results.Host]:
     counters = reader.counters(charges.HOST + each.id for each in records)
     agents, now = reader.agents(), reader.now()
     return [
         describe.host(
-            each, counters[charges.HOST + each.id], agents.get(each.agent or ""), now, timeouts, pools.shared_with(known, each)
+            each,
+            counters[charges.HOST + each.id],
+            agents.get(each.agent or ""),
+            now,
+            timeouts,
+            pools.shared_with(known, each),
         )
         for each in records
     ]

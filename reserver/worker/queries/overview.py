@@ -5,18 +5,18 @@ import functools
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model.backends import AGENT
 from reserver.model.messages import results
 from reserver.model.rules import host_status
-from reserver.model.states import RESERVATION
-from reserver.model.storage.records import DaemonRecord, HostRecord
-from reserver.model.storage import charges
-from reserver.model.backends import AGENT
 from reserver.model.specs.host import totals
-from reserver.scheduler.state.pools import pool_by_class
-from reserver.worker.queries import pools as pool_queries
+from reserver.model.states import RESERVATION
+from reserver.model.storage import charges
+from reserver.model.storage.records import DaemonRecord, HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import timestamp
+from reserver.scheduler.state.pools import pool_by_class
 from reserver.worker.queries import lookup
+from reserver.worker.queries import pools as pool_queries
 from reserver.worker.runtime.timeouts import Timeouts
 
 BEAT_SECONDS = 5
@@ -79,7 +79,9 @@ def _use(
     views, counters = [], reader.counters(charges.HOST + name for name in pools)
     for name, pool in pools.items():
         size = totals(pool.spec().capacity())
-        taken = dict.fromkeys(size, 0) | totals(charges.host_use(name, counters[charges.HOST + name]))
+        taken = dict.fromkeys(size, 0) | totals(
+            charges.host_use(name, counters[charges.HOST + name])
+        )
         views.append(results.Pool(name, taken, size))
         reach = {cell for each in pool.aggregates for cell in cells[pool.backend, each]}
         cell = reach.pop() if len(reach) == 1 else pool.cell

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from reserver.ledger.reader import Reader
 from reserver.model.backends import AGENT, BACKENDS
 from reserver.model.rules import host_status
+from reserver.model.specs.host import Allocations, Host
 from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, HostRecord, Route
 from reserver.scheduler.state.snapshot import Snapshot
@@ -33,6 +34,10 @@ class HostCache:
         self._revs: dict[str, int] = {}
         self._rev_sum = 0
         self._invalid: set[str] = set()
+        self._outdated: set[str] = set()  # hosts that were put before a change to their pools
+        self._edited = False  # whether a host or pool has come, gone or been edited in this refresh
+        # Placement's candidates take a sharing provider from the snapshot's rows, like any other.
+        self._has_pools = BACKENDS[backend].takes_orders
         self._read_at: int | None = None
         self._exact_at = 0
         self._closed: dict[str, str] = {}  # the status of those that are fenced or disabled
@@ -44,7 +49,7 @@ class HostCache:
 
     @property
     def has_invalid_hosts(self) -> bool:
-        return bool(self._invalid) or self._read_at is None
+        return bool(self._invalid or self._outdated) or self._read_at is None
 
     def invalidate(self, hosts: Iterable[str]) -> None:
         """Read these again before the next selection, because the snapshot may be wrong there."""
@@ -72,9 +77,12 @@ class HostCache:
             self._follow_agents(reader.agents(), now)
         since = None if self._read_at is None else self._read_at - _LATE_MS
         self._load(reader, self._invalid | self._differing(reader.host_revs(since)), now)
-        if exact and reader.host_rev_sum() != self._rev_sum:
+        # A host's edit may have come with a pool's, and neither must be used without the other.
+        if (exact or (self._edited and self._has_pools)) and reader.host_rev_sum() != self._rev_sum:
             revs = reader.host_revs()
             self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
+        self._load(reader, self._outdated, now)
+        self._edited = False
         for passing in (self._avoided, self._conflicts):
             for host in [host for host, until in passing.items() if until <= now]:
                 del passing[host]
@@ -101,22 +109,39 @@ class HostCache:
             counters = reader.counters(charges.HOST + name for name in records)
             if any(each.agent not in self._agents for each in records.values() if each.agent):
                 self._follow_agents(reader.agents(), now)
-            for name in chunk:
+            pools = {name for name, each in records.items() if self._has_pools and each.is_pool}
+            for name in sorted(chunk, key=lambda name: name not in pools) if pools else chunk:
                 if name not in records or records[name].backend != self._backend:
                     self._remove(name)
                     if name in records:
                         self._set_rev(name, records[name].rev)  # for the sum
                     continue
                 record, used = records[name], charges.host_use(name, counters[charges.HOST + name])
-                if name in self.routes and self.routes[name].version == record.version:
+                same = name in self.routes and self.routes[name].version == record.version
+                self._edited |= not same
+                if name in pools:
+                    self._put_pool(record, used)
+                    continue
+                if same and name not in self._outdated:
                     self.snapshot.set_used(name, used)
                 else:
-                    host = record.spec()
-                    # Only Placement's API needs the UUIDs, which take much of a host's memory.
-                    self.snapshot.put(
-                        host.without_uuids() if self._backend == AGENT else host, used
-                    )
+                    self._put_host(record.spec(), used)
                 self._note(record, now)
+
+    def _put_host(self, host: Host, used: Allocations) -> None:
+        self._outdated |= self.snapshot.names_in(self.snapshot.pools.forget(host.name))
+        self._outdated.discard(host.name)
+        # Only Placement's API needs the UUIDs, which take much of a host's memory.
+        self.snapshot.put(host.without_uuids() if self._backend == AGENT else host, used)
+
+    def _put_pool(self, record: HostRecord, used: Allocations) -> None:
+        name, closed = record.id, record.disabled or record.fenced
+        if name in self.snapshot:
+            self._remove(name)  # it was a host
+        aggregates = self.snapshot.pools.update(record.spec(), used.get(name, {}), closed)
+        self._outdated |= self.snapshot.names_in(aggregates)
+        self.routes[name] = record.route()
+        self._set_rev(name, record.rev)
 
     def _note(self, record: HostRecord, now: int) -> None:
         name = record.id
@@ -142,6 +167,9 @@ class HostCache:
     def _remove(self, name: str) -> None:
         if name in self.snapshot:
             self.snapshot.remove(name)
+        self._edited |= name in self.routes
+        self._outdated |= self.snapshot.names_in(self.snapshot.pools.forget(name))
+        self._outdated.discard(name)
         self._forget(name)
         self._rev_sum -= self._revs.pop(name, 0)
 
@@ -161,7 +189,7 @@ class HostCache:
 
     def _update_cell(self, cell: str | None) -> None:
         for host, route in self.routes.items():
-            if route.cell == cell:
+            if route.cell == cell and host in self.snapshot:
                 self._update_status(host)
 
     def _update_status(self, host: str) -> None:

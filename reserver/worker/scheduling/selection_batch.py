@@ -118,4 +118,6 @@ class SelectionBatch:
     def _pools_of(self, placed: list[Placement]) -> tuple[str, ...]:
         if not self.scheduler.snapshot.pools:
             return ()
-        return tuple({p: 1 for each in placed for p in own_and_pooled(each.host, each.allocations)[1]})
+        return tuple(
+            {p: 1 for each in placed for p in own_and_pooled(each.host, each.allocations)[1]}
+        )

@@ -26,7 +26,7 @@ def rows(db, query):
 
 def vcpus(allocations):
     """By provider."""
-    return {path: each["VCPU"] for path, each in _loads(allocations).items()}
+    return {path: each["VCPU"] for path, each in _loads(allocations).items() if "VCPU" in each}
 
 
 def check_hosts(hypervisor, capacity, may_boot_again=False):
@@ -144,13 +144,16 @@ class Promises:
         query = "SELECT hosts.id FROM hosts JOIN agents ON agents.id = agent"
         query += " WHERE NOT fenced AND NOT disabled AND seen_at > ? AND conflict_until < ?"
         up = {host for (host,) in db.execute(query, (heard_since, self._world.ms))}
-        free = [size - used[p] for p, size in self._capacity.items() if p.partition("/")[0] in up]
+        free = {p: n - used[p] for p, n in self._capacity.items() if p.partition("/")[0] in up}
         for each in reservations.values():
             if each.state == "pending" and each.kind == "boot":
                 request = _loads(each.request)
-                slots = sum(max(0, room) // request["resources"]["VCPU"] for room in free)
+                slots = self.instances_with_room(request, free)
                 if "group" in request or slots < request.get("min_count", request.get("count", 1)):
                     self._found_no_room.add(each.id)
+
+    def instances_with_room(self, request, free):
+        return sum(max(0, room) // request["resources"]["VCPU"] for room in free.values())
 
     def _outcomes(self, reservations, claims, writer):
         for id, now in reservations.items():

@@ -10,11 +10,12 @@ from flows.engine import Engines
 from reserver.model import ids
 from tests.faults.simulation.clones import ClonedStorm
 from tests.faults.simulation.nova import NovaStorm
+from tests.faults.simulation.pools import PooledStorm
 from tests.faults.simulation.promises import Broken, require
 from tests.faults.simulation.restore import RestoredStorm
 from tests.faults.simulation.storm import Storm
 
-_KINDS = {2: NovaStorm, 4: ClonedStorm, 9: RestoredStorm}
+_KINDS = {2: NovaStorm, 4: ClonedStorm, 7: PooledStorm, 9: RestoredStorm}
 # Compiling a flow takes longer than running a dozen, and an idle engine keeps nothing.
 _engines = functools.cache(Engines)
 

@@ -61,13 +61,15 @@ class Post:
 
 
 class Storm(World):
+    promises_kind = Promises
+
     def __init__(self, seed):
         self.random, self.raging = random.Random(seed), False
         pick = self.random.choice
         self.capacity, self.racks = pick(FLEETS), dict(RACKS)
         self.groups = [each | {"domain": pick(["host", "host", "rack"])} for each in GROUPS]
         driver = pick(["consistent"] * 7 + ["optimistic"])
-        self.promises = Promises(self, self.capacity, driver == "optimistic")
+        self.promises = self.promises_kind(self, self.capacity, driver == "optimistic")
         self.seen, self.calls, self.fenced = collections.Counter(), [], set()
         self._nested, self._stalled, self._stalls = False, None, 0
         self.start_was_broken = False
@@ -155,7 +157,7 @@ class Storm(World):
         if repeats and self.chance(0.2) and not self.archives:
             request = pick(repeats)
         else:
-            raw = vcpu(pick([1, 1, 2]), key=f"k{len(self.calls)}", ttl=pick([2, 5, 12]))
+            raw = self.request(pick([1, 1, 2]), key=f"k{len(self.calls)}", ttl=pick([2, 5, 12]))
             raw |= pick([{}, {}, {}, {"count": 2}, {"count": 3, "min_count": 2}, {"queue_for": 4}])
             request = parse_request(
                 raw | pick([{}, {}, *({"group": each} for each in self.groups)])
@@ -163,6 +165,9 @@ class Storm(World):
         goal = pick(["committed", "committed", "reserved"])
         new = [NewRequest(request, id=ids.new())]
         self.calls.append((request, self._begin(lambda ops: ops.reservations.accept(new, goal))))
+
+    def request(self, cpus=1, **fields):
+        return vcpu(cpus, **fields)
 
     def drive(self):
         open_ids = self._ids("reservations WHERE due_at IS NOT NULL")
@@ -315,7 +320,8 @@ class Storm(World):
 
     def populate(self):
         self.add_worker(sweep_every=1.5)
-        self.at_once([vcpu(group=self.random.choice([None, None, *self.groups])), vcpu()])
+        group = self.random.choice([None, None, *self.groups])
+        self.at_once([self.request(group=group), self.request()])
 
     def rage_for(self, ticks):
         self.raging = True

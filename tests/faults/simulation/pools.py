@@ -1,0 +1,98 @@
+"""A storm in which hosts a and b keep their disks in one pool, which c joins and leaves."""
+
+import collections
+import json
+
+from reserver.model import ids
+from tests.faults.simulation.promises import Promises, require, rows
+from tests.faults.simulation.storm import Storm
+
+POOL = "nfs"
+
+
+class PoolPromises(Promises):
+    size = 0
+    _used = 0
+
+    def check(self, writer=None):
+        db = self._world.store.sql
+        (counter,) = db.execute(f"SELECT used FROM counters WHERE scope = 'host:{POOL}'")
+        before, (self._used,) = self._used, counter
+        # An import records what is, even past a ceiling.
+        may_overfill = self._optimistic or writer == "admin"
+        require(self._used <= max(self.size, before) or may_overfill, "1: the pool is overfull")
+        hosts = rows(db, "SELECT id, aggregates, disabled FROM hosts")
+        self._closed = hosts[POOL].disabled
+        self._sharing = {name for name, each in hosts.items() if "shared" in each.aggregates}
+        disks = collections.Counter()
+        columns = "id, host, disk, allocations, state"
+        for claim in rows(db, f"SELECT {columns} FROM claims WHERE state != 'dropped'").values():
+            require(claim.host != POOL, "a guest was placed on the pool")
+            for path, resources in json.loads(claim.allocations).items():
+                if "DISK_GB" in resources:
+                    pooled = claim.host in self._sharing
+                    require((path == POOL) == pooled, f"1: {claim.host} has a disk on {path}")
+                    if pooled:
+                        disks[claim.disk] = max(disks[claim.disk], resources["DISK_GB"])
+        require(self._used == disks.total(), f"1: the pool counts {self._used}, not {disks}")
+        super().check(writer)
+
+    def instances_with_room(self, request, free):
+        size, cpus = (request["resources"].get(each) for each in ("DISK_GB", "VCPU"))
+        if not size:
+            return super().instances_with_room(request, free)
+        slots = collections.Counter()
+        for path, room in free.items():
+            slots[path.partition("/")[0] in self._sharing] += max(0, room) // cpus
+        in_pool = 0 if self._closed else max(0, self.size - self._used) // size
+        return slots[False] + min(slots[True], in_pool)
+
+
+class PooledStorm(Storm):
+    """The own disks of a and b are too small for anything, so they must be ignored."""
+
+    promises_kind = PoolPromises
+
+    def __init__(self, seed):
+        self._sharing, self._regrouped = {"a", "b"}, False
+        super().__init__(seed)
+        self._acts += [self.edit_pool, self.grow_disk]
+        self._weights += [self.random.choice([0, 0.7, 2]), 1]
+
+    def add_hosts(self, hosts, books=None):
+        if hosts:
+            self.promises.size = self.random.choice([4, 6, 10])
+            self.admin.fleet_import({"hosts": hosts, "pools": [self._pool()]})
+        super().add_hosts(hosts, books)
+
+    def request(self, cpus=1, **fields):
+        request = super().request(cpus, **fields)
+        if size := self.random.choice([0, 2, 2, 3]):
+            request["resources"]["DISK_GB"] = size
+        return request
+
+    def grow_disk(self):
+        if not (started := self._ids("instances WHERE state = 'running'")):
+            return False
+        id, size = self.random.choice(started), {"DISK_GB": self.random.choice([3, 4])}
+        return self._begin(lambda ops: ops.moves.resize(id, size, ids.new()))
+
+    def edit_pool(self):
+        if self._nested:
+            return False
+        if self.chance(0.4):
+            return self.random.choice([self.admin.host_enable, self.admin.host_disable])(POOL)
+        self._sharing, self._regrouped = self._sharing ^ {"c"}, True
+        return self.admin.fleet_import({"hosts": [self._entry("c")]})
+
+    def _excused(self):
+        return super()._excused() + ["over-ceiling"] * self._regrouped
+
+    def _pool(self):
+        inventory = {"DISK_GB": self.promises.size}
+        return {"name": POOL, "inventory": inventory, "aggregates": ["shared"]}
+
+    def _entry(self, host):
+        entry = super()._entry(host)
+        inventory = entry.get("inventory", {}) | {"DISK_GB": 1000 if host == "c" else 1}
+        return entry | {"inventory": inventory, "aggregates": ["shared"] * (host in self._sharing)}
