@@ -19,6 +19,7 @@ def test_the_promises_hold_in_a_storm_of_faults(first):
         assert seen[f"{kind} reverted"] > 2
     assert all(seen[each] for each in ("crash", "pause", "lose", "repeat", "fence", "restart"))
     assert seen["clone refused"] > 5
+    assert seen["grow_disk"] > 5
     for each in ("granted", "capacity", "anti-affinity", "affinity", "migrations", "overtaken"):
         assert seen[f"nova {each}"] > 2
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -13,6 +14,7 @@ import pytest
 from reserver.ledger import migrate
 from tests import services
 from tests.integration.cloud import QUICK, Cloud, hosts, until
+from tests.world import pool, vm
 
 COMMIT = "4315942589a87ea54e90e8e62954f980fa5c4cca"
 ROOT = Path(__file__).parents[2]
@@ -63,7 +65,8 @@ def test_its_client_and_agent_boot_move_and_release_and_the_agent_can_be_upgrade
         services.virtual_hosts() as (bus,),
         contextlib.closing(Cloud(tmp_path, url, bus, QUICK)) as cloud,
     ):
-        (fleet := tmp_path / "fleet.json").write_text(json.dumps({"hosts": hosts("a", "b")}))
+        own = [{"name": "a", "inventory": {"VCPU": 100, "DISK_GB": 50}}, *hosts("b")]
+        (fleet := tmp_path / "fleet.json").write_text(json.dumps({"hosts": own}))
         no_ledger = {"database": {"connection": None}}
         command = (*released(COMMAND), "--config-file", cloud.config())
         run(*command, "db", "upgrade")
@@ -82,6 +85,13 @@ def test_its_client_and_agent_boot_move_and_release_and_the_agent_can_be_upgrade
         until(lambda: [(g["host"], g["state"]) for g in cloud.guests()] == [("b", "running")])
 
         guests, client = cloud.guests(), cloud.client()
+        client.fleet_import({"pools": [pool(50)]})
+        client.host_set(["a", "b"], add_aggregates="shared")
+        assert re.search("b refused: .* no DISK_GB", client.boot(vm(20, host="b")).reason)
+        (pooled,) = client.boot(vm(20, host="a")).instances
+        assert (pooled.state, pooled.allocations["nfs"]) == ("running", {"DISK_GB": 20})
+        client.instance_release(pooled.id)
+
         agent.stop()
         (upgraded,) = cloud.ready(cloud.compute("new", hosts("a", "b")))
         assert "refused" not in upgraded.log()

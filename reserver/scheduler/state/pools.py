@@ -5,7 +5,7 @@ host's own inventory of its classes. Of several pools with one class, the first 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -73,13 +73,11 @@ def pool_by_class(shared: Shared) -> dict[str, str]:
     return {resource: name for name, each in shared.items() for resource in each.inventory}
 
 
-def without_shared(tree: Provider, shared: Shared) -> Provider:
-    """A host's tree without the classes that it takes from pools."""
-    if not shared:
+def without_classes(tree: Provider, classes: Collection[str]) -> Provider:
+    if not classes:
         return tree
-    replaced = pool_by_class(shared)
-    inventory = {name: each for name, each in tree.inventory.items() if name not in replaced}
-    children = tuple(without_shared(child, shared) for child in tree.children)
+    inventory = {name: each for name, each in tree.inventory.items() if name not in classes}
+    children = tuple(without_classes(child, classes) for child in tree.children)
     return replace(tree, inventory=inventory, children=children)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reserver.model import limits
 from reserver.model.specs.host import Inventory, Provider
-from reserver.scheduler.state.pools import NOTHING_SHARED, Shared, without_shared
+from reserver.scheduler.state.pools import NOTHING_SHARED, Shared, pool_by_class, without_classes
 from reserver.scheduler.state.resource_classes import category_of, may_span
 
 
@@ -89,8 +89,8 @@ class Topology:
 
 def split(tree: Provider, shared: Shared = NOTHING_SHARED) -> tuple[tuple[Node, ...], list[int]]:
     """Separate a tree into its structure and the capacity of each slot."""
-    nodes, capacity = [], []
-    for path, provider in (*without_shared(tree, shared).walk(""), *shared.items()):
+    nodes, capacity, own = [], [], without_classes(tree, pool_by_class(shared))
+    for path, provider in (*own.walk(""), *shared.items()):
         inventory = sorted(provider.inventory.items())
         units = tuple(_units(resource, each) for resource, each in inventory)
         nodes.append(Node(path, frozenset(provider.traits), units))

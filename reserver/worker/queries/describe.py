@@ -13,7 +13,7 @@ from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import timestamp
-from reserver.scheduler.state.pools import Shared, pool_by_class, without_shared
+from reserver.scheduler.state.pools import Shared, pool_by_class, without_classes
 from reserver.worker.queries.diagnosis import waits_for
 from reserver.worker.runtime.timeouts import Timeouts
 
@@ -100,7 +100,7 @@ def host(
     timeouts: Timeouts,
     shared: Shared,
 ) -> results.Host:
-    capacity = totals(_counted(record, shared).capacity())
+    capacity = totals(_counted(record, counters, shared).capacity())
     silent = not record.is_pool and host_status.silent(record.backend, agent, now, timeouts.down_ms)
     avoided = host_status.avoided_until(record) > now
     reasons = []
@@ -147,14 +147,17 @@ def host(
     )
 
 
-def _counted(record: HostRecord, shared: Shared) -> Host:
-    return replace(record.spec(), tree=without_shared(record.tree, shared))
+def _counted(record: HostRecord, counters: Mapping[str, Counter], shared: Shared) -> Host:
+    """The host without what pools replace, unless an external instance has some of that."""
+    in_use = totals(charges.host_use(record.id, counters)) if shared else {}
+    replaced = pool_by_class(shared).keys() - in_use.keys()
+    return replace(record.spec(), tree=without_classes(record.tree, replaced))
 
 
 def providers(
     record: HostRecord, counters: Mapping[str, Counter], shared: Shared
 ) -> tuple[results.Provider, ...]:
-    spec, use = _counted(record, shared), charges.host_use(record.id, counters)
+    spec, use = _counted(record, counters, shared), charges.host_use(record.id, counters)
     capacity = spec.capacity()
     return tuple(
         results.Provider(

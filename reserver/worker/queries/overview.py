@@ -74,8 +74,6 @@ def _use(
         if backend != AGENT or resource not in pool_by_class(ours.shared_in(aggregates)):
             capacity[cell][resource] += ceiling
             used[cell][resource] += amount
-        elif amount:
-            used[cell][resource] += amount
     views, counters = [], reader.counters(charges.HOST + name for name in pools)
     for name, pool in pools.items():
         size = totals(pool.spec().capacity())

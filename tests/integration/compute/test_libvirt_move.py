@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.integration.cloud import QUICK, running, until
+from tests.world import pool
 
 PATTERN = "-P 0x5a 8M 1M"
 
@@ -40,6 +41,9 @@ def test_a_guest_moves_and_grows_with_its_disk_intact(client, libvirt_host):
             domain = connection.lookupByName(f"reserver-{claim}")
             return claim, domain.ID(), domain.maxMemory() // 1024
 
+    # The two hosts' folder counts once, and a full pool stops no move.
+    client.fleet_import({"pools": [pool(1)]})
+    client.host_set(["a", "b"], add_aggregates="shared")
     image = libvirt_host.acpi_image("acpi")
     resources = {"VCPU": 1, "MEMORY_MB": 64, "DISK_GB": 1}
     boot = client.boot({"resources": resources, "image": image, "host": "a"})
@@ -49,6 +53,8 @@ def test_a_guest_moves_and_grows_with_its_disk_intact(client, libvirt_host):
     # qemu-io from inside the guest's own QEMU, which has the file locked.
     libvirt_host.monitor(first[0], f'qemu-io -d virtio-disk0/virtio-backend "write {PATTERN}"')
 
+    assert boot.instances[0].allocations["nfs"] == {"DISK_GB": 1}
+    client.host_set("apart", add_aggregates="shared")  # by mistake, which its agent notices
     (failed,) = client.instance_move(instance, host="apart").failed
     assert "share no storage" in failed.reason
     assert only_guest() == first
@@ -58,6 +64,7 @@ def test_a_guest_moves_and_grows_with_its_disk_intact(client, libvirt_host):
     moved = only_guest()
     assert moved[0] != first[0]
 
+    client.fleet_import({"pools": [pool(2)]})
     resize = client.instance_resize(instance, {"MEMORY_MB": 96, "DISK_GB": 2})
     assert resize.state == "committed", resize.reason
     resized = only_guest()

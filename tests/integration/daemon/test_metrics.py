@@ -19,7 +19,7 @@ from reserver.daemon import logs, metrics
 from reserver.errors import BadInput
 from tests import services
 from tests.integration.cloud import QUICK, Process, hosts, running, until
-from tests.world import flat, vcpu
+from tests.world import flat, pool, vcpu, vm
 
 ROOT = Path(__file__).parents[3]
 ETC = ROOT / "etc/prometheus"
@@ -51,6 +51,15 @@ def test_promtool_passes(command):
     line = [program("promtool"), *command.split()]
     done = subprocess.run(line, cwd=ETC, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_pool_has_figures_of_its_own_and_is_no_host(make_world):
+    world = make_world(flat(4, 4, aggregates=["shared"]))
+    world.admin.fleet_import({"pools": [pool(100)]})
+    world.client.boot(vm(30))
+    value, disk = watched(world), {"pool": "nfs", "class": "DISK_GB"}
+    assert (value("pool_used", **disk), value("pool_capacity", **disk)) == (30, 100)
+    assert [value("hosts", cell="", status=each) for each in ("up", "silent")] == [2, 0]
 
 
 def test_the_figures_follow_boots_a_dead_host_and_a_lost_ledger(make_world):
