@@ -173,6 +173,8 @@ def test_a_sharing_provider_that_release_0_1_0_imported_is_a_pool(world):
     world.store.sql.execute(
         "UPDATE hosts SET tree = ?, rev = rev + 1, shape = 1 WHERE id = 'nfs'", [codec.text(tree)]
     )
+    world.workers[0].kill()
+    world.add_worker()
     assert world.admin.instance_show(external["id"]).host_status == "up"
     (finding,) = world.findings()
     assert finding.detail == "its DISK_GB is counted on a, but a takes it from the pool 'nfs'"
