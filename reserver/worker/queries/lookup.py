@@ -14,9 +14,9 @@ from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import HostRecord
-from reserver.worker.queries import describe, names, nova_requests, pools
 from reserver.model.text import host_command
 from reserver.scheduler.state.pools import Pools
+from reserver.worker.queries import describe, names, nova_requests, pools
 from reserver.worker.runtime.timeouts import Timeouts
 
 
