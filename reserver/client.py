@@ -142,13 +142,20 @@ class Client:
         """
         return self._calls.replay([_plain(each) for each in requests], progress)
 
-    def explain(self, request: Mapping[str, Any]) -> Explanation:
-        """Say whether the request fits now and, if not, why and what would. Nothing changes."""
-        return self._call(Explanation, "explain", request=_plain(request))
+    def explain(self, request: Mapping[str, Any], *, external: bool = False) -> Explanation:
+        """Say whether the request fits now and, if not, why and what would. Nothing changes.
 
-    def capacity(self, request: Mapping[str, Any], *, by: str | None = None) -> Capacity:
+        With `external`, here and in `capacity`, the question is about Nova's hosts.
+        """
+        which = _if_set(external=external)
+        return self._call(Explanation, "explain", request=_plain(request), **which)
+
+    def capacity(
+        self, request: Mapping[str, Any], *, by: str | None = None, external: bool = False
+    ) -> Capacity:
         """Count how many more such instances fit, in total and by cell, zone or rack."""
-        return self._call(Capacity, "capacity", request=_plain(request), by=by)
+        which = _if_set(external=external)
+        return self._call(Capacity, "capacity", request=_plain(request), by=by, **which)
 
     def instance_list(
         self, *, host: str | None = None, project: str | None = None

@@ -144,6 +144,9 @@ def _gauges(overview: results.Overview) -> Iterator[Metric]:
     yield _table("reservations", "Reservations that are not yet archived.", ("state",), states)
     roles = [(role, alive[role]) for role in ("worker", "cleanup")]
     yield _table("daemons", "Daemons with a recent heartbeat.", ("role",), roles)
+    if nova := overview.external:
+        counts = [("server", nova.servers), ("migration", nova.migrations)]
+        yield _table("consumers", "What holds room on external hosts.", ("kind",), counts)
     statuses = ("up", "silent", "disabled", "fenced")
     hosts = [(name, s, cell.hosts.get(s, 0)) for name, cell in cells.items() for s in statuses]
     yield _table("hosts", "Hosts in the ledger.", ("cell", "status"), hosts)

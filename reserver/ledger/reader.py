@@ -200,6 +200,29 @@ class Reader:
         """Their names. With `mentioning`, at least those whose trees have that trait or class."""
         return self._ids(_of_external_hosts(_h.id, mentioning))
 
+    def has_own_hosts(self) -> bool:
+        return bool(self._ids(sa.select(_h.id).where(_h.backend != EXTERNAL).limit(1)))
+
+    def count_consumers(self, since: int) -> dict[str, int]:
+        """The live servers and migrations, and the servers and failed requests since that time."""
+        live = (_i.consumer.is_not(None), _i.state != "released")
+        moves = _i.consumer.contains('"server":')
+        failed = (_r.quiet_since >= since, _r.kind == "allocation", _r.state == "reverted")
+        conditions = {
+            "servers": (*live, ~moves),
+            "migrations": (*live, moves),
+            "new_servers": (_i.serial >= since * 1000, _i.consumer.is_not(None), ~moves),
+            "failed_requests": failed,
+        }
+        return {
+            name: self._connection.execute(sa.select(sa.func.count()).where(*each)).scalar_one()
+            for name, each in conditions.items()
+        }
+
+    def has_consumers(self, project: str) -> bool:
+        theirs = (_i.project == project, _i.consumer.is_not(None))
+        return bool(self._ids(sa.select(_i.id).where(*theirs).limit(1)))
+
     def external_trees(self, mentioning: str | None = None) -> list[Provider]:
         """Each different one."""
         return list(map(codec.tree, set(self._ids(_of_external_hosts(_h.tree, mentioning)))))

@@ -63,7 +63,7 @@ class Embedded:
             if self._served_elsewhere():
                 return methods.call(self._ledger_only, context, method, arguments)
             self._catch_up()
-        if method == "audit":
+        if method == "audit" and self._ledger.read(lambda reader: reader.has_own_hosts()):
             self._link.report_all()  # no agent runs between commands to do it
         # The agent is opened first, so that nothing has changed if that fails.
         link = self._link if method in ("host_fence", "host_unfence", "host_rename") else None

@@ -10,6 +10,7 @@ from reserver.compute.simulated import SimulatedDriver
 from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.ledger.store import Ledger
+from reserver.model.backends import AGENT
 from reserver.model.messages.orders import Answer, Order
 from reserver.model.specs.host import Host
 from reserver.model.storage.records import HostRecord, Route
@@ -86,6 +87,8 @@ class LocalLink:
         if self._simulated:
             found = self._ledger.read(lambda reader: reader.records(HostRecord, hosts))
             found = {n: each for n, each in found.items() if each.agent or not each.is_pool}
+            # One may have been simulated here before it became external.
+            found = {name: each for name, each in found.items() if each.backend == AGENT}
             self._specs.update({name: each.spec() for name, each in found.items()})
             for name in set(hosts) - found.keys():
                 self._specs.pop(name, None)  # or a report would add it to the ledger again

@@ -10,7 +10,7 @@ from reserver.model.messages.results import Capacity
 from reserver.model.query import Placement, PlacementQuery
 from reserver.model.text import list_names
 from reserver.scheduler.capacity_bounds import MAX_COUNT, CapacityBounds
-from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET
+from reserver.scheduler.diagnosis.rejection import no_hosts
 from reserver.scheduler.ranking.scores import OUT
 from reserver.scheduler.scheduler import Scheduler
 from reserver.scheduler.search.attempt import Attempt
@@ -30,7 +30,7 @@ def capacity(
     """Ignores the query's count, and leaves the snapshot as it was."""
     snapshot = scheduler.snapshot
     if not snapshot:
-        return Capacity(0, True, by, reason=EMPTY_FLEET.reason)
+        return Capacity(0, True, by, reason=no_hosts(snapshot).reason)
     attempt = scheduler.begin(query)
     scores = attempt.scores().values.copy()
     rows = np.flatnonzero(scores > OUT)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from reserver.model.messages.results import Explanation
 from reserver.model.query import PlacementQuery
 from reserver.scheduler.diagnosis.nearest_host import diagnose
-from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, all_removed, describe, removed
+from reserver.scheduler.diagnosis.rejection import all_removed, describe, no_hosts, removed
 from reserver.scheduler.scheduler import Scheduler
 
 HOSTS_EXAMINED = 32
@@ -18,7 +18,8 @@ _HOSTS_NAMED = 3
 def explain(scheduler: Scheduler, query: PlacementQuery) -> Explanation:
     """Leaves the snapshot as it was."""
     if not scheduler.snapshot:
-        return Explanation(False, EMPTY_FLEET.reason, EMPTY_FLEET.cause)
+        cause, reason = msgspec.structs.astuple(no_hosts(scheduler.snapshot))
+        return Explanation(False, reason, cause)
     # With `least` at 1, an affinity group finds the domain that holds the most, however few.
     attempt = scheduler.attempt(replace(query, least=1))
     attempt.query = query

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from reserver.model.query import Placement, PlacementQuery, Rejection
 from reserver.model.specs.request import Request
-from reserver.scheduler.diagnosis.rejection import EMPTY_FLEET, build_rejection
+from reserver.scheduler.diagnosis.rejection import build_rejection, no_hosts
 from reserver.scheduler.packing.device_value import DeviceValuation
 from reserver.scheduler.packing.request_mix import RequestMix
 from reserver.scheduler.ranking.scores import OUT, Ranking
@@ -42,7 +42,7 @@ class Scheduler:
         Only this method adds to the request mix, from which future requests are predicted.
         """
         if not self.snapshot:
-            return EMPTY_FLEET
+            return no_hosts(self.snapshot)
         attempt = self.attempt(query)
         if len(attempt.placed) >= query.least:
             self._learn(attempt, rejected=False)

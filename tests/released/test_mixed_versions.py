@@ -11,9 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from reserver import conf
 from reserver.ledger import migrate
+from reserver.worker.service import open_ledger
 from tests import services
 from tests.integration.cloud import QUICK, Cloud, hosts, until
+from tests.placement import inprocess
 from tests.world import pool, vm
 
 COMMIT = "4315942589a87ea54e90e8e62954f980fa5c4cca"
@@ -35,6 +38,11 @@ boot = client.boot({"resources": {"VCPU": 1}, "host": "a", "name": "vm"})
 moves = client.instance_move("earlier", host="b")
 released = client.instance_release("vm")
 print(json.dumps([boot.state, [each.to for each in moves.moved], released.state]))
+"""
+VIEWS = """
+from reserver.cmd.cli import main
+for line in ("list", "show req-1", "show req-2", "instance list", "host show nova-1", "top --once"):
+    assert main(["--config-file", sys.argv[1], *line.split()]) == 0
 """
 
 
@@ -98,3 +106,15 @@ def test_its_client_and_agent_boot_move_and_release_and_the_agent_can_be_upgrade
         assert (cloud.guests(), client.audit().findings) == (guests, ())
         client.instance_release("earlier")
         until(lambda: not cloud.guests())
+
+        with contextlib.closing(open_ledger(conf.load(cloud.config()))) as ledger:
+            nova = inprocess.Cloud(ledger)
+            nova.provider("nova-1", VCPU=4)
+            nova.request_id = "req-1"
+            nova.claim("server", "nova-1")
+            nova.request_id = "req-2"
+            nova.candidates("resources=VCPU:9")
+            assert nova.api.failures.flush(20)
+        shown = run(*released(VIEWS), cloud.config(no_ledger))
+        assert "allocated on nova-1" in shown
+        assert "1 host with no room for VCPU=9" in shown

@@ -140,5 +140,12 @@ class Restored(Command):
                 "These hosts were fenced in the backup, but may have been switched on since. "
                 f"Fence or unfence each of them: {', '.join(result.fenced)}"
             )
+        if result.external:
+            out.paragraph(
+                f"External hosts, which make no report: {result.external:,}. The ledger lacks what "
+                "Nova has done there since the backup. Keep nova-scheduler stopped until you have "
+                "run `nova-manage placement heal_allocations`, and `reserver audit --fix` with "
+                "[nova] set."
+            )
         first = "Start the daemons, then run" if self.settings.transport_url else "Now run"
         out.paragraph(f"{first}: reserver audit")

@@ -22,11 +22,11 @@ class Explain(Command):
     view = results.Explanation
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_request(parser)
+        _add_question(parser)
 
     def take_action(self, args: Args) -> int:
         request = arguments.request_from(args)
-        result = self.client.explain(request)
+        result = self.client.explain(request, external=args.external)
         self.emit(result)
         return EXIT_OK if result.fits else EXIT_NO
 
@@ -39,6 +39,13 @@ class Explain(Command):
             fields = dict(result.would_fit)
             parts = {f"part {name}": part for name, part in fields.pop("parts", {}).items()}
             out.fields({name: _one_line(value) for name, value in (fields | parts).items()})
+
+
+def _add_question(parser: ArgumentParser) -> None:
+    arguments.add_request(parser)
+    parser.add_argument(
+        "--external", action="store_true", help="ask about Nova's hosts, and not the agents'"
+    )
 
 
 def _one_line(value: object) -> str:
@@ -66,14 +73,14 @@ class Capacity(Command):
     view = results.Capacity
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_request(parser)
+        _add_question(parser)
         parser.add_argument(
             "--by", choices=("cell", "zone", "rack"), help="also count each cell, zone or rack"
         )
 
     def take_action(self, args: Args) -> None:
         request = arguments.request_from(args)
-        self.emit(self.client.capacity(request, by=args.by))
+        self.emit(self.client.capacity(request, by=args.by, external=args.external))
 
     def describe(self, out: TextOutput, result: results.Capacity) -> None:
         instances = humanize.plural(result.count, "more instance")

@@ -10,6 +10,7 @@ from reserver.cmd.command import Args, Command, print_note
 from reserver.cmd.output import charts, details, humanize
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import BadInput
+from reserver.model.backends import AGENT
 from reserver.model.messages.results import ChangedHost, Host, Imported
 from reserver.model.specs.host import parse_fleet
 from reserver.model.text import list_names
@@ -49,6 +50,8 @@ class _HostCommand(Command):
             {
                 "status": _status(result),
                 "reason": result.reason,
+                "backend": None if result.backend == AGENT else result.backend,
+                "uuid": result.uuid,
                 "reported": humanize.date_and_time(result.reported_at),
                 "cell": result.cell,
                 "zone": result.zone,
@@ -72,6 +75,17 @@ class Show(_HostCommand):
     def describe(self, out: TextOutput, result: Host) -> None:
         super().describe(out, result)
         charts.provider_tree(out, result.providers)
+        rows = [
+            {
+                "provider": p.path,
+                "name": p.name,
+                "uuid": p.uuid,
+                "aggregates": " ".join(p.aggregates),
+            }
+            for p in result.providers
+            if p.name and (p.name, p.uuid) != (result.name, result.uuid)
+        ]
+        out.table(rows, "In Placement's API", ids=(), wrap=["aggregates"])
         details.list_instances(out, result.instances, "Instances")
 
 
@@ -310,10 +324,12 @@ def _add_hosts_or_racks(parser: ArgumentParser) -> None:
 
 
 def _list_hosts(out: TextOutput, hosts: list[Host]) -> None:
+    any_external = any(each.backend != AGENT for each in hosts)
     rows = [
         {
             "name": host.name,
             "status": _status(host),
+            "backend": host.backend if any_external else None,
             "cell": host.cell,
             "zone": host.zone,
             "rack": host.rack,
@@ -322,7 +338,7 @@ def _list_hosts(out: TextOutput, hosts: list[Host]) -> None:
         }
         for host in hosts
     ]
-    out.table(rows, optional=["cell", "zone", "rack", "pools"], wrap=["used/capacity"])
+    out.table(rows, optional=["backend", "cell", "zone", "rack", "pools"], wrap=["used/capacity"])
 
 
 def _noun(host: Host) -> str:

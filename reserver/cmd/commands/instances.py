@@ -56,6 +56,8 @@ class Release(Command):
     """Delete guests and their disks permanently.
 
     An instance's share of its host is free once the host has answered.
+    For a server or migration of Nova's, this only frees its room, and Nova is
+    not told: use it for an allocation that Nova has leaked.
     """
 
     view = Instance

@@ -170,6 +170,9 @@ class Show(Command):
 
     If the reservation is waiting, this also shows since when, which worker owns
     it, the last error, the next automatic step, and a command that would help.
+
+    Given Nova's request id (req-...), it shows where the server was placed, or
+    why no host was found.
     """
 
     view = Reservation

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from reserver.cmd.output import charts, details, humanize
 from reserver.cmd.output.terminal import Row, TextOutput
-from reserver.model.messages.results import Cell, Overview, Pool
+from reserver.model.messages.results import Cell, External, Overview, Pool
 from reserver.model.text import list_names
 
 _FIRST_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB")
@@ -23,6 +23,7 @@ def draw(out: TextOutput, overview: Overview, height: int | None = None) -> None
     start = len(out)
     while True:
         _draw_counts(out, overview)
+        _draw_external(out, overview.external)
         _draw_capacity(out, overview.cells, cells)
         _draw_pools(out, overview.pools)
         _draw_health(out, overview)
@@ -47,6 +48,21 @@ def _draw_counts(out: TextOutput, overview: Overview) -> None:
         for state, count in overview.last_minute.items()
     )
     out.fields({"last minute": ", ".join(rates)})
+
+
+def _draw_external(out: TextOutput, nova: External | None) -> None:
+    if nova is None:
+        return
+    plural = humanize.plural
+    moves = f", and {plural(nova.migrations, 'migration')}" if nova.migrations else ""
+    new, failed = plural(nova.new_servers, "new server"), plural(nova.failed_requests, "request")
+    out.heading("Under Nova")
+    out.fields(
+        {
+            "now": f"{plural(nova.servers, 'server')} on {plural(nova.hosts, 'host')}{moves}",
+            "last minute": f"{new}, {failed} with an empty answer or a refusal",
+        }
+    )
 
 
 def _draw_capacity(out: TextOutput, cells: Sequence[Cell], limit: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from reserver.cmd.output import charts, humanize
 from reserver.cmd.output.terminal import Row, TextOutput
-from reserver.model.kinds import MOVING
+from reserver.model.kinds import KINDS, MOVING
 from reserver.model.messages.results import Imported, Instance, Reservation, Waiting
 from reserver.model.specs.host import totals
 from reserver.model.text import list_names
@@ -95,17 +95,19 @@ def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = 
     rows = [
         {
             "id": instance.id,
-            "name": instance.name,
+            "name": _instance_name(instance),
             "state": _instance_state(instance),
             "host": instance.host,
             "project": instance.project,
             "cell": instance.cell,
             "resources": humanize.amounts(totals(instance.allocations)),
+            "group": instance.consumer.group if instance.consumer else None,
             "reason": instance.reason,
         }
         for instance in sorted(instances, key=_natural_order)
     ]
-    out.table(rows, title, optional=["project", "cell", "resources"], wrap=["reason"])
+    optional = ["project", "cell", "resources", "group"]
+    out.table(rows, title, ids=["id", "group"], optional=optional, wrap=["reason"])
 
 
 def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]) -> None:
@@ -113,7 +115,17 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
     out.heading(f"Instance {instance.id}")
     labels = ("name", "state", "reason", "host", "cell", "project", "reservation")
     fields = {label: getattr(instance, label) for label in labels}
-    out.fields(fields | {"state": _instance_state(instance)})
+    fields |= {"name": _instance_name(instance), "state": _instance_state(instance)}
+    if consumer := instance.consumer:
+        fields |= {
+            "user": consumer.user,
+            "type": consumer.type,
+            "generation": str(consumer.generation),
+            "group": consumer.group and f"{consumer.group} ({consumer.policy})",
+            "moves server": consumer.server,
+            "migrations": ", ".join(consumer.migrations),
+        }
+    out.fields(fields)
     mappings = instance.mappings
     used = sorted({*instance.allocations, *(path for paths in mappings.values() for path in paths)})
     rows = [
@@ -155,8 +167,17 @@ def _state(reservation: Reservation) -> str:
     return f"{reservation.state} (stuck)" if stuck else reservation.state
 
 
+def _instance_name(instance: Instance) -> str:
+    """Nova never says what a consumer is called, so its name is only its id again."""
+    if instance.consumer and instance.name == instance.id:
+        return "(migration)" if instance.consumer.server else "(server)"
+    return instance.name
+
+
 def _instance_state(instance: Instance) -> str:
     """The state is the host's last answer, and a fenced or silent host gives no new one."""
+    if instance.consumer and instance.state == "running":
+        return "allocated"  # only Nova knows whether its guest runs
     unsure = instance.host_status in ("fenced", "silent")
     ended = instance.state in ("failed", "released")
     return instance.state + (f" (host {instance.host_status})" if unsure and not ended else "")
@@ -180,6 +201,10 @@ def _summary(reservation: Reservation) -> str:
         return f"waits for {reservation.waiting.waits_for}{deadline}"
     if reservation.cause == "refused":  # which alone does not say by whom, or whether a host did
         return f"refused: {reservation.reason}"
+    # A newer worker may have kinds that are not known here.
+    if (kind := KINDS.get(reservation.kind)) and kind.flow is None:
+        failed = f"{reservation.cause}: see reserver show {reservation.request_id}"
+        return failed if reservation.cause else reservation.history[0].detail
     if reservation.cause:
         return reservation.cause
     if reason := rollback_reason(reservation):

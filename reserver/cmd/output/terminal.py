@@ -22,7 +22,7 @@ _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 # The values of fields and columns with these titles are coloured.
 _STATE_TITLES = ("state", "status")
 _STATE_STYLES = {
-    **dict.fromkeys(("committed", "running", "up", "ok"), "green"),
+    **dict.fromkeys(("committed", "running", "allocated", "up", "ok"), "green"),
     **dict.fromkeys(("reverted", "failed", "silent", "fenced", "stuck"), "red"),
     **dict.fromkeys(("released", "dropped", "not needed"), "dim"),
 }

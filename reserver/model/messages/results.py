@@ -22,6 +22,18 @@ class Event(View, frozen=True):
     detail: str
 
 
+class Consumer(View, frozen=True):
+    """What Placement's API knows of an instance on external hosts."""
+
+    user: str
+    type: str | None
+    generation: int
+    group: str | None  # the UUID of its server group, if a stamp has named one
+    policy: str | None
+    server: str | None  # for a migration, the server that it moves
+    migrations: tuple[str, ...]  # for a server, those that hold a host for it
+
+
 class Instance(View, frozen=True):
     id: str
     name: str
@@ -34,6 +46,7 @@ class Instance(View, frozen=True):
     allocations: Allocations
     mappings: Mappings
     host_status: str | None = None  # unless it is up, `state` may be out of date
+    consumer: Consumer | None = None  # if it is one, `running` means only that it holds room
 
 
 class Claim(View, frozen=True):
@@ -90,6 +103,9 @@ class Provider(View, frozen=True):
     traits: tuple[str, ...]
     used: Resources
     capacity: Resources
+    uuid: str | None = None
+    name: str | None = None  # in Placement's API, if its host is external
+    aggregates: tuple[str, ...] = ()  # its own, beside its host's
 
 
 class Host(View, frozen=True):
@@ -110,6 +126,8 @@ class Host(View, frozen=True):
     is_pool: bool = False
     pools: dict[str, str] = {}  # by class: the pool that it is taken from, and is counted on
     shared_by: tuple[str, ...] = ()  # a pool's hosts, which `host show` fills in
+    backend: str = "agent"  # or external
+    uuid: str | None = None  # its root provider's
 
 
 class ChangedHost(Host, frozen=True):
@@ -216,6 +234,17 @@ class Daemon(View, frozen=True):
     alive: bool
 
 
+class External(View, frozen=True):
+    """Nova's part of the fleet."""
+
+    hosts: int
+    servers: int
+    migrations: int
+    # In the last minute:
+    new_servers: int
+    failed_requests: int
+
+
 class Overview(View, frozen=True):
     at: str
     reservations: dict[str, int]  # by state
@@ -228,12 +257,14 @@ class Overview(View, frozen=True):
     unsent_notifications: int
     # `cells` counts each of them once too: in the cell of its hosts, or in none if they differ.
     pools: tuple[Pool, ...] = ()
+    external: External | None = None  # None if no host is external
 
 
 class Restored(View, frozen=True):
     hosts: int
     claims: int  # in quarantine until their hosts report
     fenced: tuple[str, ...]  # the hosts whose fence is to be given again, or lifted
+    external: int = 0  # how many of the hosts are
 
 
 class Finding(View, frozen=True):

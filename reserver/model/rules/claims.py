@@ -49,7 +49,7 @@ def record_external(
             instance_id=id,
             reservation_id=reservation_id,
             awaited_by=reservation_id,
-            number=len(own),
+            number=own[-1].number + 1 if own else 0,  # the archive may have taken some
             host=host,
             allocations=allocations,
             mappings={},

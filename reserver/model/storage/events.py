@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
 from reserver.model import ids
+from reserver.model.messages import results
 from reserver.model.storage.records import (
     ClaimRecord,
     InstanceRecord,
@@ -11,7 +14,17 @@ from reserver.model.storage.records import (
 )
 
 # A new field raises the minor number. The major one never changes.
-VERSION = "1.0"
+VERSION = "1.1"
+
+
+def consumer(instance: InstanceRecord) -> results.Consumer | None:
+    """As callers and listeners see it."""
+    if (own := instance.consumer) is None:
+        return None
+    group = instance.spec.group
+    name, policy = (group.name, group.policy) if group else (None, None)
+    details = own.user, own.type, own.generation
+    return results.Consumer(*details, name, policy, own.server, own.migrations)
 
 
 class StateChange(NamedTuple):
@@ -38,6 +51,7 @@ class StateChange(NamedTuple):
             data |= {"name": record.name, "reservation": record.reservation_id}
             data["host"] = self.claim and self.claim.host
             data["allocations"] = self.claim.allocations if self.claim else {}
+            data["consumer"] = msgspec.to_builtins(consumer(record))
         payload = {
             "reserver_object.namespace": "reserver",
             "reserver_object.name": f"{what.title()}Payload",

@@ -10,12 +10,19 @@ from reserver.scheduler.diagnosis.smaller_request import SmallerRequest
 from reserver.scheduler.ranking.scores import OUT
 from reserver.scheduler.search.attempt import Attempt
 from reserver.scheduler.search.constraints import Constraint, present
-from reserver.scheduler.state.snapshot import Column
+from reserver.scheduler.state.snapshot import Column, Snapshot
 
-EMPTY_FLEET = Rejection("no-capacity", "The fleet has no hosts: run `reserver fleet import`.")
+_ASK_ABOUT_EXTERNAL = "To ask about external hosts, give --external to `explain` or `capacity`."
 
 # How many hosts are examined closely for a rejection. `explain` can afford more.
 _HOSTS_EXAMINED = 3
+
+
+def no_hosts(snapshot: Snapshot) -> Rejection:
+    if not snapshot.external:
+        return Rejection("no-capacity", "The fleet has no hosts: run `reserver fleet import`.")
+    reason = "The fleet has only external hosts, on which only Nova places guests."
+    return Rejection("no-capacity", f"{reason} {_ASK_ABOUT_EXTERNAL}")
 
 
 def build_rejection(attempt: Attempt) -> Rejection:
@@ -33,6 +40,10 @@ def describe(attempt: Attempt, counts: tuple[Removed, ...], diagnosis: Diagnosis
         )
     if query.request.host in attempt.snapshot.pools.by_name:
         return Rejection("no-capacity", f"{query.request.host!r} is a pool, which runs no guests.")
+    for name in (query.request.host, query.within and query.within.host):
+        if name in attempt.snapshot.external:
+            reason = f"{name!r} is an external host, on which only Nova places guests."
+            return Rejection("no-capacity", f"{reason} {_ASK_ABOUT_EXTERNAL}")
     if query.request.host is not None and query.request.host not in attempt.snapshot:
         hint = did_you_mean(query.request.host, attempt.snapshot.rows)
         return Rejection("no-capacity", f"No host is named {query.request.host!r}{hint or '.'}")

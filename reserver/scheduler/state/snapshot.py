@@ -33,6 +33,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.rows: dict[str, int] = {}
+        self.external: set[str] = set()  # the hosts that are left out, because they are Nova's
         self.hosts: list[Host] = []  # by row, vacant ones included
         self.topologies: list[Topology] = []
         self.spannable: set[str] = set()  # the classes that some topology has on several nodes

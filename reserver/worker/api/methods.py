@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reserver.errors import BadInput
+from reserver.errors import BadInput, Forbidden
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
 from reserver.model.messages import results
 from reserver.model.specs.flavor import declared_names, parse_flavors
 from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
+from reserver.model.storage.records import InstanceRecord
 from reserver.worker.api import policy
 from reserver.worker.api.arguments import (
     Name,
@@ -28,6 +29,7 @@ from reserver.worker.api.arguments import (
 )
 from reserver.worker.api.host_methods import HostMethods
 from reserver.worker.api.receipts import decide_once
+from reserver.worker.external import allocations
 from reserver.worker.hosts import evacuation
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
@@ -39,6 +41,7 @@ from reserver.worker.runtime.timeouts import Timeouts
 if TYPE_CHECKING:
     from reserver.worker.operations.operations import Operations
     from reserver.worker.operations.waiter import Outcome
+    from reserver.worker.scheduling.explain import Explainer, ExternalExplainer
 
 # Within oslo.messaging's default timeout of 60 s.
 _LONGEST_WAIT_SECONDS = 50
@@ -148,15 +151,17 @@ class Api(HostMethods):
             )
         )
 
-    def explain(self, request: Any) -> results.Explanation:
+    def explain(self, request: Any, external: bool = False) -> results.Explanation:
         spec = self._spec(request)
-        return self._operations().explainer.explain(spec)
+        return self._explainer(external).explain(spec)
 
-    def capacity(self, request: Any, by: Name | None = None) -> results.Capacity:
+    def capacity(
+        self, request: Any, by: Name | None = None, external: bool = False
+    ) -> results.Capacity:
         if by not in (None, "cell", "zone", "rack"):
             raise BadInput(f"by: expected cell, zone or rack, got {by!r}")
         spec = self._spec(request)
-        return self._operations().explainer.capacity(spec, by)
+        return self._explainer(external).capacity(spec, by)
 
     def instance_list(
         self,
@@ -184,7 +189,18 @@ class Api(HostMethods):
     ) -> results.Instance:
         seconds = _seconds(wait, _ROUND_SECONDS)
         id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
-        unit = self._operations().instances.release(id, seconds, not policy.caller.get().confined)
+        who, found = (
+            policy.caller.get(),
+            self._ledger.read(lambda r: r.records(InstanceRecord, [id])),
+        )
+        if any(each.consumer for each in found.values()):
+            if who.confined:  # Its guest would go on running, in room that the ledger calls free.
+                raise Forbidden(
+                    f"instance {id} is Nova's: delete it with `openstack server delete`"
+                )
+            self._ledger.decide(allocations.release, id, who.name or "an operator", who.request_id)
+            return self.instance_show(id)
+        unit = self._operations().instances.release(id, seconds, not who.confined)
         return describe.instance(unit, unit.instances[id], self._ledger.now(), self._timeouts)
 
     def instance_move(
@@ -281,6 +297,13 @@ class Api(HostMethods):
         return self._operations().moves.begin(
             instance_ids, within, goal, name, leaving, who.request_id, by_operator
         )
+
+    def _explainer(self, external: bool) -> Explainer | ExternalExplainer:
+        from reserver.worker.scheduling.explain import ExternalExplainer  # NumPy is slow to import
+
+        if external and policy.caller.get().confined:  # each such call reads every host
+            raise Forbidden("external: only an operator may ask about Nova's hosts")
+        return ExternalExplainer(self._ledger) if external else self._operations().explainer
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from reserver.errors import BadInput, Refused
+from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.storage.records import ReservationRecord
+from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.worker.external import errors
 from reserver.worker.external.consumers import Held, OpenConsumer
@@ -74,6 +76,16 @@ def learn_members(fleet: ExternalFleet, wanted: list[Wanted]) -> None:
         for id in unknown:
             fleet.consumers.set_group(fleet.consumers.open[id], stamp.group)
     fleet.record_as_is()
+
+
+def release(reader: Reader, id: str, by: str, request_id: str | None) -> tuple[WriteSet, None]:
+    """An operator frees all that a consumer holds. It is a decision for `Ledger.decide`."""
+    fleet = ExternalFleet(reader, reader.now())
+    if consumer := fleet.consumers.find(id):
+        consumer.held = {}
+        consumer.instance.reason = reason = "an operator freed its room, and Nova was not told"
+        consumer.reserve(ids.new(), request_id, by, reason, fleet.now)
+    return fleet.write_set(), None
 
 
 def _is_stored(fleet: ExternalFleet, wanted: list[Wanted], origin: Origin) -> bool:

@@ -73,6 +73,7 @@ class OpenConsumer:
             return
         if instance.state != "running":
             instances.transition(instance, "import")
+            instance.reason = None
         instance.spec = replace(instance.spec, resources=totals(self.held))
         shares: dict[str, Allocations] = collections.defaultdict(dict)
         for uuid, resources in self.held.items():

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from reserver.errors import Unavailable
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model.backends import BACKENDS
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
 from reserver.model.rules import claims, identity, outbox, quarantine
 from reserver.model.states import GIVEN_UP
@@ -56,6 +57,7 @@ class _Comparison:
         self._reader, self._reports, self._restarted = reader, reports, restarted
         self._now = reader.now()
         found = reader.records(HostRecord, (each.host for each in reports))
+        found = {name: each for name, each in found.items() if BACKENDS[each.backend].reports}
         self._former_names = {
             n: h.former_name for n, h in found.items() if identity.awaits_new_name(h)
         }

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from reserver.errors import BadInput, NotFound
 from reserver.ledger.reader import Reader
 from reserver.model import validation
+from reserver.model.backends import EXTERNAL
+from reserver.model.rules import external_hosts
 from reserver.model.specs.host import Host, Provider, checked_host
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.hosts import inventory
@@ -56,7 +58,10 @@ def set_fields(
         raise BadInput("name: name a host")
     newer = newer_names.among(reader, changes.add_traits + changes.remove_traits)
     changes.check(newer)
-    hosts = [each.spec() for each in lookup.host_records(reader, names)]
+    records = lookup.host_records(reader, names)
+    if changes.add_traits or changes.remove_traits or changes.add_aggregates:
+        external_hosts.refuse(records, "change")
+    hosts = [each.spec() for each in records if each.backend != EXTERNAL]
     present = {trait for host in hosts for _, each in host.providers() for trait in each.traits}
     absent = [
         f"none of these hosts has the trait {validation.trait(each, 'remove_traits', newer)}"
@@ -64,6 +69,10 @@ def set_fields(
         if each not in present
     ]
     writes, result = inventory.import_fleet(reader, list(map(changes.apply, hosts)), None, False)
+    for record in records:
+        if record.backend == EXTERNAL:  # Nova never sees its zone and rack
+            record.zone, record.rack = changes.zone or record.zone, changes.rack or record.rack
+            writes.edit(record)
     return writes, (*absent, *result.warnings)
 
 
@@ -74,6 +83,7 @@ def set_disabled(
     if not names and not racks:
         raise BadInput("name a host or a rack")
     records, writes = lookup.host_records(reader, names + _hosts_in(reader, racks)), WriteSet()
+    external_hosts.refuse(records, "disable" if disabled else "enable")
     for record in records:
         record.disabled, record.disabled_reason = disabled, reason
         if not disabled:

@@ -25,6 +25,8 @@ def follow(unit: UnitOfWork, externals: list[ExternalInstance], hosts: set[str],
 def _bring_in(unit: UnitOfWork, external: ExternalInstance, now: int) -> bool:
     spec = Request(project=external.project, resources=totals(external.allocations))
     own = unit.claims.setdefault(external.id, [])
+    if external.id in unit.instances and unit.instances[external.id].consumer:
+        raise BadInput(f"instances: {external.id} is a consumer on external hosts, so leave it out")
     if external.id in unit.instances and not any(each.external for each in own):
         raise BadInput(f"instances: {external.id} is one of Reserver's own, so leave it out")
     instance = unit.instances.get(external.id) or _add(unit, external, spec, now)

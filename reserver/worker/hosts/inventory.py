@@ -8,7 +8,7 @@ from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.messages import results
 from reserver.model.rules import claims as claim_rules
-from reserver.model.rules import identity
+from reserver.model.rules import external_hosts, identity
 from reserver.model.specs import host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import NOVA_DISABLED, Host, own_and_pooled
@@ -55,6 +55,7 @@ def import_fleet(
     reader: Reader, hosts: list[Host], imported: list[ExternalInstance] | None, dry_run: bool
 ) -> tuple[WriteSet, results.Imported]:
     records = reader.records(HostRecord, (each.name for each in hosts))
+    _refuse_external(reader, hosts, records)
     hosts, replaced = provider_uuids.identify(reader, hosts, records)
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
@@ -102,6 +103,7 @@ def import_fleet(
 
 def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]:
     record = host_record(reader, name)
+    external_hosts.refuse([record], "fence" if fenced else "unfence")
     if fenced:
         lookup.refuse_pool(record, "fenced")
     writes = restore.host_is_off(reader, record) if fenced else WriteSet()
@@ -117,6 +119,7 @@ def set_fenced(reader: Reader, name: str, fenced: bool) -> tuple[WriteSet, None]
 def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, results.Host]:
     """The result is the host as it last was."""
     record = host_record(reader, name)
+    external_hosts.refuse([record], "delete")
     if record.unreported:
         raise Refused(f"host {name!r} has not reported since the restore: if it is off, fence it")
     if record.is_pool and (users := {c.instance_id for c in reader.claims_on_pool(name)}):
@@ -144,6 +147,11 @@ def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, res
         (scope, counter) for scope, each in counters.items() for counter in each
     ]
     return writes, lookup.host(reader, name, timeouts)
+
+
+def _refuse_external(reader: Reader, hosts: list[Host], records: dict[str, HostRecord]) -> None:
+    same = reader.records(HostRecord, provider_uuids.external_owners(reader, hosts))
+    external_hosts.refuse([*records.values(), *same.values()], "import over")
 
 
 def _side_effects(

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
 from reserver.model.specs.host import FORGET_UUID, Host
-from reserver.model.storage.records import HostRecord
+from reserver.model.storage.records import HostRecord, ProviderRecord
 from reserver.model.text import host_command, list_names
 
 
@@ -39,6 +39,12 @@ def identify(
             "host of the same name"
         )
     return [_completed(each, records.get(each.name)) for each in hosts], warnings
+
+
+def external_owners(reader: Reader, hosts: list[Host]) -> list[str]:
+    """The external hosts that have a provider with any UUID of these."""
+    uuids = (uuid for each in hosts for uuid in (each.uuid, *dict(each.child_uuids).values()))
+    return sorted({p.host for p in reader.records(ProviderRecord, filter(None, uuids)).values()})
 
 
 def _known(records: dict[str, HostRecord], host: Host) -> str | None:

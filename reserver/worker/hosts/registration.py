@@ -5,6 +5,7 @@ import functools
 
 from reserver.ledger.reader import Reader
 from reserver.model import ids
+from reserver.model.backends import EXTERNAL
 from reserver.model.messages.orders import EMBEDDED, Report, ReportReply
 from reserver.model.rules import identity
 from reserver.model.specs.host import Host
@@ -12,7 +13,7 @@ from reserver.model.specs.host_names import SimilarNames
 from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
-from reserver.worker.hosts import inventory
+from reserver.worker.hosts import inventory, provider_uuids
 from reserver.worker.queries import newer_names
 
 
@@ -51,6 +52,12 @@ class _Registration:
 
     def judge(self, report: Report) -> ReportReply | None:
         name, host = report.host, self._hosts.get(report.host)
+        if external := self._external(host, report):
+            why = (
+                f"the agent for {name!r} would serve the external host {external!r}, on which only "
+                "Nova may place guests: stop the agent, or first delete the host in Nova"
+            )
+            return ReportReply(name, None, refusal=why)
         if (host.is_pool and host.agent is None) if host else (report.spec and report.spec.is_pool):
             why = f"{name!r} is a pool, which has no agent: give the agent a name of its own"
             return ReportReply(name, None, refusal=why)
@@ -82,6 +89,13 @@ class _Registration:
             self._writes.edit(self._hosts[name], alone=passes)
         self._writes.inserts += newer_names.to_record(self._reader, self._added)
         return self._writes
+
+    def _external(self, host: HostRecord | None, report: Report) -> str | None:
+        """The external host that has the report's name, or else one of its UUIDs."""
+        if host:
+            return host.id if host.backend == EXTERNAL else None
+        specs = [report.spec] if report.spec else []
+        return min(provider_uuids.external_owners(self._reader, specs), default=None)
 
     def _challenge(self, host: HostRecord, report: Report) -> ReportReply | None:
         """Have the agent ask again, so that a delayed message cannot bring back an old identity."""
@@ -121,6 +135,11 @@ class _Registration:
     def _refuse_spelling(self, name: str) -> str | None:
         if not (similar := self._other_names.find(name)):
             return None
+        if self._reader.records(HostRecord, similar[:1])[similar[0]].backend == EXTERNAL:
+            return (
+                f"{name!r} looks like another name for the external host {similar[0]!r}: if they "
+                "are two machines, give the agent a name unlike that one"
+            )
         return (
             f"{name!r} looks like another name for the host {similar[0]!r}: give the agent that "
             f"name, or run `{host_command('rename', similar[0], name)}`; if they are two machines, "

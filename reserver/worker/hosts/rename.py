@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from reserver.errors import BadInput, Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
-from reserver.model.rules import identity
+from reserver.model.backends import EXTERNAL
+from reserver.model.rules import external_hosts, identity
 from reserver.model.specs.host import renamed_path, root_of
 from reserver.model.specs.host_names import SimilarNames
 from reserver.model.specs.request import Request
@@ -27,6 +28,9 @@ def rename(reader: Reader, old: str, new: str) -> tuple[WriteSet, None]:
     if old not in found and new in found and found[new].former_name == old:
         return WriteSet(), None  # a repeat of the call
     record = host_record(reader, old)
+    external_hosts.refuse([record], "rename")
+    if new in found and found[new].backend == EXTERNAL:
+        raise Refused(f"an external host is already named {new!r}: choose another name")
     if new in found:
         raise Refused(
             f"a host is already named {new!r}: choose another name, or remove that host with "

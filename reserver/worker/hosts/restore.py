@@ -28,7 +28,8 @@ def restored(ledger: Ledger) -> results.Restored:
         hosts += part.hosts
         claims += part.claims
         fenced += part.fenced
-    return results.Restored(hosts, claims, tuple(fenced))
+    external = ledger.read(lambda r: set(r.external_hosts()) - {each.id for each in r.pools()})
+    return results.Restored(hosts, claims, tuple(fenced), len(external))
 
 
 def host_is_off(reader: Reader, host: HostRecord) -> WriteSet:

@@ -9,7 +9,7 @@ from reserver.ledger.store import Ledger
 from reserver.model.kinds import KINDS
 from reserver.model.rules import reservations
 from reserver.model.storage import charges
-from reserver.model.storage.records import ArchiveRecord
+from reserver.model.storage.records import ArchiveRecord, ClaimRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.queries import describe
@@ -39,7 +39,8 @@ def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> 
         reservation, quiet_since = unit.reservation, _quiet_since(unit, now)
         if quiet_since > cutoff:
             reservation.quiet_since = quiet_since
-            write_sets.append(unit.write_set())
+            write_sets.append(writes := unit.write_set())
+            writes.deletes += _outdated_claims(unit, cutoff)
             continue
         reservations.note(reservation, now, "cleanup", "archived")
         document = msgspec.to_builtins(describe.reservation(unit, now, timeouts))
@@ -51,6 +52,14 @@ def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> 
             writes.deletes += [*unit.instances.values(), *unit.all_claims()]
         write_sets.append(writes)
     return write_sets
+
+
+def _outdated_claims(unit: UnitOfWork, cutoff: int) -> list[ClaimRecord]:
+    """Nova rewrites a server all its life, so its first reservation sheds the old claims."""
+    if not KINDS[unit.reservation.kind].creates_instances:
+        return []
+    claims = (c for id, each in unit.instances.items() if each.consumer for c in unit.claims[id])
+    return [each for each in claims if each.state == "dropped" and each.since <= cutoff]
 
 
 def _groups(reader: Reader, cutoff: int) -> list[WriteSet]:
@@ -78,4 +87,6 @@ def _quiet_since(unit: UnitOfWork, now: int) -> int:
         disk_is_kept = instance.state == "failed" and not unit.claims[instance.id][-1].erase
         if KINDS[reservation.kind].creates_instances and disk_is_kept:
             return now  # Only a release erases that disk, so the instance must stay until then.
+        if instance.consumer and instance.consumer.migrations and not instance.live:
+            return now  # A migration holds its host, and may yet hand it back.
     return max([reservation.since, *(each.since for each in own)])

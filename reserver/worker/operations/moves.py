@@ -115,6 +115,8 @@ class Moves:
             if instance_id not in units:
                 raise NotFound(f"no instance has the id {instance_id!r}")
             instance = units[instance_id].instances[instance_id]
+            if instance.consumer:
+                raise Refused(f"instance {instance.id} is Nova's: use `openstack server resize`")
             spec = _resized(instance.spec, resources)
             if reason := _obstacle(units[instance_id], instance, blocked, []):
                 raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
@@ -202,6 +204,8 @@ def _obstacle(
 ) -> str | None:
     if not instance.live:
         return f"it is {instance.state}"
+    if instance.consumer:
+        return "it is Nova's: move it with `openstack server migrate`"
     if not unit.claims[instance.id][0].backend.takes_orders:
         return "it was imported: move it with the scheduler that placed it, and import again"
     if instance.state == "held":

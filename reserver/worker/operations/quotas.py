@@ -20,7 +20,12 @@ def set_limits(reader: Reader, project: str, raw: object) -> tuple[WriteSet, tup
         ceiling = charges.UNLIMITED if limit in (None, -1) else limit
         writes.ceilings[charges.PROJECT + project, name] = ceiling
     limited = {name for name, limit in given.items() if limit not in (None, -1)}
-    return writes, _limiting_nothing(reader, limited - {charges.INSTANCES})
+    warnings = _limiting_nothing(reader, limited - {charges.INSTANCES})
+    if limited and reader.has_consumers(project):
+        warnings += (
+            "this quota does not count Nova's servers: for those, use `openstack quota set`",
+        )
+    return writes, warnings
 
 
 def _limiting_nothing(reader: Reader, classes: set[str]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from reserver.model.rules import host_status, reconcile
 from reserver.model.specs.host import Host, totals
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
+from reserver.model.storage.events import consumer
 from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import timestamp
@@ -72,9 +73,14 @@ def instance(
     current = next((each for each in claims if each.state not in GIVEN_UP), None)
     # An instance that has ended still shows its last host.
     host = current.host if current else None if record.live or not claims else claims[-1].host
+    # A consumer has a claim on each pool that it uses, and in an evacuation on two hosts.
+    shown = [c for c in claims if c.state not in GIVEN_UP][: None if record.consumer else 1]
     route, reason = unit.routes.get(host or ""), record.reason
     if record.state == "released" and (left := [c.host for c in claims if c.state == "dropping"]):
         reason = f"its resources stay in use until {left[0]} confirms that the guest is deleted"
+    elif record.state == "released" and record.consumer:
+        moving = record.consumer.migrations and "its migration holds its host, and it holds nothing"
+        reason = reason or moving or "Nova removed its allocations"
     elif record.state == "released" and claims and not claims[-1].backend.takes_orders:
         reason = "it was imported, so Reserver freed its room but deleted no guest"
     return results.Instance(
@@ -86,9 +92,10 @@ def instance(
         reason=reason,
         host=host,
         cell=route.cell if route else None,
-        allocations=current.allocations if current else {},
+        allocations={path: held for each in shown for path, held in each.allocations.items()},
         mappings=current.mappings if current else {},
         host_status=host_status.of_route(route, now, timeouts.down_ms) if route else None,
+        consumer=consumer(record),
     )
 
 
@@ -144,6 +151,8 @@ def host(
         capacity=capacity,
         is_pool=record.is_pool,
         pools=pool_by_class(shared),
+        backend=record.backend,
+        uuid=record.uuid,
     )
 
 
@@ -155,16 +164,21 @@ def _counted(record: HostRecord, counters: Mapping[str, Counter], shared: Shared
 
 
 def providers(
-    record: HostRecord, counters: Mapping[str, Counter], shared: Shared
+    record: HostRecord, counters: Mapping[str, Counter], shared: Shared, names: Mapping[str, str]
 ) -> tuple[results.Provider, ...]:
+    """`names` are those in Placement's API, by UUID."""
     spec, use = _counted(record, counters, shared), charges.host_use(record.id, counters)
     capacity = spec.capacity()
+    uuids = {record.id + at: id for at, id in (("", record.uuid), *(record.child_uuids or ()))}
     return tuple(
         results.Provider(
             path,
             provider.traits,
             dict.fromkeys(provider.inventory, 0) | use.get(path, {}),
             capacity.get(path, {}),
+            uuids.get(path),
+            names.get(uuids.get(path) or ""),
+            provider.aggregates,
         )
         for path, provider in spec.providers()
     )

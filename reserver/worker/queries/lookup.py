@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
+from reserver.model.backends import EXTERNAL
 from reserver.model.messages import results
-from reserver.model.rules import host_status
+from reserver.model.rules import external_hosts, host_status
 from reserver.model.specs.host import fleet_file, host_entry
 from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
@@ -150,6 +151,7 @@ def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -
 def residents(reader: Reader, hosts: list[str]) -> list[str]:
     """The instances that still have a claim on any of these hosts."""
     for record in host_records(reader, hosts):
+        external_hosts.refuse([record], "evacuate")
         refuse_pool(record, "evacuated")
     claims = (each for each in reader.live_claims(hosts) if each.state not in GIVEN_UP)
     return sorted({each.instance_id for each in claims})
@@ -170,9 +172,11 @@ def hosts_with_providers(
     records = host_records(reader, names)
     counters = reader.counters(charges.HOST + each for each in names)
     known, found = _pools_for(reader, records), []
+    external = (each.id for each in records if each.backend == EXTERNAL)
+    named = {each.id: each.name for each in reader.providers_of(external)}
     for record, view in zip(records, _hosts(reader, records, timeouts, known), strict=True):
         own, shared = counters[charges.HOST + record.id], pools.shared_with(known, record)
-        found.append(replace(view, providers=describe.providers(record, own, shared)))
+        found.append(replace(view, providers=describe.providers(record, own, shared, named)))
     return found
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from reserver.errors import BadInput, NotFound
+from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
+from reserver.model.kinds import KINDS
 from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.model.storage.records import ArchiveRecord, InstanceRecord, ReservationRecord
 from reserver.model.text import list_names
@@ -45,6 +46,12 @@ _Rank = Callable[[_Match], tuple[bool, ...]]
 def reservation(reader: Reader, text: str, scope: Scope) -> Target:
     """An instance stands for the reservation that booted it."""
     found = _find(reader, text, scope, "reservation", _keys_first)
+    if scope.strict and _is_novas(found):
+        raise Refused(
+            f"{text!r} only records what Nova did, and has no step to take or undo: use the "
+            "`openstack server` commands, or free a leaked allocation with "
+            "`reserver instance release`"
+        )
     if isinstance(found, ReservationRecord):
         return Target(found)
     boot = reader.records(ReservationRecord, [found.reservation_id]).get(found.reservation_id)
@@ -84,6 +91,12 @@ def instance_id(reader: Reader, text: str, scope: Scope) -> str:
 def archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
     old = reader.records(ArchiveRecord, [id]).get(id)
     return old if old and old.project and project in (None, old.project) else None
+
+
+def _is_novas(record: ReservationRecord | InstanceRecord) -> bool:
+    if isinstance(record, InstanceRecord):
+        return record.consumer is not None
+    return KINDS[record.kind].flow is None
 
 
 def _keys_first(match: _Match) -> tuple[bool, ...]:

@@ -5,7 +5,7 @@ import functools
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
-from reserver.model.backends import AGENT
+from reserver.model.backends import AGENT, EXTERNAL
 from reserver.model.messages import results
 from reserver.model.rules import host_status
 from reserver.model.specs.host import totals
@@ -29,13 +29,14 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
     now, agents = reader.now(), reader.agents()
     stuck = lookup.stuck(reader, None, _MAX_STUCK, timeouts)
     statuses: _ByCell = collections.defaultdict(collections.Counter)
-    silent, pools = [], {each.id: each for each in reader.pools()}
+    external, silent, pools = 0, [], {each.id: each for each in reader.pools()}
     for name, cell, backend, agent, fenced, disabled, conflict_until in reader.host_conditions():
         if name in pools:
             continue
         is_silent = host_status.silent(backend, agents.get(agent or ""), now, timeouts.down_ms)
         status = host_status.status(fenced, disabled, is_silent, conflict_until > now)
         statuses[cell][status] += 1
+        external += backend == EXTERNAL
         if status == "silent":
             silent.append(name)
     used, capacity, pool_views = _use(reader, pools)
@@ -57,6 +58,9 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         ),
         unsent_notifications=reader.count_notifications(),
         pools=pool_views,
+        external=results.External(external, **reader.count_consumers(now - 60_000))
+        if external
+        else None,
     )
 
 

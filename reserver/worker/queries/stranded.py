@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from reserver.ledger.reader import Reader
+from reserver.model.backends import EXTERNAL
 from reserver.model.messages.results import Finding
 from reserver.model.specs.host import Host
 from reserver.model.specs.request import PLACES, Request
@@ -34,7 +35,12 @@ class Fleet:
 
     @functools.cached_property
     def hosts(self) -> dict[str, Host]:
-        stored = (each.spec() for page in self._reader.scan(HostRecord) for each in page)
+        stored = (
+            each.spec()
+            for page in self._reader.scan(HostRecord)
+            for each in page
+            if each.backend != EXTERNAL
+        )
         return {each.name: each for each in (*stored, *self._imported)}
 
     def two_for(self, request: Request) -> frozenset[str]:

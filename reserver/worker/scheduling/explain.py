@@ -6,12 +6,19 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from reserver.ledger.reader import Reader
+from reserver.ledger.store import Ledger
+from reserver.model.backends import EXTERNAL
 from reserver.model.messages import results
 from reserver.model.query import PlacementQuery, Rejection
 from reserver.model.specs.request import Request
 from reserver.scheduler.capacity import capacity
 from reserver.scheduler.explain import explain
+from reserver.scheduler.no_candidate import NO_HOSTS
+from reserver.scheduler.scheduler import Scheduler
 from reserver.worker.runtime.loop import Loop, on_loop
+from reserver.worker.scheduling import server_groups
+from reserver.worker.scheduling.host_cache import HostCache
 from reserver.worker.scheduling.host_selector import HostSelector
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 
@@ -29,6 +36,38 @@ class Explainer:
     def capacity(self, spec: Request, by: str | None) -> results.Capacity:
         query = PlacementQuery.for_boot(spec)
         return self._selector.rehearse([query], functools.partial(_capacity, query, by))
+
+
+class ExternalExplainer:
+    """It reads the external hosts afresh for each question, and needs no flows.
+
+    No quota applies there, and a group is named by Nova's UUID, in any project.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def explain(self, spec: Request) -> results.Explanation:
+        query, batch = self._ledger.read(_on_external_hosts, spec)
+        if not batch.scheduler.snapshot:
+            return results.Explanation(False, NO_HOSTS, "no-capacity")
+        found = _explain(query, batch)
+        less = found.would_fit and {k: v for k, v in found.would_fit.items() if k != "project"}
+        return replace(found, would_fit=less)
+
+    def capacity(self, spec: Request, by: str | None) -> results.Capacity:
+        query, batch = self._ledger.read(_on_external_hosts, spec)
+        if not batch.scheduler.snapshot:
+            return results.Capacity(0, True, by, reason=NO_HOSTS)
+        return _capacity(query, by, batch)
+
+
+def _on_external_hosts(reader: Reader, spec: Request) -> tuple[PlacementQuery, SelectionBatch]:
+    spec, cache = replace(spec, project=""), HostCache(None, EXTERNAL, with_pools=True)
+    cache.refresh(reader, exact=True)
+    scheduler, groups = Scheduler(cache.snapshot, spans=False), server_groups.read(reader, [spec])
+    query = PlacementQuery(spec, spec.count, spec.least)
+    return query, SelectionBatch(scheduler, cache.routes, groups, {})
 
 
 def _explain(query: PlacementQuery, batch: SelectionBatch) -> results.Explanation:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 
 from reserver.ledger.reader import Reader
-from reserver.model.backends import AGENT, BACKENDS
+from reserver.model.backends import AGENT, BACKENDS, EXTERNAL
 from reserver.model.rules import host_status
 from reserver.model.specs.host import Allocations, Host
 from reserver.model.storage import charges
@@ -24,7 +24,9 @@ class HostCache:
     ledger's, no write has been missed, in whatever order they committed.
     """
 
-    def __init__(self, timeouts: Timeouts | None, backend: str = AGENT) -> None:
+    def __init__(
+        self, timeouts: Timeouts | None, backend: str = AGENT, with_pools: bool = False
+    ) -> None:
         """The snapshot has only the backend's hosts. Without `timeouts`, none is ever silent."""
         self._backend = backend
         self.snapshot = Snapshot()
@@ -37,7 +39,7 @@ class HostCache:
         self._outdated: set[str] = set()  # hosts that were put before a change to their pools
         self._edited = False  # whether a host or pool has come, gone or been edited in this refresh
         # Placement's candidates take a sharing provider from the snapshot's rows, like any other.
-        self._has_pools = BACKENDS[backend].takes_orders
+        self._has_pools = with_pools or BACKENDS[backend].takes_orders
         self._read_at: int | None = None
         self._exact_at = 0
         self._closed: dict[str, str] = {}  # the status of those that are fenced or disabled
@@ -115,6 +117,8 @@ class HostCache:
                     self._remove(name)
                     if name in records:
                         self._set_rev(name, records[name].rev)  # for the sum
+                        if records[name].backend == EXTERNAL:
+                            self.snapshot.external.add(name)
                     continue
                 record, used = records[name], charges.host_use(name, counters[charges.HOST + name])
                 same = name in self.routes and self.routes[name].version == record.version
@@ -146,6 +150,7 @@ class HostCache:
     def _note(self, record: HostRecord, now: int) -> None:
         name = record.id
         self._forget(name)
+        self.snapshot.external.discard(name)
         self.routes[name] = record.route()
         self._served[record.agent].add(name)
         if record.fenced or record.disabled:
@@ -165,6 +170,7 @@ class HostCache:
         self._conflicts.pop(name, None)
 
     def _remove(self, name: str) -> None:
+        self.snapshot.external.discard(name)
         if name in self.snapshot:
             self.snapshot.remove(name)
         self._edited |= name in self.routes
