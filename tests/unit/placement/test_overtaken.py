@@ -54,9 +54,10 @@ def test_a_deleted_provider_takes_no_claim(cloud, overtaken):
 
 
 def test_a_rename_carries_a_claim_that_came_first(cloud, overtaken):
-    cloud.provider("gpu", "a", VGPU=1)
+    cloud.provider("numa", "a")
+    cloud.provider("gpu", "numa", VGPU=1)
     slow = overtaken(lambda: cloud.claim("one", {"gpu": {"VGPU": 1}}))
-    assert slow.place("gpu", "card", parent="a").status == 200
+    assert slow.place("numa", "socket", parent="a").status == 200
     assert (cloud.usages("gpu"), cloud.findings()) == ({"VGPU": 1}, [])
 
 
