@@ -11,7 +11,7 @@ from reserver.ledger.store import Ledger
 from reserver.placement.routes import Api
 from tests import services
 
-GLOBAL_ID = f"req-{uuid.uuid4()}"
+GLOBAL_ID = "req-6249838a-0c35-4d26-aec2-c1ca9daa7bad"
 
 
 def claim(call):
