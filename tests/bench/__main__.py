@@ -16,6 +16,7 @@ import pytest
 from tests import services
 from tests.bench import (
     alibaba,
+    api,
     boots,
     consistency,
     evacuation,
@@ -34,6 +35,7 @@ SECTIONS = {
     "large": "boots on 10,000 flat hosts",
     "crowded": "large, and then the same with 200,000 live instances",
     "placement": "Placement on those of the fleets above that are named, or else on all",
+    "api": "reserver-placement on the same; if none is named, also on 10,000 hosts with trees",
     "consistency": "consistent against optimistic",
     "overload": "one worker with more callers than it can serve",
     "memory": "a worker at 100,000 hosts",
@@ -105,6 +107,7 @@ def _run(chosen, scale, raw):
         "flat": lambda: boots.measure(fleets["flat"], scale),
         "trees": lambda: boots.measure(fleets["trees"], scale),
         "placement": lambda: peer.measure(named or fleets, scale),
+        "api": lambda: api.measure(named or fleets | {"large trees": scale.large_trees()}, scale),
         "consistency": lambda: consistency.measure(scale),
         "overload": lambda: overload.measure(scale),
         "startup": lambda: startup.measure(scale),

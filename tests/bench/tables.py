@@ -4,6 +4,7 @@ import dataclasses
 import operator
 
 FLEETS = ("large", "flat", "trees")
+CLAIM_PARTS = ("service", "client", "PostgreSQL")
 TIMES = "\N{MULTIPLICATION SIGN}"
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
@@ -22,7 +23,8 @@ class Target:
         return BOUNDS[self.bound](self.figure, self.must)
 
     def row(self):
-        figure = f"{self.figure:,.0f}" if self.figure >= 100 else f"{self.figure:.2f}"
+        whole = self.figure >= 100 or isinstance(self.figure, int)
+        figure = f"{self.figure:,.0f}" if whole else f"{self.figure:.2f}"
         must, aim = f"{self.bound} {self.must:,g}{self.unit}", f"{self.aim:,g}{self.unit}"
         return self.measure, figure + self.unit, must, aim, "yes" if self.holds else "NO"
 
@@ -35,6 +37,7 @@ def targets(figures):
             measure = f"boots a second against Placement's claims, {peer[name]['label']}"
             ratio = figures[name]["best"]["rate"] / peer[name]["rate"]
             yield Target(measure, ratio, TIMES, "at least", must, aim)
+    yield from _api_targets(figures.get("api", {}), peer)
     if large := figures.get("large"):
         cost = large["runs"][0]["cost_ms"]
         if flat := figures.get("flat"):
@@ -61,6 +64,23 @@ def targets(figures):
         yield Target(measure, alibaba["percent"], "%", "at least", 94.5, 95.4)
 
 
+def _api_targets(api, peer):
+    if "large" in api and "large" in peer:
+        measure = (
+            f"reserver-placement's claims a second against Placement's, {api['large']['label']}"
+        )
+        yield Target(
+            measure, api["large"]["rate"] / peer["large"]["rate"], TIMES, "at least", 30, 100
+        )
+    if api:
+        sent = sum(each["sent"] for each in api.values())
+        refused = sum(each["refused_though_fitting"] for each in api.values())
+        measure = f"claims that fit but got a 409 from reserver-placement, of {sent:,}"
+        yield Target(measure, refused, "", "at most", 0, 0)
+        peak = max(each["peak_mb"] for each in api.values())
+        yield Target("peak memory of a reserver-placement process", peak, " MB", "under", 500, 300)
+
+
 def render(figures):
     tables = [
         _table(
@@ -74,6 +94,16 @@ def render(figures):
             _rates(figures),
         ),
         _costs(figures),
+        _table(
+            "reserver-placement, with the CPU time of one claim in ms",
+            ("fleet", *CLAIM_PARTS, "one call with no limit, ms", "peak memory, MB"),
+            _claim_costs(figures),
+        ),
+        _table(
+            "Claims that fit but got a 409",
+            ("fleet", "Placement", "reserver-placement"),
+            _refusals(figures),
+        ),
         _table(
             "What consistency costs",
             ("fleet", "workers", "driver", "boots a second", "latency, ms", "refusals", "failed"),
@@ -107,16 +137,31 @@ def _callers(run):
 
 
 def _rates(figures):
-    for name in FLEETS:
+    for name in (*FLEETS, "large trees"):
         if ours := figures.get(name):
             workers = ours["best"]["workers"]
             system = f"Reserver, {workers} worker{'s' * (workers > 1)}"
             rate = f"{ours['best']['rate']:,.0f} boots"
             yield ours["label"], system, rate, _latency(ours["alone"]), _latency(ours["loaded"])
-        if peer := figures.get("placement", {}).get(name):
-            system = f"Placement, {peer['busy_cores']:.1f} cores busy"
-            rate = f"{peer['rate']:.2f} claims"
-            yield peer["label"], system, rate, _latency(peer["alone"]), _latency(peer["loaded"])
+        for section, service in ("api", "reserver-placement"), ("placement", "Placement"):
+            if run := figures.get(section, {}).get(name):
+                system = f"{service}, {run['busy_cores']:.1f} cores busy"
+                rate = f"{run['rate']:.2f} claims"
+                yield run["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
+
+
+def _claim_costs(figures):
+    for run in figures.get("api", {}).values():
+        costs = (f"{run['cpu_ms'][part]:.2f}" for part in CLAIM_PARTS)
+        yield run["label"], *costs, f"{run['unlimited']['median_ms']:,.0f}", f"{run['peak_mb']:.0f}"
+
+
+def _refusals(figures):
+    for name in FLEETS:
+        both = [figures.get(section, {}).get(name) for section in ("placement", "api")]
+        if all(both):
+            counts = (f"{each['refused_though_fitting']:,} of {each['sent']:,}" for each in both)
+            yield both[0]["label"], *counts
 
 
 def _costs(figures):

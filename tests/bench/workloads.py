@@ -72,6 +72,10 @@ class Scale:
             "large": Workload(self.large, "flat hosts", flat_host, FLAT_REQUEST),
         }
 
+    def large_trees(self):
+        """The workload with the largest answers, which is run for the sake of memory."""
+        return Workload(self.large, "hosts with trees", tree_host, TREE_REQUEST)
+
 
 QUICK = Scale(
     small=30,
