@@ -14,7 +14,11 @@ EXTRAS := test,postgresql,mysql,placement$(LIBVIRT:-%=,%)
 demo: $(BASE)
 	@$(BIN)/reserver demo
 
-test: lint test-lowest
+PLACEMENT_VENV ?= .venv-placement
+PLACEMENT := $(PLACEMENT_VENV)/.stamp
+export PLACEMENT_VENV
+
+test: lint test-lowest $(PLACEMENT)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
 
 # The main paths again, with every dependency at the lowest version that setup.cfg allows.
@@ -101,22 +105,25 @@ docs: $(TOOLS)
 sample: $(BASE)
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf
 
-.PHONY: simulate compare-placement
-PLACEMENT_VENV ?= .venv-placement
-PLACEMENT := $(PLACEMENT_VENV)/bin/placement-manage
+.PHONY: compare-placement
 compare-placement: $(TOOLS) $(PLACEMENT)
-	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.compare
-	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.placement.importing
+	$(BIN)/python -m tests.placement.compare
+	$(BIN)/python -m tests.placement.importing
 
 # BENCH takes section names and flags: make bench BENCH=--help
 .PHONY: bench
 bench: $(VENV)/.stamp-bench $(PLACEMENT)
-	PLACEMENT_VENV=$(PLACEMENT_VENV) $(BIN)/python -m tests.bench $(BENCH)
+	$(BIN)/python -m tests.bench $(BENCH)
 
-$(PLACEMENT):
-	$(PYTHON) -m venv $(PLACEMENT_VENV)
-	$(PLACEMENT_VENV)/bin/pip install -q --disable-pip-version-check \
-	  'openstack-placement==16.*' 'gunicorn>=27' psycopg2-binary
+# A real Placement, which knows the same standard traits and resource classes as we do.
+$(PLACEMENT): tests/placement/requirements.txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(PLACEMENT_VENV)
+	$(BIN)/uv pip install -q --python $(PLACEMENT_VENV)/bin/python -r $< \
+	  $$($(BIN)/uv pip freeze -q --python $(BIN)/python | grep -E '^os-(traits|resource-classes)==')
+	@touch $@
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install -q --disable-pip-version-check uv
 
 $(VENV)/.stamp-bench: setup.cfg pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --disable-pip-version-check -e '.[bench,postgresql]'

@@ -34,19 +34,26 @@ TABLES = (
 )
 
 
-@contextlib.contextmanager
-def placement(workers=1):
-    """A client of a new, empty Placement, which is stopped and dropped afterwards."""
+def installed():
+    """The folder of the programs in Placement's environment."""
     programs = VENV.absolute() / "bin"
     if not (programs / "placement-manage").exists():
-        raise FileNotFoundError(f"no Placement in {VENV}: run `make compare-placement`")
+        services.missing(f"no Placement in {VENV}: run `make {VENV.name}/.stamp`")
+    return programs
+
+
+@contextlib.contextmanager
+def placement(workers=1, database="postgresql", settings=""):
+    """A client of a new, empty Placement, which is stopped and dropped afterwards."""
+    programs = installed()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url = stack.enter_context(services.database("postgresql", folder))
+        url = stack.enter_context(services.database(database, folder))
         config = folder / "placement.conf"
         config.write_text(
             "[api]\nauth_strategy = noauth2\n[placement_database]\n"
             f"connection = {url.replace('postgresql://', 'postgresql+psycopg2://')}\n"
+            f"sqlite_synchronous = false\n{settings}"
         )
         log = stack.enter_context(open(folder / "log", "w"))
         run = {
