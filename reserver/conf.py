@@ -186,12 +186,34 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
 
 _PREFIXED = ("notifications", "metrics", "placement_api")  # their fields begin with their names
 
+# Only the audit reads [nova]. It takes all of keystoneauth's options, and these are the usual ones.
+NOVA_ACCESS: list[cfg.Opt] = [
+    cfg.StrOpt("auth_url", help="Keystone's URL."),
+    cfg.StrOpt("username", help="A user with the admin role."),
+    cfg.StrOpt("password", secret=True, help="That user's password."),
+    cfg.StrOpt("user_domain_name", help="That user's domain."),
+    cfg.StrOpt("project_name", help="The project in which the user has that role."),
+    cfg.StrOpt("project_domain_name", help="That project's domain."),
+    cfg.StrOpt("region_name", help="The region whose Nova uses this ledger."),
+    cfg.StrOpt("endpoint_override", help="Nova's URL, up to /v2.1, in place of the catalog's."),
+    cfg.StrOpt("cafile", help="The certificates to trust for HTTPS."),
+]
+NOVA_DEADLINE = _seconds(
+    "audit_timeout", 480, "Seconds that Nova has for all the questions of one audit."
+)
+_NOVA_AUTH_TYPE = cfg.StrOpt(
+    "auth_type",
+    help="How the audit logs in to ask Nova, usually password. Without it, Nova is not asked. The "
+    "section takes all of keystoneauth's options for a plug-in, a session and an adapter.",
+)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The options above, by name."""
 
     files: tuple[str, ...]
+    has_nova: bool  # whether there is a section [nova], which the audit reads from `files`
     transport_url: str | None = dataclasses.field(repr=False)
     cell_urls: Mapping[str, str] = dataclasses.field(repr=False)  # by lower-case cell name
     connection: str | None = dataclasses.field(repr=False)
@@ -241,7 +263,7 @@ class Settings:
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """The entry point of oslo.config's sample generator."""
-    return list(_OPTIONS.items())
+    return [*_OPTIONS.items(), ("nova", [_NOVA_AUTH_TYPE, *NOVA_ACCESS, NOVA_DEADLINE])]
 
 
 def read(
@@ -271,13 +293,14 @@ def load(*files: str | os.PathLike[str]) -> Settings:
     _refuse_misspellings(conf)
     values = {field: value(conf, group, option) for field, group, option in _fields()}
     names = tuple(os.fspath(each) for each in files)
-    return _complete(values | {"files": names, "cell_urls": _cell_urls(conf)})
+    has_nova = "nova" in _sections(conf)
+    return _complete(values | {"files": names, "has_nova": has_nova, "cell_urls": _cell_urls(conf)})
 
 
 def defaults(**overrides: Any) -> Settings:
     """Return the default settings, ignoring the user's files and variables."""
     values = {field: option.default for field, _, option in _fields()}
-    return _complete(values | {"files": (), "cell_urls": {}} | overrides)
+    return _complete(values | {"files": (), "has_nova": False, "cell_urls": {}} | overrides)
 
 
 def _fields() -> Iterator[tuple[str, str, cfg.Opt]]:
@@ -328,12 +351,17 @@ def value(conf: cfg.ConfigOpts, group: str, option: cfg.Opt) -> Any:
     return None if found == "" else found
 
 
+def _sections(conf: cfg.ConfigOpts) -> set[str]:
+    """Those of the files and of the variables, in lower case."""
+    variables = (re.fullmatch(r"OS_(.+)__.+", each) for each in os.environ)
+    names = (*conf.list_all_sections(), *(match[1] for match in variables if match))
+    return {each.lower() for each in names}
+
+
 def _cell_urls(conf: cfg.ConfigOpts) -> dict[str, str]:
-    variables = (re.fullmatch(r"OS_(CELL_.+)__TRANSPORT_URL", each) for each in os.environ)
-    sections = {*conf.list_all_sections(), *(match[1] for match in variables if match)}
     option = cfg.StrOpt("transport_url", secret=True)
     return {
         section.removeprefix("cell_"): url
-        for section in map(str.lower, sections)
+        for section in _sections(conf)
         if section.startswith("cell_") and (url := value(conf, section, option))
     }

@@ -182,7 +182,7 @@ class Worker:
         loop = _SteppedLoop(self)
         self.runner = Runner(name, world.settings, world.timeouts, self.ledger, world, loop)
         self.operations = Operations(self.runner)
-        self.api = methods.Api(self.ledger, world.timeouts, lambda: self.operations)
+        self.api = methods.Api(self.ledger, world.timeouts, lambda: self.operations, world.settings)
         self.client = Client(self)
         if sweep_every:
             self.runner.loop.spawn(lambda: self.runner.keep_sweeping(sweep_every))

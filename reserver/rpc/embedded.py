@@ -25,7 +25,7 @@ class ReadOnlyChannel:
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = open_ledger(settings)
-        self._api = methods.Api(self._ledger, Timeouts.of(settings), _refuse_flows, settings.files)
+        self._api = methods.Api(self._ledger, Timeouts.of(settings), _refuse_flows, settings)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         return methods.call(self._api, context, method, arguments)
@@ -46,9 +46,7 @@ class Embedded:
         )
         # A daemon waits for a full disk or a lost database to be mended. A command says so.
         ledger.on_failed_write = self._service.abort
-        self._ledger_only = methods.Api(
-            ledger, Timeouts.of(settings), _refuse_flows, settings.files
-        )
+        self._ledger_only = methods.Api(ledger, Timeouts.of(settings), _refuse_flows, settings)
 
     def call(self, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
         try:

@@ -45,7 +45,7 @@ class Service:
     ) -> None:
         self.name = f"{role}-{settings.host[:200]}-{os.getpid()}"
         self.ledger = ledger
-        self.api = Api(ledger, timeouts, self.start, settings.files)
+        self.api = Api(ledger, timeouts, self.start, settings)
         self._settings, self._timeouts = settings, timeouts
         self._link, self._sweep_every = link, sweep_every
         self._lock = threading.Lock()

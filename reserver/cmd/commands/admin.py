@@ -54,8 +54,9 @@ class Status(Command):
 class Audit(Command):
     """Check the ledger's counters against its claims and hosts.
 
-    Changes nothing without --fix. Exits 3 if it finds a problem that it did not
-    repair.
+    With [nova] set, it also asks Nova which allocations have leaked or are
+    missing. Changes nothing without --fix. Exits 3 if it finds a problem that
+    it did not repair.
     """
 
     view = results.Audit
@@ -126,7 +127,7 @@ class Restored(Command):
 
         with contextlib.closing(open_ledger(self.settings)) as ledger:
             result = restored(ledger)
-        if self.settings.transport_url is None:
+        if self.settings.transport_url is None and result.hosts > result.external:
             self.client.audit()  # embedded hosts report only when asked
         self.emit(result)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from reserver.conf import Settings
 from reserver.errors import BadInput, Forbidden
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
@@ -55,11 +56,11 @@ class Api(HostMethods):
         ledger: Ledger,
         timeouts: Timeouts,
         operations: Callable[[], Operations],
-        files: Sequence[str] = (),
+        settings: Settings,
     ) -> None:
         """`operations` is called only by the methods that need flows, and may start their loop."""
         self._ledger, self._timeouts, self._operations = ledger, timeouts, operations
-        self.policy = policy.Policy(files, METHODS)
+        self.policy, self._settings = policy.Policy(settings.files, METHODS), settings
 
     def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
         return self._create(request, "committed", wait, token)
@@ -282,7 +283,7 @@ class Api(HostMethods):
         self._ledger.check_writable()
 
     def audit(self, fix: bool = False) -> results.Audit:
-        return audit.audit(self._ledger, fix)
+        return audit.audit(self._ledger, fix, self._settings)
 
     def _move(
         self,

@@ -1,14 +1,16 @@
 """Checks the ledger against itself and against the hosts' last reports.
 
 It reads one snapshot, and every write leaves the ledger consistent, so work in progress is never
-reported as a finding.
+reported as a finding. With [nova] set, it then compares the ledger with Nova.
 """
 
 import collections
+import contextlib
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from reserver.conf import Settings
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model.messages import results
@@ -28,6 +30,7 @@ from reserver.model.storage.records import (
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
+from reserver.worker.housekeeping.external_rows import ExternalRows
 from reserver.worker.housekeeping.pool_drift import PoolDrift
 from reserver.worker.queries import stranded
 
@@ -39,7 +42,26 @@ _REPAIRS = "audit"
 _NO_COUNTER = Counter(0, charges.UNLIMITED)
 
 
-def audit(ledger: Ledger, fix: bool) -> results.Audit:
+def audit(ledger: Ledger, fix: bool, settings: Settings | None = None) -> results.Audit:
+    if settings is None or not settings.has_nova:
+        return results.Audit(_of_ledger(ledger, fix))
+    # keystoneauth is slow to import.
+    from reserver.worker.housekeeping.nova import audit as against_nova
+    from reserver.worker.housekeeping.nova.settings import client
+
+    if (nova := client(settings.files)) is None:
+        return results.Audit(_of_ledger(ledger, fix))
+    with contextlib.closing(nova):
+        own = _of_ledger(ledger, fix)
+        # A consumer cannot be read or freed while rows that it needs may be missing.
+        whole = not any(each.kind in ("orphan", "provider-drift") for each in own)
+        novas = tuple(against_nova.findings(ledger, nova, fix and whole))
+    if any(each.fixed for each in novas):  # That may have ended an over-ceiling, for example.
+        own = (*(each for each in own if each.fixed), *_of_ledger(ledger, False))
+    return results.Audit((*own, *novas))
+
+
+def _of_ledger(ledger: Ledger, fix: bool) -> tuple[Finding, ...]:
     fixed = []
     # A repair may lose a race or uncover another fault, so there are several rounds.
     for _ in range(_FIX_ROUNDS if fix else 0):
@@ -58,7 +80,7 @@ def audit(ledger: Ledger, fix: bool) -> results.Audit:
                 rev += 1
     else:
         found = ledger.read(_findings)
-    return results.Audit((*fixed, *(finding for finding, _ in found)))
+    return (*fixed, *(finding for finding, _ in found))
 
 
 def _repairs_so_far(reader: Reader) -> int:
@@ -68,8 +90,10 @@ def _repairs_so_far(reader: Reader) -> int:
 def _findings(reader: Reader) -> list[Found]:
     counters, sums, not_moving = reader.counters(), WriteSet(), WriteSet()
     hosts: dict[str, bool] = {}  # For each host, whether it has yet to report after a restore.
-    found = list(_hosts(reader, counters, hosts))
-    found += _instances(reader, hosts, sums, not_moving)
+    external = ExternalRows()
+    found = list(_hosts(reader, counters, hosts, external))
+    found += _instances(reader, hosts, sums, not_moving, external)
+    found += ((each, None) for each in external.findings(reader))
     orphans = reader.orphaned_claims()
     found += (
         (Finding("orphan", claim.id, f"the instance of this claim on {claim.host} is gone"), None)
@@ -81,11 +105,14 @@ def _findings(reader: Reader) -> list[Found]:
     ]
 
 
-def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterator[Found]:
+def _hosts(
+    reader: Reader, counters: Counters, names: dict[str, bool], external: ExternalRows
+) -> Iterator[Found]:
     now = reader.now()
     for page in reader.scan(HostRecord):
         for host in page:
             names[host.id] = host.unreported
+            external.add_host(host)
             if host.conflict_until > now:
                 show = host_command("show", host.id)
                 yield Finding("agent-conflict", host.id, str(host.conflict), help=show), None
@@ -115,7 +142,11 @@ def _hosts(reader: Reader, counters: Counters, names: dict[str, bool]) -> Iterat
 
 
 def _instances(
-    reader: Reader, hosts: dict[str, bool], sums: WriteSet, not_moving: WriteSet
+    reader: Reader,
+    hosts: dict[str, bool],
+    sums: WriteSet,
+    not_moving: WriteSet,
+    external: ExternalRows,
 ) -> Iterator[Found]:
     fleet, pool_drift = stranded.Fleet(reader), PoolDrift(reader)
     for page in reader.scan(InstanceRecord):
@@ -125,6 +156,7 @@ def _instances(
         for instance in page:
             claims, subject = by_instance[instance.id], f"{instance.name} ({instance.id})"
             sums.charge(instance.charges, +1)
+            external.add_instance(instance, claims)
             if instance.spec.group and not _is_moving(instance, claims):
                 not_moving.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims):
@@ -149,7 +181,7 @@ def _is_moving(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:
     if instance.consumer is None:
         return instance.move is not None
     domains = [c.domain for c in claims if c.domain is not None and c.state not in GIVEN_UP]
-    return instance.consumer.server is not None or len(domains) > 1
+    return bool(instance.consumer.server or instance.consumer.migrations) or len(domains) > 1
 
 
 def _has_lost_its_claim(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:

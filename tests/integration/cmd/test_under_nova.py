@@ -73,6 +73,12 @@ def test_the_views_say_what_nova_did_and_start_no_agent(nova, tmp_path):
     assert not (tmp_path / "state").exists()
 
 
+def test_only_the_audit_reads_the_section_nova(nova, monkeypatch):
+    monkeypatch.setenv("OS_NOVA__AUTH_TYPE", "password")
+    assert "heal_allocations" in nova("db restored").out
+    assert "[nova] auth_url: is missing" in nova("audit", status=2).err
+
+
 def test_the_daemon_records_failures_under_the_header_even_as_it_stops(empty, tmp_path):
     asked, refused, provider = f"req-{VM}", f"req-{MIGRATION}", uuid_of("a")
     claim = {"allocations": {provider: {"resources": {"VCPU": 1}}}, "consumer_generation": None}

@@ -22,6 +22,7 @@ def test_the_demo_runs_every_scenario_and_ignores_the_users_settings(tmp_path):
         "OS_DATABASE__CONNECTION": f"sqlite:///{tmp_path}/mine.sqlite",
         "OS_DEFAULT__TRANSPORT_URL": "not a URL",
         "OS_RESERVATION__TTL": "never",
+        "OS_NOVA__AUTH_TYPE": "no plug-in",
     }
     command = [sys.executable, "-m", "reserver.cmd", "demo"]
     done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
