@@ -1,10 +1,10 @@
 """reserver-placement, under the client of `claims`, with as many processes as Placement has."""
 
-import collections
 import contextlib
 import tempfile
 from pathlib import Path
 
+from reserver.ledger import migrate
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
 from reserver.model.specs.host import parse_fleet
@@ -14,8 +14,6 @@ from tests import services
 from tests.bench import claims, meters
 from tests.bench.rig import Wrong
 from tests.placement import ours, translate
-
-Daemon = collections.namedtuple("Daemon", "name pid")
 
 
 def measure(workloads, scale):
@@ -27,13 +25,12 @@ def _measure(workload, scale):
     with (
         tempfile.TemporaryDirectory(prefix="reserver-bench-") as folder,
         services.database("postgresql", Path(folder)) as url,
-        ours.serving(folder, url, settings) as server,
+        ours.serving(folder, load(url, workload), settings) as server,
     ):
-        load(url, workload)
-        daemons = [Daemon("service", each.pid) for each in server.children()]
-        figures = claims.measure(server.port, workload, scale, daemons)
+        figures = claims.measure(server.port, server.process.pid, workload, scale)
+        daemons = server.children()
         figures["unlimited"] = _without_limit(server.port, workload)
-        if {each.pid for each in server.children()} != {each.pid for each in daemons}:
+        if set(server.children()) != set(daemons):
             raise Wrong(f"a process has ended:\n{server.process.log()[-1500:]}")
         return figures | {"peak_mb": max(meters.peak_memory_mb(each.pid) for each in daemons)}
 
@@ -48,12 +45,14 @@ def load(url, workload):
             fleet.trees.put(nodes[path], path.replace("/", "_"), nodes.get(path.rpartition("/")[0]))
         return fleet.write_set(), None
 
+    migrate.upgrade(url)
     hosts = parse_fleet({"hosts": workload.hosts()})
     with contextlib.closing(Ledger(Database(url))) as ledger:
         for first in range(0, len(hosts), 500):
             ledger.decide(add, hosts[first : first + 500])
     with services.engine(url).connect() as db:
         db.exec_driver_sql("VACUUM ANALYZE")
+    return url
 
 
 def _without_limit(port, workload):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import http.client
 import random
 import time
@@ -10,6 +11,7 @@ import uuid
 from urllib.parse import urlencode
 
 import msgspec
+import psutil
 
 from reserver.model.specs.host import Inventory
 from reserver.model.specs.request import parse_request
@@ -22,6 +24,8 @@ HOSTS_TRIED, TRIES_PER_HOST = 3, 4
 LIMIT = ("limit", 1000)
 HEADERS = server.HEADERS | {"OpenStack-API-Version": "placement 1.36"}  # as Nova sends
 
+Daemon = collections.namedtuple("Daemon", "name pid")
+
 
 @dataclasses.dataclass
 class Tally:
@@ -33,10 +37,14 @@ class Tally:
     seconds: float = 0
 
 
-def measure(port, workload, scale, daemons=()):
+def measure(port, master, workload, scale):
     """The figures of the service at this port, which has the workload's hosts, all empty."""
     path = candidates_path(workload, LIMIT)
-    warm_up = _warm_up(port, path, scale)
+    first, warm_up = meters.timed(_clients, port, path, WORKERS, 0)
+    warm_up += _clients(port, path, WORKERS, scale.placement_seconds / 5)
+    daemons = [Daemon("service", each.pid) for each in psutil.Process(master).children()]
+    if len(daemons) != WORKERS:
+        raise Wrong(f"the service has {len(daemons)} processes, not {WORKERS}")
     alone = _clients(port, path, 1, scale.placement_seconds / 8)
     before = meters.cpu_seconds(daemons)
     seconds, loaded = meters.timed(_clients, port, path, CLIENTS, scale.placement_seconds)
@@ -49,6 +57,8 @@ def measure(port, workload, scale, daemons=()):
     granted = len(_samples(tallies))
     if stored != {name: granted * n for name, n in parse_request(workload.request).size().items()}:
         raise Wrong(f"the service granted {granted} claims and holds {stored}")
+    if {each.pid for each in psutil.Process(master).children()} != {each.pid for each in daemons}:
+        raise Wrong("a process of the service has ended")
     refused = [each for tally in tallies for each in tally.refused]
     return {
         "label": workload.label,
@@ -59,6 +69,7 @@ def measure(port, workload, scale, daemons=()):
         "seconds": seconds,
         "busy_cores": sum(spent.values()) / seconds,
         "cpu_ms": {part: 1000 * each / len(samples) for part, each in spent.items()},
+        "first_ms": 1000 * first,
         "alone": meters.latency(alone[0].samples),
         "loaded": meters.latency(samples),
         "sent": granted + len(refused),
@@ -93,13 +104,6 @@ def _samples(tallies):
     return [sample for each in tallies for sample in each.samples]
 
 
-def _warm_up(port, path, scale):
-    """Long enough for every process to have had a call."""
-    return _clients(port, path, WORKERS, 0) + _clients(
-        port, path, WORKERS, scale.placement_seconds / 5
-    )
-
-
 def _clients(port, path, count, seconds):
     def client(_):
         tally, started = Tally(), time.perf_counter()
@@ -109,7 +113,12 @@ def _clients(port, path, count, seconds):
             tally.seconds = time.perf_counter() - started
         return tally
 
-    return meters.together(client, range(count))
+    # Looking for garbage among the answers would cost more than decoding them, on the same cores.
+    gc.disable()
+    try:
+        return meters.together(client, range(count))
+    finally:
+        gc.enable()
 
 
 def _fill_one_host(port, workload):

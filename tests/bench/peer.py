@@ -15,4 +15,4 @@ def _measure(placement, workload, scale):
     placement.load(parse_fleet({"hosts": workload.hosts()}))
     with services.engine(placement.database).connect() as db:
         db.exec_driver_sql("VACUUM ANALYZE")
-    return claims.measure(placement.port, workload, scale)
+    return claims.measure(placement.port, placement.pid, workload, scale)

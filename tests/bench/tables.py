@@ -4,6 +4,7 @@ import dataclasses
 import operator
 
 FLEETS = ("large", "flat", "trees")
+CLAIM_FLEETS = (*FLEETS, "large trees")
 CLAIM_PARTS = ("service", "client", "PostgreSQL")
 TIMES = "\N{MULTIPLICATION SIGN}"
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
@@ -95,14 +96,14 @@ def render(figures):
         ),
         _costs(figures),
         _table(
-            "reserver-placement, with the CPU time of one claim in ms",
-            ("fleet", *CLAIM_PARTS, "one call with no limit, ms", "peak memory, MB"),
+            "The CPU time of one claim in ms, and the claims that fit but got a 409",
+            ("fleet", "system", "all", *CLAIM_PARTS, "got a 409"),
             _claim_costs(figures),
         ),
         _table(
-            "Claims that fit but got a 409",
-            ("fleet", "Placement", "reserver-placement"),
-            _refusals(figures),
+            "reserver-placement's slowest calls, and its memory",
+            ("fleet", "first claims, ms", "one call with no limit, ms", "peak memory, MB"),
+            _slowest_calls(figures),
         ),
         _table(
             "What consistency costs",
@@ -137,31 +138,35 @@ def _callers(run):
 
 
 def _rates(figures):
-    for name in (*FLEETS, "large trees"):
+    for name in CLAIM_FLEETS:
         if ours := figures.get(name):
             workers = ours["best"]["workers"]
             system = f"Reserver, {workers} worker{'s' * (workers > 1)}"
             rate = f"{ours['best']['rate']:,.0f} boots"
             yield ours["label"], system, rate, _latency(ours["alone"]), _latency(ours["loaded"])
-        for section, service in ("api", "reserver-placement"), ("placement", "Placement"):
-            if run := figures.get(section, {}).get(name):
-                system = f"{service}, {run['busy_cores']:.1f} cores busy"
-                rate = f"{run['rate']:.2f} claims"
-                yield run["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
+        for service, run in _claim_runs(figures, name):
+            system = f"{service}, {run['busy_cores']:.1f} cores busy"
+            rate = f"{run['rate']:.2f} claims"
+            yield run["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
+
+
+def _claim_runs(figures, name):
+    for section, service in ("api", "reserver-placement"), ("placement", "Placement"):
+        if run := figures.get(section, {}).get(name):
+            yield service, run
 
 
 def _claim_costs(figures):
+    for service, run in (each for name in CLAIM_FLEETS for each in _claim_runs(figures, name)):
+        parts = [run["cpu_ms"][part] for part in CLAIM_PARTS]
+        refused = f"{run['refused_though_fitting']:,} of {run['sent']:,}"
+        yield run["label"], service, *(f"{each:,.1f}" for each in (sum(parts), *parts)), refused
+
+
+def _slowest_calls(figures):
     for run in figures.get("api", {}).values():
-        costs = (f"{run['cpu_ms'][part]:.2f}" for part in CLAIM_PARTS)
-        yield run["label"], *costs, f"{run['unlimited']['median_ms']:,.0f}", f"{run['peak_mb']:.0f}"
-
-
-def _refusals(figures):
-    for name in FLEETS:
-        both = [figures.get(section, {}).get(name) for section in ("placement", "api")]
-        if all(both):
-            counts = (f"{each['refused_though_fitting']:,} of {each['sent']:,}" for each in both)
-            yield both[0]["label"], *counts
+        values = run["first_ms"], run["unlimited"]["median_ms"], run["peak_mb"]
+        yield run["label"], *(f"{each:,.0f}" for each in values)
 
 
 def _costs(figures):

@@ -75,6 +75,7 @@ def placement(workers=1, database="postgresql", settings=""):
                 server = stack.enter_context(subprocess.Popen(command, pass_fds=[fd], **run))
             stack.callback(server.terminate)
             client = stack.enter_context(contextlib.closing(Client(port, url)))
+            client.pid = server.pid
             client.call("GET", "/")
         except (OSError, subprocess.CalledProcessError) as error:
             said = (folder / "log").read_text()[-3000:]
@@ -94,6 +95,7 @@ class Client:
     def __init__(self, port, database):
         self.port, self.database = port, database
         self.url = f"http://127.0.0.1:{port}"
+        self.pid = None  # of gunicorn's master
         self.paths = {}  # of the loaded providers, by uuid
         self._http = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
         self._engine = sa.create_engine(services.engine(database).url)
