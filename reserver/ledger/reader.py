@@ -41,6 +41,10 @@ _ROUTES = sa.select(
     _h.conflict_until,
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
+_REVS_AND_SUM = sa.select(
+    sa.func.json_object_agg(_h.id, _h.rev).filter(_h.touched_at >= sa.bindparam("since")),
+    sa.func.sum(_h.rev),
+)
 _FORMER_NAMES = sa.select(_h.former_name, _h.id)
 _RENAMED = _FORMER_NAMES.where(_h.agent.is_(None))
 _p, _given = schema.providers.c, schema.providers.alias("given")
@@ -58,8 +62,10 @@ _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undeliv
 @functools.cache
 def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Select[Any]:
     if dialect == "postgresql":
-        # One array, so that the statement's text is the same however many values there are.
-        return query.where(column == sa.any_(sa.bindparam("values", type_=sa.ARRAY(sa.Text))))
+        # One array, so that the statement's text is the same however many values there are. The
+        # subquery hides its length, which would make the server plan the statement at every call.
+        values = sa.select(sa.bindparam("values", type_=sa.ARRAY(sa.Text))).scalar_subquery()
+        return query.where(column == sa.any_(sa.cast(values, sa.ARRAY(sa.Text))))
     return query.where(column.in_(sa.bindparam("values", expanding=True)))
 
 
@@ -172,10 +178,17 @@ class Reader:
         query = sa.select(_h.id, _h.rev)
         if since is not None:
             query = query.where(_h.touched_at >= since)
-        return {id: rev for id, rev in self._connection.execute(query)}  # noqa: C416
+        return dict(self._connection.execute(query).all())
 
     def host_rev_sum(self) -> int:
         return int(self._connection.execute(sa.select(sa.func.sum(_h.rev))).scalar() or 0)
+
+    def host_revs_and_sum(self, since: int | None) -> tuple[dict[str, int], int]:
+        """Each of the two reads the whole table, so PostgreSQL is asked for both in one pass."""
+        if since is None or self._connection.dialect.name != "postgresql":
+            return self.host_revs(since), self.host_rev_sum()
+        revs, total = self._connection.execute(_REVS_AND_SUM, {"since": since}).one()
+        return revs or {}, int(total or 0)
 
     def hosts_by_uuid(self, uuids: Iterable[str]) -> dict[str, str]:
         return {uuid: id for uuid, id in self._where(_UUIDS, _h.uuid, uuids)}  # noqa: C416
@@ -434,5 +447,6 @@ class Reader:
         statement, wanted = _among(query, column, self._connection.dialect.name), list(values)
         rows: list[Any] = []
         for start in range(0, len(wanted), _PAGE):
-            rows += self._connection.execute(statement, {"values": wanted[start : start + _PAGE]})
+            page = {"values": wanted[start : start + _PAGE]}
+            rows += self._connection.execute(statement, page).all()  # iterating fetches row by row
         return rows

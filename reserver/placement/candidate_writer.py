@@ -2,9 +2,11 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from msgspec import Struct
 from msgspec.json import encode
 
 from reserver.scheduler.layouts.listing import Candidate, Layout
@@ -14,61 +16,48 @@ from reserver.scheduler.layouts.trees import Tree
 
 _CHUNK = 1000  # candidates, or trees
 _WHOLE_TREES = 29  # from this microversion, a tree's summaries are the same for every query
+_PLACE = re.compile(rb"%([0-9]+)%")
 
 
-class _Written(NamedTuple):
-    tree: Tree
-    uuids: dict[bytes, bytes]  # by the provider's number, as a template names it
-    summaries: bytes
-
-
-class _Template(NamedTuple):
-    """A layout's JSON, with a place for each UUID of its anchor."""
+class _Template(Struct):
+    """A layout's JSON, with places for UUIDs of its anchor."""
 
     text: bytes
+    uuids: Callable[[tuple[bytes, ...]], object]  # takes them from the anchor's `written`
     givers: list[Member]  # the providers that give resources
     anchor_gives: bool
 
 
-class CandidateWriter:
-    """It keeps each tree's summaries until the tree changes. Not for use by several threads."""
+def answer(candidates: list[Candidate], query: CandidateQuery, version: int) -> Iterator[bytes]:
+    """The JSON in chunks, each made when it is sent, so that no call holds all of it."""
+    anchors, layouts = [each[0] for each in candidates], [each[1] for each in candidates]
+    known = {each: _template(each, version) for each in set(layouts)}
+    templates = [known[each] for each in layouts]
+    pairs = zip(templates, _written(anchors), strict=True)
+    requests = (template.text % template.uuids(written) for template, written in pairs)
+    if version < _WHOLE_TREES:
+        givers = zip(anchors, (each.givers for each in templates), strict=True)
+        summaries = _older_summaries(givers, query, version)
+    else:
+        trees = dict.fromkeys(itertools.compress(anchors, [t.anchor_gives for t in templates]))
+        trees |= {m.tree: None for each in known.values() for m in each.givers if m.tree}
+        summaries = map(operator.itemgetter(-1), _written(trees))
+    return itertools.chain(
+        _joined(b'{"allocation_requests":[', requests),
+        _joined(b'],"provider_summaries":{', summaries),
+        [b"}}"],
+    )
 
-    def __init__(self) -> None:
-        self._written: dict[int, _Written] = {}  # by row
 
-    def answer(
-        self, candidates: list[Candidate], query: CandidateQuery, version: int
-    ) -> Iterator[bytes]:
-        """The JSON in chunks, which any thread may make later, so that no call holds all of it."""
-        templates: dict[Layout, _Template] = {}
-        texts, uuids, summaries = [], [], {}
-        for tree, layout in candidates:
-            if (template := templates.get(layout)) is None:
-                template = templates[layout] = _template(layout, version)
-                for other in filter(None, (member.tree for member in template.givers)):
-                    summaries[other] = self._of(other).summaries
-            written = self._of(tree)
-            texts.append(template.text)
-            uuids.append(written.uuids)
-            if template.anchor_gives:
-                summaries[tree] = written.summaries
-        described: Iterable[bytes] = summaries.values()
-        if version < _WHOLE_TREES:
-            givers = ((tree, templates[layout].givers) for tree, layout in candidates)
-            described = _older_summaries(givers, query, version)
-        return itertools.chain(
-            _joined(b'{"allocation_requests":[', map(operator.mod, texts, uuids)),
-            _joined(b'],"provider_summaries":{', iter(described)),
-            [b"}}"],
-        )
+def _written(trees: Iterable[Tree]) -> list[tuple[bytes, ...]]:
+    """For each tree, its providers' UUIDs and then its summaries."""
+    return [each.written or _write(each) for each in trees]
 
-    def _of(self, tree: Tree) -> _Written:
-        written = self._written.get(tree.row)
-        if written is None or written.tree is not tree:
-            uuids = {b"%d" % at: encode(uuid)[1:-1] for at, uuid in enumerate(tree.uuids)}
-            every = {uuid: _summary(tree, at, _WHOLE_TREES) for at, uuid in enumerate(tree.uuids)}
-            written = self._written[tree.row] = _Written(tree, uuids, encode(every)[1:-1])
-        return written
+
+def _write(tree: Tree) -> tuple[bytes, ...]:
+    every = {uuid: _summary(tree, at, _WHOLE_TREES) for at, uuid in enumerate(tree.uuids)}
+    tree.written = tuple([encode(each)[1:-1] for each in (*tree.uuids, every)])
+    return tree.written
 
 
 def _joined(opening: bytes, items: Iterator[bytes]) -> Iterator[bytes]:
@@ -81,7 +70,7 @@ def _template(layout: Layout, version: int) -> _Template:
     """No class, suffix or UUID has a percent sign: the API lets none in."""
 
     def uuid(member: Member) -> str:
-        return member.tree.uuids[member.provider] if member.tree else f"%({member.provider})b"
+        return member.tree.uuids[member.provider] if member.tree else f"%{member.provider}%"
 
     allocations = layout.allocations()
     by_uuid = {uuid(member): {"resources": each} for member, each in allocations.items()}
@@ -91,7 +80,11 @@ def _template(layout: Layout, version: int) -> _Template:
         request["allocations"] = listed
     if version >= 34:
         request["mappings"] = {s: list(map(uuid, each)) for s, each in layout.mappings().items()}
-    return _Template(encode(request), list(allocations), not all(m.tree for m in allocations))
+    text = encode(request)
+    providers = [int(each) for each in _PLACE.findall(text)]
+    uuids = operator.itemgetter(*providers) if providers else lambda _: ()
+    anchor_gives = not all(member.tree for member in allocations)
+    return _Template(_PLACE.sub(b"%b", text), uuids, list(allocations), anchor_gives)
 
 
 def _older_summaries(

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reserver.errors import Unavailable
+from reserver.errors import ReserverError, Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model.backends import EXTERNAL
-from reserver.placement.candidate_writer import CandidateWriter
 from reserver.scheduler.layouts.trees import Trees
 from reserver.worker.scheduling.host_cache import HostCache
 
@@ -18,7 +17,7 @@ _SPARE_TOPOLOGIES = 1000
 
 
 class FleetCache:
-    """Use `writer` and `rng` only inside `current`."""
+    """Use `rng` only inside `current`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._lock = ledger, threading.Lock()
@@ -40,15 +39,20 @@ class FleetCache:
         finally:
             self._lock.release()
 
+    def fill(self) -> None:
+        """Read the hosts now, so that the first call need not. That call reports any error."""
+        with contextlib.suppress(ReserverError), self.current():
+            pass
+
     def _refresh(self) -> None:
         # A snapshot never forgets a topology, and every new provider may bring one.
         if len(self._hosts.snapshot.topologies) > 2 * len(self._hosts.snapshot) + _SPARE_TOPOLOGIES:
             self._start_afresh()
         self._begun += 1
-        self._ledger.read(self._hosts.refresh, exact=True)
+        self._ledger.read(lambda reader: self._hosts.refresh(reader, True, self._ledger.now()))
         self._trees.follow()
         self._finished = self._begun
 
     def _start_afresh(self) -> None:
         self._hosts = HostCache(None, EXTERNAL)
-        self._trees, self.writer = Trees(self._hosts.snapshot), CandidateWriter()
+        self._trees = Trees(self._hosts.snapshot)

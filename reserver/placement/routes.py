@@ -118,8 +118,8 @@ class Api:
     """Safe to share between threads. `authorize` raises if the policy refuses the call."""
 
     def __init__(self, ledger: Ledger, authorize: Authorize) -> None:
-        self._ledger, self._authorize, self._cache = ledger, authorize, FleetCache(ledger)
-        self.failures = FailureLog(ledger, self._cache)
+        self._ledger, self._authorize, self.cache = ledger, authorize, FleetCache(ledger)
+        self.failures = FailureLog(ledger, self.cache)
         answer = webob.dec.wsgify(self._answer)
         self._versioned = MicroversionMiddleware(
             answer, versions.SERVICE, versions.ALL, errors.formatter
@@ -140,7 +140,7 @@ class Api:
                 self._authorize(request, "placement:usages", project)
             elif route.rule:
                 self._authorize(request, f"placement:{route.rule}", None)
-            return route.handler(Call(request, self._ledger, self._cache, self.failures), **names)
+            return route.handler(Call(request, self._ledger, self.cache, self.failures), **names)
         except ReserverError as error:
             return errors.response(error, request.environ)
         except webob.exc.HTTPError as error:

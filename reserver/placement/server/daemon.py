@@ -82,7 +82,7 @@ class Daemon(BaseApplication):
         """Each process calls this after the fork."""
         os.close(self._master_alive)
         threads.start("master", self._end_with_master)
-        self._application.api()
+        threads.start("fleet", self._application.api().cache.fill)
         return self._by_port
 
     def _by_port(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:

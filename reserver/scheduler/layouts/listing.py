@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from reserver.model.specs.request import Resources
 from reserver.scheduler.layouts.enumeration import OWN_DEAD_ENDS, Budget, Enumeration
 from reserver.scheduler.layouts.problem import Member, Option, Problem
 from reserver.scheduler.layouts.query import CandidateQuery
-from reserver.scheduler.layouts.trees import Form, Tree, Trees
+from reserver.scheduler.layouts.trees import Tree, Trees
+from reserver.scheduler.state.snapshot import Column
 
 # These bound an answer whatever its limit, but it may always have as many as there are trees.
 MOST_CANDIDATES = 50_000
 MOST_GROUPS_IN_ALL = 300_000  # candidates times request groups, which is what its size follows
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 64, 2048  # trees whose room is found together
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -57,10 +59,12 @@ class Listing(NamedTuple):
 
 def list_candidates(trees: Trees, query: CandidateQuery, rng: np.random.Generator) -> Listing:
     """The trees come in random order, so that a limit does not always hide the same ones."""
-    most = max(len(trees.up), min(MOST_CANDIDATES, MOST_GROUPS_IN_ALL // len(query.groups)))
+    up = int(np.count_nonzero(trees.kinds))
+    most = max(up, min(MOST_CANDIDATES, MOST_GROUPS_IN_ALL // len(query.groups)))
     search = _Search(trees, query)
     wanted = query.limit if query.limit and query.limit <= most else most + 1
-    found = list(itertools.islice(search.candidates(rng), wanted))
+    at_once = min(max(wanted, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    found = list(itertools.islice(search.candidates(rng, at_once), wanted))
     return Listing(found[:most], len(found) > most or search.budget.exhausted)
 
 
@@ -75,10 +79,13 @@ class _Alike:
         self.trees: list[Tree] = []
 
 
-class _Solver(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class _Solver:
     problem: Problem
     enumeration: Enumeration
-    alike: dict[tuple[int, tuple[int, ...]], _Alike]  # by turn and room
+
+
+_Key = tuple[Any, ...]  # a solver, a turn, and then the room. Trees with one key are alike.
 
 
 class _Search:
@@ -96,21 +103,16 @@ class _Search:
         self._solvers: dict[object, _Solver | None] = {}
         self._listed: set[frozenset[object]] = set()
 
-    def candidates(self, rng: np.random.Generator) -> Iterator[Candidate]:
-        anchors, active = self._anchors(), list[_Alike]()
-        solvers: dict[Form, _Solver | None] = {}
-        order, first_turn = rng.permutation(len(anchors)).tolist(), int(rng.integers(2**16))
-        for turn, at in enumerate(order, first_turn):
-            tree = anchors[at]
-            form = tree.form
-            if form not in solvers or form.structure.sharing:
-                solvers[form] = self._solver(tree)
-            if (solver := solvers[form]) is None:
-                continue
-            # Like trees begin with different layouts, since a limit may leave room for only one.
-            key = turn % solver.problem.widest, solver.problem.room(tree.free)
-            if (alike := solver.alike.get(key)) is None:
-                alike = solver.alike[key] = _Alike(self._layouts(solver, tree, *key))
+    def candidates(self, rng: np.random.Generator, at_once: int) -> Iterator[Candidate]:
+        rows, first_turn = rng.permutation(self._anchors()), int(rng.integers(2**16))
+        keyed = itertools.chain.from_iterable(
+            self._with_keys(rows[at : at + at_once], first_turn + at)
+            for at in range(0, len(rows), at_once)
+        )
+        known, active = dict[_Key, _Alike](), list[_Alike]()
+        for tree, key in keyed:
+            if (alike := known.get(key)) is None:
+                alike = known[key] = _Alike(self._layouts(key[0], tree, key[1], key[2:]))
                 if alike.first:
                     active.append(alike)
             if alike.first:
@@ -127,17 +129,42 @@ class _Search:
                     unfinished.append(alike)
             active = unfinished
 
-    def _anchors(self) -> list[Tree]:
-        up = self._trees.up
+    def _anchors(self) -> Column:
+        """Their rows."""
+        kinds = self._trees.kinds
         for suffix, group in self._query.groups.items():
             if group.in_tree:
                 tree = self._trees.with_provider(group.in_tree)
-                if tree is None or tree.row not in up:
-                    return []
+                if tree is None or not kinds[tree.row]:
+                    return np.zeros(0, np.intp)
                 self._in_tree[suffix] = tree
         # A tree that shares nothing serves only the layouts that it anchors.
-        alone = [each for each in self._in_tree.values() if not each.form.structure.sharing]
-        return alone[:1] or list(up.values())
+        alone = [each.row for each in self._in_tree.values() if not each.form.structure.sharing]
+        return np.array(alone[:1]) if alone else np.flatnonzero(kinds)
+
+    def _with_keys(self, rows: Column, first_turn: int) -> Iterator[tuple[Tree, _Key]]:
+        """Those of the trees that have a solver, in the same order.
+
+        This works on columns, since following each tree's objects would mostly wait for memory.
+        """
+        trees: list[Tree] = self._trees.column[rows].tolist()
+        by_kind = collections.defaultdict[int, list[int]](list)
+        by_solver = collections.defaultdict[_Solver, list[int]](list)
+        for at, kind in enumerate(self._trees.kinds[rows].tolist()):
+            by_kind[kind].append(at)
+        for places in by_kind.values():
+            if solver := self._solver(trees[places[0]]):
+                by_solver[solver] += places
+        keys: list[_Key] = [()] * len(trees)
+        for solver, places in by_solver.items():
+            among = np.array(places)
+            # Like trees begin with different layouts, since a limit may leave room for only one.
+            turns = (first_turn + among) % solver.problem.widest
+            rooms = solver.problem.rooms(self._trees.snapshot, rows[among])
+            own = zip(itertools.repeat(solver), turns.tolist(), *rooms.tolist())
+            for at, key in zip(places, own, strict=True):
+                keys[at] = key
+        return itertools.compress(zip(trees, keys, strict=True), keys)
 
     def _solver(self, tree: Tree) -> _Solver | None:
         structure = tree.form.structure
@@ -147,7 +174,7 @@ class _Search:
             near = (m for each in aggregates for name in each for m in self._sharing.get(name, ()))
             sharing = [member for member in dict.fromkeys(near) if member.tree is not tree]
             problem = Problem(self._query, tree, sharing, self._in_tree)
-            solver = _Solver(problem, Enumeration(problem), {}) if problem.possible else None
+            solver = _Solver(problem, Enumeration(problem)) if problem.possible else None
             self._solvers[key] = solver
         return self._solvers[key]
 

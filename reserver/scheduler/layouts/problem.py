@@ -11,9 +11,12 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from reserver.model.specs.request import Resources
 from reserver.scheduler.layouts.query import UNSUFFIXED, CandidateQuery, Condition, RequestGroup
 from reserver.scheduler.layouts.trees import Form, Tree, takes_of
+from reserver.scheduler.state.snapshot import Column, Snapshot
 
 
 class Member(NamedTuple):
@@ -68,19 +71,15 @@ class Problem:
         )
         self.owners = [member for member, _ in self._slots]  # by position in the room
         self.classes = [self.form(at).structure.units[slot].resource for at, slot in self._slots]
-        self._bounds = list(self._find_bounds()) if self.possible else []
 
     def form(self, member: int) -> Form:
         return (self.members[member].tree or self._anchor).form
 
-    def room(self, free: list[int]) -> tuple[int, ...]:
-        """The room on an anchor with this much free. It is equal wherever the layouts are."""
-        return tuple(
-            [
-                most if slot < 0 or free[slot] >= most else max(free[slot], 0) // step * step
-                for slot, most, step in self._bounds
-            ]
-        )
+    def rooms(self, snapshot: Snapshot, rows: Column) -> Column:
+        """By position and anchor, the room on these anchors. It is equal where the layouts are."""
+        slots, most, step = self._bounds
+        free = np.where(slots < 0, most, snapshot.free_in(rows, np.maximum(slots[:, 0], 0)))
+        return np.minimum(np.maximum(free, 0), most) // step * step
 
     def has_enough(self, room: tuple[int, ...]) -> bool:
         """Whether the room adds up to what the query takes, in each class."""
@@ -119,6 +118,10 @@ class Problem:
             numbers.setdefault((member.tree, places[at], *serves[at]), len(numbers))
             for at, member in enumerate(self.members)
         ]
+
+    @functools.cached_property
+    def _bounds(self) -> Column:
+        return np.array(list(self._find_bounds()), np.int64).reshape(-1, 3, 1).swapaxes(0, 1)
 
     @functools.cached_property
     def _totals(self) -> collections.Counter[str]:

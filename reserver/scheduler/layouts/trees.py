@@ -4,9 +4,11 @@ import dataclasses
 import weakref
 from collections.abc import Iterator
 
+import numpy as np
+
 from reserver.model.specs.host import SHARES, Host
 from reserver.scheduler.layouts.query import RequestGroup
-from reserver.scheduler.state.snapshot import STATUSES, Snapshot
+from reserver.scheduler.state.snapshot import STATUSES, Column, Snapshot
 from reserver.scheduler.state.topology import Topology
 
 _UP, _VACANT = STATUSES.index("up"), STATUSES.index("vacant")
@@ -35,7 +37,7 @@ class Form:
     aggregates: tuple[frozenset[str], ...]  # of each provider
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class Tree:
     """One host at one moment: any change to the host makes a new one. Provider 0 is its root."""
 
@@ -45,6 +47,7 @@ class Tree:
     uuids: tuple[str, ...]
     capacity: list[int]  # by slot
     free: list[int]
+    written: tuple[bytes, ...] = ()  # what answers have of it. Nothing else here ever changes.
 
 
 class Trees:
@@ -53,8 +56,11 @@ class Trees:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.by_row: dict[int, Tree] = {}
-        self.up: dict[int, Tree] = {}  # those that take new work
-        self.sharing: dict[int, Tree] = {}  # those of them that have a sharing provider
+        # By row, a number that is equal for trees of one form, and 0 unless the tree is up. A tree
+        # with a sharing provider has a number of its own.
+        self.kinds: Column = np.zeros(0, np.uintp)
+        self.column: Column = np.empty(0, object)  # `by_row`, for taking many at once
+        self.sharing: dict[int, Tree] = {}  # those that are up and have a sharing provider
         self._rows: dict[str, int] = {}  # by the UUID of any provider
         self._structures = weakref.WeakValueDictionary[object, Structure]()
         self._forms = weakref.WeakValueDictionary[object, Form]()
@@ -62,6 +68,10 @@ class Trees:
 
     def follow(self) -> None:
         """Catch up with the snapshot."""
+        if more := len(self.snapshot.start) - len(self.kinds):
+            self.kinds, self.column = (
+                np.pad(each, (0, more)) for each in (self.kinds, self.column)
+            )
         for row in set(self.snapshot.changed_since(self._version).tolist()):
             self._update(row)
         self._version = self.snapshot.version
@@ -86,7 +96,7 @@ class Trees:
     def _update(self, row: int) -> None:
         snapshot, old = self.snapshot, self.by_row.pop(row, None)
         host, status = snapshot.hosts[row], snapshot.status.item(row)
-        self.up.pop(row, None)
+        self.kinds[row], self.column[row] = 0, None
         self.sharing.pop(row, None)
         for uuid in old.uuids if old else ():
             if self._rows.get(uuid) == row:  # or else it has moved to a tree that was read first
@@ -95,10 +105,10 @@ class Trees:
             return
         form, uuids = (old.form, old.uuids) if old and old.host is host else self._describe(row)
         tree = Tree(row, host, form, uuids, snapshot.capacities(row), snapshot.free(row))
-        self.by_row[row] = tree
+        self.by_row[row] = self.column[row] = tree
         self._rows.update(dict.fromkeys(uuids, row))
         if status == _UP:
-            self.up[row] = tree
+            self.kinds[row] = id(tree if form.structure.sharing else form)
             if form.structure.sharing:
                 self.sharing[row] = tree
 

@@ -155,6 +155,11 @@ class Snapshot:
             free[slot] = self.pools.free(pool, resource)
         return free
 
+    def free_in(self, rows: Column, slots: Column) -> Column:
+        """By slot and host, what is left in the same slots of many hosts. None may be a pool's."""
+        at = slots[:, None] + self.start[rows]
+        return self.capacity[at] - self.used[at]
+
     def capacities(self, row: int) -> list[int]:
         return self.capacity[self._run(row)].tolist()
 

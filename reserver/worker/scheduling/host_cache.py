@@ -71,16 +71,19 @@ class HostCache:
             self._suspected[cell] = now
             self._update_cell(cell)
 
-    def refresh(self, reader: Reader, exact: bool) -> bool:
+    def refresh(self, reader: Reader, exact: bool, now: int | None = None) -> bool:
         """Catch up, and say whether the snapshot is now known to be exact."""
-        now = reader.now()
+        now = now or reader.now()
         exact = exact or now - self._exact_at > _EXACT_EVERY_MS
         if exact and BACKENDS[self._backend].reports:
             self._follow_agents(reader.agents(), now)
         since = None if self._read_at is None else self._read_at - _LATE_MS
-        self._load(reader, self._invalid | self._differing(reader.host_revs(since)), now)
+        revs, total = reader.host_revs_and_sum(since) if exact else (reader.host_revs(since), None)
+        self._load(reader, self._invalid | self._differing(revs), now)
         # A host's edit may have come with a pool's, and neither must be used without the other.
-        if (exact or (self._edited and self._has_pools)) and reader.host_rev_sum() != self._rev_sum:
+        if total is None and self._edited and self._has_pools:
+            total = reader.host_rev_sum()
+        if total not in (None, self._rev_sum):
             revs = reader.host_revs()
             self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
         self._load(reader, self._outdated, now)

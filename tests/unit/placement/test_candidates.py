@@ -63,12 +63,16 @@ def test_every_write_of_one_process_shows_in_the_next_answer_of_another(ledger_u
         assert offered(reader, "resources=VCPU:1") == ["b"]
 
 
-def test_a_write_that_commits_long_after_its_time_stamp_is_seen(world, cloud):
-    assert offered(cloud, "resources=VCPU:4") == ["a", "b", "c"]
-    cloud.claim("one", "b")
-    late = "UPDATE hosts SET touched_at = 0"
-    world.ledger.database.write(lambda connection: connection.exec_driver_sql(late))
-    assert offered(cloud, "resources=VCPU:4") == ["a", "c"]
+def test_a_write_that_commits_long_after_its_time_stamp_is_seen(ledger_url):
+    with contextlib.closing(Ledger(Database(ledger_url))) as ledger:
+        cloud, late = Cloud(ledger), "UPDATE hosts SET touched_at = 0"
+        for host in "abc":
+            cloud.provider(host, VCPU=1)
+        assert offered(cloud, "resources=VCPU:1") == ["a", "b", "c"]
+        cloud.claim("one", "b")
+        ledger.database.write(lambda connection: connection.exec_driver_sql(late))
+        cloud.claim("two", "c")
+        assert offered(cloud, "resources=VCPU:1") == ["a"]
 
 
 def test_threads_share_a_refresh_only_if_it_began_after_they_arrived(world, cloud, monkeypatch):

@@ -174,6 +174,11 @@ def test_the_life_of_a_daemon_with_two_processes(tmp_path, monkeypatch):
         services.database("postgresql", tmp_path) as url,
         ours.serving(tmp_path, url, settings) as server,
     ):
+        # Each process reads the hosts before it has had a call.
+        own = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+        with services.engine(url).connect() as db:
+            until(lambda: db.exec_driver_sql(f"{own} AND query = 'COMMIT'").scalar() == 2)
+
         # The metrics keep what a process counted when another has taken its place.
         first = until(lambda: len(server.children()) == 2 and server.children())
         claim(server)
