@@ -57,7 +57,7 @@ OPENSTACK ?= tests/openstack
 .PHONY: test-openstack
 test-openstack: $(TOOLS) $(NOVA_VENV)/.stamp $(KEYSTONE_VENV)/.stamp
 	CI=true NOVA_VENV=$(NOVA_VENV) KEYSTONE_VENV=$(KEYSTONE_VENV) PLACEMENT_VENV=$(NOVA_VENV) \
-	  PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest $(OPENSTACK)
+	  PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest -n 3 --dist loadgroup $(OPENSTACK)
 
 # The .pth file comes first, so that not even a half-made environment lacks it.
 define openstack-venv

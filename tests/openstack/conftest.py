@@ -4,11 +4,15 @@ from tests.openstack.cloud import nova as real_nova
 from tests.openstack.cloud import placement as real_placement
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook.
 def pytest_collection_modifyitems(items):
-    # Whichever test comes first also waits for Nova to start.
     for item in items:
         if "nova" in item.fixturenames:
+            # Whichever test comes first also waits for Nova to start.
             item.add_marker(pytest.mark.timeout(1200))
+        # Each of these servers starts in only one of pytest's processes.
+        for name in {"nova", "keystone"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture(scope="session")
@@ -27,12 +31,11 @@ def running_nova(tmp_path_factory, placement):
 @pytest.fixture
 def nova(running_nova, placement):
     """A Nova with no servers. The audit must be clean when the test ends."""
-    yield running_nova
+    # Not afterwards: on Ctrl-C, xdist kills a process that takes ten seconds to stop its servers.
     running_nova.relay.reset()
-    try:
-        code, findings = placement.reserver("audit")
-        assert code == 0, findings
-    finally:
-        running_nova.delete_servers()
-        for consumer in placement.consumers():
-            placement.call("DELETE", f"/allocations/{consumer}")
+    running_nova.delete_servers()
+    for consumer in placement.consumers():
+        placement.call("DELETE", f"/allocations/{consumer}")
+    running_nova.relay.reset()
+    yield running_nova
+    assert placement.reserver("audit") == {"findings": []}

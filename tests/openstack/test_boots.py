@@ -44,7 +44,8 @@ def test_without_the_filter_the_race_is_lost_and_older_members_are_learnt(nova, 
     assert placement.closed_to(group) == set()
 
     newer = nova.boot(group)
-    assert placement.closed_to(group) == {*older.values(), nova.settled()[newer][1]}
+    _, host = nova.settled()[newer]
+    assert placement.closed_to(group) == {*older.values(), host}
 
 
 def test_a_seventh_server_is_refused_by_the_scheduler(nova, placement):

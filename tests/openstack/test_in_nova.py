@@ -33,15 +33,26 @@ SUITES = {
         "test_servers.ConsumerGenerationConflictTest",
     ],
 }
-# Each test that must fail, with words from its failure. The manual gives the reasons.
-DIFFERENCES = {}
+# Each test that must fail, with words from its failure. The manual lists them too.
+DIFFERENCES = {
+    # These switch Nova's group filter off, and expect the late check to stop the server. The ledger
+    # refuses its claim before that.
+    "groups": {
+        f"test_server_group.ServerGroupTest{version}.test_failed_count_with_{policy}_violation": (
+            "actual    = 'No valid host was found."
+        )
+        for version in ("V21", "V215", "V264", "V295")
+        for policy in ("affinity", "anti_affinity")
+    }
+}
 
 
 def run(url, folder, names):
     """The result of each test, by its name."""
     python, results = processes.programs("nova") / "python", folder / "results.jsonl"
     command = [python, "-m", "tests.openstack.in_nova.functional", url, results, *names]
-    processes.run(*command, cwd=processes.ROOT, env=processes.environment())
+    env = processes.environment(PYTHONPATH=str(processes.ROOT))
+    processes.Daemon("tests", command, folder, env).run()
     found = [json.loads(line) for line in results.read_text().splitlines()]
     print(dict(Counter(each["outcome"] for each in found)), "in", results)
     assert found
@@ -56,8 +67,7 @@ def failures(results):
 def server(tmp_path):
     with real_placement.running(tmp_path) as placement:
         yield placement
-        code, findings = placement.reserver("audit")
-        assert code == 0, findings
+        assert placement.reserver("audit") == {"findings": []}
 
 
 def test_the_filter_on_the_ledger(server, tmp_path):
@@ -70,7 +80,11 @@ def test_the_filter_is_harmless_on_openstacks_own_placement(tmp_path):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize(
+    "suite",
+    # The moves take as long as the other suites together, and run beside them.
+    [pytest.param(s, marks=pytest.mark.xdist_group(s if s == "moves" else "rest")) for s in SUITES],
+)
 def test_novas_functional_tests(server, tmp_path, suite):
     names = SUITES[suite] + [
         f"regressions.test_bug_{n}" for n in REGRESSIONS.get(suite, "").split()

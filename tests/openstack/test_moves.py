@@ -53,6 +53,8 @@ def test_cold_moves(nova, placement, move, ending):
 def test_live_migrations(nova, placement):
     race = Race(nova, placement)
     race.run("live-migrate")
+    # Nova frees the source after it has reported the end of the migration.
+    until(lambda: len(placement.consumers()) == 5, 240, "the source to be freed")
     race.check()
 
 

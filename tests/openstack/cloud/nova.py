@@ -236,19 +236,23 @@ class Nova:
         self.act(server, "revertResize")
         self.finished(server)
 
+    def latest_request(self, server):
+        """The id that `openstack server event list` shows first."""
+        path = f"/servers/{server}/os-instance-actions"
+        return self.call("GET", path)["instanceActions"][0]["request_id"]
+
     def finished(self, server):
         """Waits for all steps of the server's latest action, which go on after its new status."""
-        path = f"/servers/{server}/os-instance-actions"
-        latest = self.call("GET", path)["instanceActions"][0]["request_id"]
+        path = f"/servers/{server}/os-instance-actions/{self.latest_request(server)}"
 
         def done():
             time.sleep(0.3)
-            events = self.call("GET", f"{path}/{latest}")["instanceAction"]["events"]
+            events = self.call("GET", path)["instanceAction"]["events"]
             if not (events and all(each["finish_time"] for each in events)):
                 return False
             # Between two steps none is open, but then the server has a task.
             self.settled()
-            return self.call("GET", f"{path}/{latest}")["instanceAction"]["events"] == events
+            return self.call("GET", path)["instanceAction"]["events"] == events
 
         until(done, 240, f"Nova in {self.folder} to finish with {server}")
 

@@ -100,8 +100,8 @@ class Placement:
         return closed
 
     def reserver(self, *words):
-        """The exit code and the JSON of a command on this ledger."""
+        """The JSON of a command on this ledger, whatever its exit status."""
         command = [PROGRAMS / "reserver", "--config-file", self.config, *words, "-f", "json"]
         done = subprocess.run(command, capture_output=True, text=True, env=processes.environment())
         assert done.stdout, done.stderr
-        return done.returncode, json.loads(done.stdout)
+        return json.loads(done.stdout)

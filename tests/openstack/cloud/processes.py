@@ -52,6 +52,15 @@ class Daemon:
                 self._command, env=self._env, cwd=self._folder, start_new_session=True, **streams
             )
 
+    def run(self):
+        """Runs it to its end, which must be a success."""
+        self.start()
+        try:
+            if self._process.wait():
+                raise RuntimeError(f"{self.name} failed:\n{self.log()[-3000:]}")
+        finally:
+            self.kill()
+
     def log(self):
         """What the latest run has written."""
         return self._log.read_bytes()[self._log_start :].decode(errors="replace")

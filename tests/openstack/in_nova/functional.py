@@ -7,6 +7,7 @@ It empties that server before each test. RESULTS gets a line of JSON for each te
 
 import nova.tests.functional  # isort: skip  (It must choose Nova's kind of threads first.)
 
+import gc
 import json
 import sys
 import time
@@ -92,6 +93,7 @@ def main(url, results, *names):
     use_server(url)
     add_filter()
     wait_longer()
+    gc.freeze()  # The collector would otherwise walk all of Nova's modules again and again.
     tests = list(cases(unittest.defaultTestLoader.loadTestsFromNames(names)))
     with open(results, "w") as file:
         while tests:  # A test that has run holds much memory.
