@@ -7,7 +7,7 @@ from reserver.model import limits
 Schema = dict[str, Any]
 
 _NAME = "^[A-Z0-9_]+$"
-_UUID_KEY = "^[0-9a-fA-F-]{36}$"
+_UUID_KEY = "^[0-9a-fA-F-]{36}\\Z"  # "$" would let a line end follow
 _SINGLE_PRECISION_MAX = 3.40282e38
 
 INTEGER: Schema = {"type": "integer"}
@@ -71,7 +71,7 @@ def candidate_query(version: int) -> Schema:
     whole |= since(35, version, root_required=STRING) | since(36, version, same_subtree=STRING)
     suffix = "[a-zA-Z0-9_-]{1,64}" if version >= 33 else "[1-9][0-9]*"
     keys = ("resources", "required", "member_of", *since(31, version, in_tree=STRING))
-    grouped = {f"^{key}({suffix})?$": STRING for key in keys}
+    grouped = {f"^{key}({suffix})?\\Z": STRING for key in keys}
     return fields({}, whole) | {"patternProperties": grouped}
 
 

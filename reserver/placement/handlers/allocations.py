@@ -75,9 +75,11 @@ def delete(call: Call, fleet: ExternalFleet, consumer: str) -> webob.Response:
 def reshape(call: Call, fleet: ExternalFleet) -> webob.Response:
     body, final = call.body(schemas.reshape), {}
     for uuid, given in body["inventories"].items():
-        if (node := fleet.trees.find(uuid)) is None:
-            message = f"Resource provider {uuid} in inventories not found."
-            raise errors.coded(BadInput(message), errors.PROVIDER_NOT_FOUND)
+        try:
+            node = fleet.trees.get(uuid)
+        except NotFound as error:
+            message = f"Resource provider {uuid} in inventories not found: {error}"
+            raise errors.coded(BadInput(message), errors.PROVIDER_NOT_FOUND) from None
         generations = f"actual: {node.generation}, given: {given['resource_provider_generation']}"
         check_generation(node, given, f"{inventories.STALE} for provider {uuid}: {generations}")
         final[node] = {name: inventories.parse(each) for name, each in given["inventories"].items()}

@@ -28,7 +28,7 @@ def _list(
 ) -> webob.Response:
     trees = fleet.trees
     wanted = [query["uuid"]] if "uuid" in query else []
-    if "name" in query:
+    if query.get("name"):
         wanted.append(fleet.reader.provider_named(query["name"]) or "")
     if "in_tree" in query:
         trees.read([query["in_tree"]])

@@ -90,7 +90,8 @@ class Trees:
         if (node.uuid in self.nodes, node.name, node.parent) == (True, name, parent):
             return
         if name != node.name and self._reader.provider_named(name) not in (None, node.uuid):
-            raise duplicate(f"name: {name}")
+            # Nova looks for "name:", which Placement says only of a new provider.
+            raise duplicate(name if node.uuid in self.nodes else f"name: {name}")
         if node.parent:
             node.parent.children.remove(node)
         node.name, node.parent = name, parent
