@@ -109,6 +109,7 @@ sample: $(BASE)
 compare-placement: $(TOOLS) $(PLACEMENT)
 	$(BIN)/python -m tests.placement.compare
 	$(BIN)/python -m tests.placement.importing
+	$(BIN)/python -m tests.placement.conformance.sequences
 
 # BENCH takes section names and flags: make bench BENCH=--help
 .PHONY: bench

@@ -1,4 +1,4 @@
-"""Runs Placement's gabbi cases against a server, which it EMPTIES before each file.
+"""Runs Placement's gabbi cases against a server, which it EMPTIES.
 
 This runs in Placement's environment, as `python -m tests.placement.conformance.replay URL PATTERN`.
 It takes the files whose fixture's name matches, and prints as JSON each case's name and its
@@ -55,7 +55,7 @@ def fixture(name):
 
 
 def with_new_uuids(data):
-    """No two files share a UUID, just as if the fixture had run for each."""
+    """Just as if the fixture had run again."""
     new = collections.defaultdict(lambda: str(uuid.uuid4()))
     return json.loads(re.sub(r"\w{8}(-\w{4}){3}-\w{12}", lambda old: new[old[0]], json.dumps(data)))
 
@@ -81,12 +81,21 @@ def calls_that_copy(get):
         yield "PUT", path, get(path) | {"consumer_generation": None}
 
 
-def run(url, file, document):
-    """The name and the error of each case in one file."""
-    variables, writes = with_new_uuids(fixture(*document["fixtures"]))
+def load(url, name):
+    """Make the fixture's data all that the server has, and give its variables."""
+    variables, writes = with_new_uuids(fixture(name))
     calls.empty(url)
     for write in writes:
         calls.must(url, *write, VERSION)
+    return variables
+
+
+def may_write(document):
+    return not all("GET" in case for case in document["tests"])
+
+
+def run(url, file, document, variables):
+    """The name and the error of each case in one file."""
     # There is no TLS, and otherwise gabbi loads every root certificate for each case.
     document.setdefault("defaults", {})["cert_validate"] = False
     server, checks = urlsplit(url), [each() for each in handlers.RESPONSE_HANDLERS]
@@ -114,11 +123,17 @@ def run(url, file, document):
 
 def main(url, pattern):
     logging.disable()
-    outcomes = []
-    for file in sorted(FILES.glob("*.yaml")):
-        document = yaml.load(file.read_text(), yaml.CSafeLoader)
-        if re.fullmatch(pattern, *document["fixtures"]):
-            outcomes += run(url, file, document)
+    files = [(file, yaml.load(file.read_text(), yaml.CSafeLoader)) for file in FILES.glob("*.yaml")]
+    # Loading takes most of the time, so the files that only read come first and share their data.
+    files.sort(key=lambda each: (each[1]["fixtures"], may_write(each[1]), each[0]))
+    outcomes, loaded = [], None
+    for file, document in files:
+        [name] = document["fixtures"]
+        if re.fullmatch(pattern, name):
+            if loaded != name:
+                variables = load(url, name)
+            loaded = None if may_write(document) else name
+            outcomes += run(url, file, document, variables)
     print(json.dumps(outcomes))
 
 
