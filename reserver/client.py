@@ -13,9 +13,11 @@ from reserver.model.messages.results import (
     Capacity,
     ChangedHost,
     Explanation,
+    Exported,
     Flavor,
     Host,
     Imported,
+    ImportedExternal,
     Instance,
     Moves,
     Overview,
@@ -31,9 +33,11 @@ __all__ = [
     "ChangedHost",
     "Client",
     "Explanation",
+    "Exported",
     "Flavor",
     "Host",
     "Imported",
+    "ImportedExternal",
     "Instance",
     "Moves",
     "Overview",
@@ -227,12 +231,25 @@ class Client:
         arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
         return self._calls.move("evacuate", arguments, wait, progress)
 
-    def fleet_import(self, fleet: Mapping[str, Any], *, dry_run: bool = False) -> Imported:
-        """Add or update the hosts of `fleet`, the content of a fleet file: all or none."""
-        arguments = {"fleet": _plain(fleet), "dry_run": dry_run}
-        return self._call(Imported, "fleet_import", token=calls.token(), **arguments)
+    def fleet_import(
+        self,
+        fleet: Mapping[str, Any] | str,
+        *,
+        dry_run: bool = False,
+        external: bool = False,
+        overwrite: bool = False,
+    ) -> Imported:
+        """Add or update the hosts of `fleet`, the content of a fleet file: all or none.
 
-    def fleet_export(self) -> dict[str, Any]:
+        With `external`, it is a Placement's URL or saved data, and gives an `ImportedExternal`.
+        `overwrite` then discards what Nova has written to the ledger since the last import.
+        """
+        return self._calls.import_fleet(_plain(fleet), dry_run, external, overwrite)
+
+    def fleet_export(self, *, to_placement: str | None = None) -> Any:
+        """Give a fleet file's content, or fill the Placement at a URL and give an `Exported`."""
+        if to_placement is not None:
+            return self._calls.export_to_placement(to_placement)
         return self._call(dict[str, Any], "fleet_export", full=True)
 
     def host_list(

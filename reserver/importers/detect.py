@@ -20,6 +20,7 @@ from reserver.importers.sources import (
 from reserver.model import limits, validation
 from reserver.model.specs.flavor import parse_flavors
 from reserver.model.specs.host import Host, host_entry, newer_names, parse_fleet, parse_host
+from reserver.model.specs.placement_state import parse_state
 from reserver.model.text import list_names
 
 NAME_IS_FOR_XML = "--name goes only with capabilities XML; this source names its own hosts"
@@ -74,6 +75,14 @@ def read_hosts(path: text.FilePath, name: str | None = None) -> HostImport:
             return _from_table(source, content)
         parse_fleet(fleet := files.as_mapping(content, "hosts"))
     return HostImport(source, [], fleet)
+
+
+def read_placement(path: text.FilePath) -> dict[str, Any]:
+    """Return the validated content of a file that --save wrote with --external."""
+    source, content = _read(path)
+    with prefix_errors(source):
+        parse_state(content)
+    return content
 
 
 def from_placement(source: str, saved: Any) -> HostImport:

@@ -18,6 +18,7 @@ from reserver.model.storage import charges
 from reserver.model.storage.records import (
     InstanceRecord,
     NotificationRecord,
+    ProviderRecord,
     Record,
     ReservationRecord,
     VersionedRecord,
@@ -149,6 +150,8 @@ class _Transaction:
         updates = _by_kind(record for writes in write_sets for record in writes.updates)
         deletes = _by_kind(record for writes in write_sets for record in writes.deletes)
         for kind in schema.TABLES:
+            if kind is ProviderRecord:  # Its name is unique, and may pass to another in this write.
+                self._delete(connection, kind, deletes.pop(kind, []))
             statements.insert[kind].run(connection, inserts[kind], self._identify)
             if issubclass(kind, VersionedRecord):
                 self._edit(connection, kind)
@@ -157,10 +160,13 @@ class _Transaction:
                 rows = sorted(updates[kind], key=_by_id)
                 if failed := statements.update[kind].run(connection, rows, self._identify):
                     self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
-            rows = sorted(deletes[kind], key=_by_id)
-            if failed := statements.delete[kind].run(connection, rows, self._identify):
-                self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.deletes))
+            self._delete(connection, kind, deletes[kind])
         self._update_counters(connection)
+
+    def _delete(self, connection: sa.Connection, kind: type[Record], rows: list[Record]) -> None:
+        rows = sorted(rows, key=_by_id)
+        if failed := self._statements.delete[kind].run(connection, rows, self._identify):
+            self._fail(lambda writes: any((each.id,) in failed for each in writes.deletes))
 
     def _fail(self, has_failed: Callable[..., object]) -> None:
         indexes = {index for index, writes in self._write_sets.items() if has_failed(writes)}

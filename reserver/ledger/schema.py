@@ -237,6 +237,16 @@ repairs = sa.Table(
     _needs("rev", sa.BigInteger),
 )
 
+switches = sa.Table(
+    "switches",
+    metadata,
+    sa.Column("id", _WORD, primary_key=True),
+    _needs("digest", sa.String(64)),
+    sa.Column("url", sa.Text),
+    _needs("since", sa.BigInteger),
+    _needs("rev", sa.BigInteger),
+)
+
 chunks = sa.Table(
     "chunks",
     metadata,
@@ -270,6 +280,7 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.DaemonRecord: daemons,
     records.AgentRecord: agents,
     records.RepairRecord: repairs,
+    records.SwitchRecord: switches,
     records.ChunkRecord: chunks,
 }
 

@@ -26,8 +26,9 @@ REPORTS = "reserver-reports"
 _ANSWER_SECONDS = 7
 # These calls take longer as the fleet or the ledger grows, so each has its own limit in seconds.
 _SLOW = {
-    "fleet_import": 300,
-    "fleet_export": 120,
+    "fleet_import": 600,
+    "fleet_export": 300,
+    "fleet_exported": 300,
     "host_set": 300,
     "audit": 600,
     "flavor_import": 60,

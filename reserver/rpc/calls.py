@@ -12,7 +12,14 @@ import msgspec
 from reserver.errors import BadInput, NotFound
 from reserver.model import limits
 from reserver.model.messages import move_results
-from reserver.model.messages.results import Moves, Replayed, Reservation
+from reserver.model.messages.results import (
+    Exported,
+    Imported,
+    ImportedExternal,
+    Moves,
+    Replayed,
+    Reservation,
+)
 from reserver.model.specs.request import Request, parse_request
 from reserver.rpc.channels import Channel
 
@@ -100,6 +107,27 @@ class Calls:
         if progress:
             progress(len(ids), len(ids))
         return move_results.as_ended(begun, ended)
+
+    def import_fleet(self, fleet: Any, dry_run: bool, external: bool, overwrite: bool) -> Imported:
+        if external and isinstance(fleet, str):
+            from reserver.importers.sources import placement_api  # keystoneauth is slow to import.
+
+            fleet = placement_api.read_whole(placement_api.Service(fleet).negotiated())
+        # A worker of release 0.1.0 does not know these arguments.
+        flags = {"external": external, "overwrite": overwrite} if external or overwrite else {}
+        kind = ImportedExternal if external else Imported
+        return self.call(kind, "fleet_import", fleet=fleet, dry_run=dry_run, token=token(), **flags)
+
+    def export_to_placement(self, url: str) -> Exported:
+        """The caller's process talks to Placement, so its token never crosses the bus."""
+        from reserver.importers import to_placement
+        from reserver.model.specs.placement_state import parse_state
+
+        def confirm(digest: str, url: str, read_at: int) -> None:
+            self.call(type(None), "fleet_exported", digest=digest, url=url, read_at=read_at)
+
+        ours = parse_state(self.call(dict[str, Any], "fleet_export", external=True))
+        return to_placement.export(ours, url, confirm)
 
     def _submit(self, requests: list[Any]) -> list[str]:
         if not requests:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from reserver.cmd.command import Args, Command, print_note
-from reserver.cmd.output import charts, details, humanize
+from reserver.cmd.output import charts, details, humanize, switch
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import BadInput
 from reserver.model.backends import AGENT
-from reserver.model.messages.results import ChangedHost, Host, Imported
+from reserver.model.messages.results import ChangedHost, Exported, Host, Imported, ImportedExternal
 from reserver.model.specs.host import parse_fleet
 from reserver.model.text import list_names
 
@@ -226,6 +226,10 @@ class ImportFleet(Command):
       hosts:
         - name: node-1
           inventory: {VCPU: 32, MEMORY_MB: 131072}
+
+    With --external, the ledger takes over all that a Placement holds, so that
+    reserver-placement can serve Nova in its place. What is gone from that
+    Placement is then deleted here too.
     """
 
     view = Imported
@@ -237,23 +241,34 @@ class ImportFleet(Command):
             "--name", help="the host's name, for capabilities XML (default: the file's stem)"
         )
         parser.add_argument("--save", metavar="FILE", help="save the URL's data as JSON")
+        parser.add_argument(
+            "--external", action="store_true", help="take a whole Placement, as external hosts"
+        )
+        parser.add_argument(
+            "--overwrite",
+            action="store_true",
+            help="with --external: discard what has been written through reserver-placement",
+        )
 
     def take_action(self, args: Args) -> None:
         # These are slow to import, and --help imports every command's module.
         from reserver.importers import detect, merge
         from reserver.importers.sources import placement
 
-        if placement.is_url(args.file):
-            from reserver.importers.sources import placement_api
-
-            if args.name is not None:
-                raise BadInput(detect.NAME_IS_FOR_XML)
-            saved = placement_api.read(args.file)
-            if args.save is not None:
-                _save(args.save, saved)
-            found = detect.from_placement(args.file, saved)
-        elif args.save is not None:
+        is_url, self._changes = placement.is_url(args.file), []
+        if args.name is not None and (is_url or args.external):
+            raise BadInput(detect.NAME_IS_FOR_XML)
+        if args.save is not None and not is_url:
             raise BadInput("--save can be used only with a Placement service's URL")
+        if args.overwrite and not args.external:
+            raise BadInput("--overwrite can be used only with --external")
+        if args.external:
+            saved = _read_service(args) if is_url else detect.read_placement(args.file)
+            flags = {"dry_run": args.dry_run, "external": True, "overwrite": args.overwrite}
+            self.view = ImportedExternal
+            return self.emit(self.client.fleet_import(saved, **flags))
+        if is_url:
+            found = detect.from_placement(args.file, _read_service(args))
         else:
             found = detect.read_hosts(args.file, args.name)
         known = {}
@@ -272,6 +287,8 @@ class ImportFleet(Command):
         self.emit(result)
 
     def describe(self, out: TextOutput, result: Imported) -> None:
+        if isinstance(result, ImportedExternal):
+            return switch.show_import(out, result)
         details.show_import(out, result, "host")
         if result.instances:
             verb = (
@@ -295,6 +312,18 @@ def _list_changes(out: TextOutput, changes: list[tuple[str, str, str, str]]) -> 
         out.paragraph(f"The table leaves out {humanize.plural(more, 'further change')}.")
 
 
+def _read_service(args: Args) -> dict[str, Any]:
+    from reserver.importers.sources import placement_api
+
+    if args.external:
+        saved = placement_api.read_whole(placement_api.Service(args.file).negotiated())
+    else:
+        saved = placement_api.read(args.file)
+    if args.save is not None:
+        _save(args.save, saved)
+    return saved
+
+
 def _save(path: str, document: dict[str, Any]) -> None:
     try:
         Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
@@ -303,19 +332,36 @@ def _save(path: str, document: dict[str, Any]) -> None:
 
 
 class ExportFleet(Command):
-    """Print every host and pool as a fleet file.
+    """Print the hosts and pools as a fleet file, or fill a Placement.
 
-    `reserver fleet import` reads it back. It holds the inventories, but not
-    their usage or the hosts' status.
+    `reserver fleet import` reads the file back. It holds the inventories, but
+    not their usage, the hosts' status or any external host.
+
+    With --to-placement, it writes the external hosts and their consumers into
+    an empty Placement, and checks the result. If it is interrupted, run it
+    again to finish.
     """
 
     formats = ("yaml", "json")
 
+    def get_parser(self, prog_name: str) -> ArgumentParser:
+        parser = super().get_parser(prog_name)
+        parser.set_defaults(format=None)  # it depends on --to-placement
+        return parser
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--to-placement", metavar="URL", help="an empty Placement service")
+
     def take_action(self, args: Args) -> None:
-        fleet = self.client.fleet_export()
-        self.emit(fleet)
-        if not any(fleet.values()):
-            print_note(_NO_HOSTS)
+        args.format = args.format or ("yaml" if args.to_placement is None else "table")
+        result = self.client.fleet_export(to_placement=args.to_placement)
+        self.emit(result)
+        if args.to_placement is None and not any(result.values()):
+            external = "Every host is external, and only --to-placement exports those."
+            print_note(external if self.client.host_list() else _NO_HOSTS)
+
+    def describe(self, out: TextOutput, result: Exported) -> None:
+        switch.show_export(out, result)
 
 
 def _add_hosts_or_racks(parser: ArgumentParser) -> None:

@@ -45,6 +45,10 @@ class Consumer(msgspec.Struct):
 class _Saved(msgspec.Struct, forbid_unknown_fields=True):
     resource_providers: list[Any]
     consumers: dict[str, Any] | None = None
+    # Only an import with --external needs these.
+    traits: Any = None
+    resource_classes: Any = None
+    source: Any = None
 
 
 def is_url(text: str) -> bool:

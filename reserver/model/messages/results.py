@@ -146,6 +146,22 @@ class Imported(View, frozen=True):
     pools: tuple[str, ...] = ()  # those of `added` and `changed` that are pools
 
 
+class ImportedExternal(Imported, frozen=True):
+    """An import with --external. The hosts that it converted are among the changed ones."""
+
+    removed: tuple[str, ...] = ()  # hosts
+    converted: tuple[str, ...] = ()  # hosts of a plain import, which are now external
+    freed: tuple[str, ...] = ()  # consumers
+    names: int = 0  # traits and classes that were registered or removed
+
+
+class Exported(View, frozen=True):
+    url: str
+    providers: int
+    consumers: int
+    warnings: tuple[str, ...]  # what Placement could not keep
+
+
 class Replayed(View, frozen=True):
     requests: int
     committed: int

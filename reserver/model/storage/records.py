@@ -279,6 +279,16 @@ class RepairRecord(Record, kw_only=True):
     rev: int
 
 
+class SwitchRecord(Record, kw_only=True):
+    """One row, by which an import with --external knows that it undoes nothing of Nova's."""
+
+    digest: str  # of the external hosts and consumers, when a Placement last had the same
+    # Once Nova has gone back: the only Placement that is up to date, and since when.
+    url: str | None
+    since: int
+    rev: int
+
+
 class AgentRecord(Record, kw_only=True):
     """One heartbeat for all the hosts that an agent serves."""
 

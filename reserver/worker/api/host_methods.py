@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reserver.errors import ReserverError
+from reserver.errors import BadInput, ReserverError
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import limits, validation
 from reserver.model.messages import results
 from reserver.model.specs.external_instances import parse_external_instances
 from reserver.model.specs.host import parse_fleet
+from reserver.model.specs.placement_state import LAST_TIME, parse_state
 from reserver.worker.api.arguments import (
     Name,
     Note,
@@ -26,6 +27,7 @@ from reserver.worker.api.receipts import decide_once
 from reserver.worker.hosts import edits, inventory, rename
 from reserver.worker.queries import lookup
 from reserver.worker.runtime.timeouts import Timeouts
+from reserver.worker.switch import guard, importing, state
 
 if TYPE_CHECKING:
     from reserver.worker.operations.operations import Operations
@@ -37,16 +39,35 @@ class HostMethods:
     _operations: Callable[[], Operations]
 
     def fleet_import(
-        self, fleet: Any, dry_run: bool = False, token: Name | None = None
+        self,
+        fleet: Any,
+        dry_run: bool = False,
+        token: Name | None = None,
+        external: bool = False,
+        overwrite: bool = False,
     ) -> results.Imported:
+        if external:
+            kind, decision = results.ImportedExternal, importing.import_external
+            return decide_once(
+                self._ledger, token, kind, decision, parse_state(fleet), dry_run, overwrite
+            )
+        if overwrite:
+            raise BadInput("overwrite: goes only with external")
         parsed = parse_fleet(fleet)
         arguments = parsed, parse_external_instances(fleet, parsed), dry_run
         return decide_once(
             self._ledger, token, results.Imported, inventory.import_fleet, *arguments
         )
 
-    def fleet_export(self, full: bool = False) -> dict[str, Any]:
+    def fleet_export(self, full: bool = False, external: bool = False) -> dict[str, Any]:
+        if external:
+            return self._ledger.read(state.document)
         return self._ledger.read(lookup.fleet, full)
+
+    def fleet_exported(self, digest: Name, url: str, read_at: int) -> None:
+        validation.name(url, "url", limits.IMAGE_LENGTH)
+        validation.whole(read_at, "read_at", most=LAST_TIME)
+        self._ledger.decide(guard.confirm_export, digest, url, read_at)
 
     def host_list(
         self,

@@ -5,7 +5,7 @@ server, a migration holds the source, and the two are one member of the server's
 """
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -131,6 +131,16 @@ class Consumers:
 
     def read_on(self, hosts: Iterable[str]) -> None:
         self.read(each.instance_id for each in self._reader.live_claims(hosts))
+
+    def convert(self, wanted: Collection[str]) -> None:
+        """Read these. Each that a plain import recorded becomes a consumer that holds nothing."""
+        self.read(wanted)
+        for id in self._others.keys() & wanted:
+            if any(each.external for each in self._others[id].claims[id]):
+                instance = (unit := self._others.pop(id)).instances[id]
+                instance.spec = replace(instance.spec, project=_NO_PROJECT)
+                instance.consumer = Consumer(instance.project, "", generation=0)
+                self.open[id] = OpenConsumer(unit, instance, {})
 
     def ensure(self, id: str, project: str, user: str) -> OpenConsumer:
         """The consumer, under this project and user. One that holds nothing starts afresh."""

@@ -58,7 +58,7 @@ class Registry:
         return True
 
     def remove(self, name: str) -> None:
-        if record := self._records([name])[name]:
+        if record := self._records([name]).get(name):
             self._writes.deletes.append(record)
             self._read[name] = None
 

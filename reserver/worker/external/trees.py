@@ -27,7 +27,7 @@ _STEP_LENGTH = 30
 
 
 class Node(msgspec.Struct, eq=False):
-    """A provider. Only `Trees.put` changes its name, parent and step."""
+    """A provider. Only `Trees` changes its name, parent and step."""
 
     uuid: str
     name: str = ""
@@ -67,6 +67,7 @@ class Trees:
         self.stored_uuids: dict[str, str] = {}  # by path
         self._hosts: dict[str, HostRecord] = {}
         self._records: dict[str, ProviderRecord] = {}
+        self._converted: dict[str, HostRecord] = {}  # by UUID: hosts that become external
 
     def find(self, uuid: str) -> Node | None:
         self.read([uuid])
@@ -94,11 +95,31 @@ class Trees:
             raise duplicate(name if node.uuid in self.nodes else f"name: {name}")
         if node.parent:
             node.parent.children.remove(node)
-        node.name, node.parent = name, parent
-        node.step = _step(node, parent) if parent else self._host_name(node)
-        self.nodes[node.uuid] = node
-        if parent:
-            parent.children.append(node)
+        namesakes = self._reader.records(HostRecord, [] if parent else [_plain(name)]).values()
+        self._attach(node, name, parent, {each.id: _owner(each) for each in namesakes})
+
+    def arrange(
+        self, places: dict[str, tuple[str, str | None]], converted: dict[str, HostRecord]
+    ) -> None:
+        """Make these the only providers, with no query for each. Every host must have been read.
+
+        `places` gives each UUID's name and parent, parents first, so providers may swap names.
+        `converted` gives the hosts of Reserver's agents that some of these providers replace.
+        """
+        self._converted = converted
+        self._hosts |= {each.id: each for each in converted.values()}
+        known, self.nodes = self.nodes, {}
+        for id, node in known.items():
+            if places.get(id) == (node.name, node.parent and node.parent.uuid):
+                self.nodes[id] = node
+            elif node.parent:
+                node.parent.children.remove(node)
+        owners: dict[str, str | None] = dict.fromkeys(self._reader.host_revs().keys() - self._hosts)
+        owners |= {each.step: id for id, each in self.nodes.items() if each.parent is None}
+        for id, (name, above) in places.items():
+            if id not in self.nodes:
+                parent = self.nodes[above] if above else None
+                self._attach(known.get(id) or Node(id), name, parent, owners)
 
     def remove(self, node: Node) -> None:
         assert not node.children
@@ -116,6 +137,7 @@ class Trees:
         """Add the changes to a write set that already has those of the claims."""
         roots = {each.step: each for each in self.nodes.values() if each.parent is None}
         by_uuid, moved = {h.uuid: h for h in self._hosts.values()}, self.hosts_with_moved_paths()
+        by_uuid.update(self._converted.items())
         for name in self._hosts.keys() - roots:
             writes.deletes.append(record := self._hosts[name])
             writes.version_checks.pop((HostRecord, name), None)
@@ -126,19 +148,27 @@ class Trees:
             if name not in self._hosts:
                 inventory.add(writes, host).backend = EXTERNAL
                 writes.version_checks.pop((HostRecord, name), None)
+            elif self._hosts[name].backend != EXTERNAL:
+                inventory.make_external(writes, self._hosts[name], host)
             elif self._hosts[name].spec() != host:
                 # If a counter goes, the write must know of every claim that is charged there.
                 alone = name in moved or inventory.affects_claims(self._hosts[name].spec(), host)
                 inventory.update(writes, self._hosts[name], host, alone)
             elif check := writes.version_checks.get((HostRecord, name)):
                 check.version = self._hosts[name].version
-        writes.deletes += [each for id, each in self._records.items() if id not in self.nodes]
-        for node in self.nodes.values():
-            self._write_provider(node, writes)
+        # A name is unique at every step of the write, so a row whose name another takes goes first.
+        named = {each.name: id for id, each in self.nodes.items()}
+        kept = {
+            id: each
+            for id, each in self._records.items()
+            if id in self.nodes and named.get(each.name, id) == id
+        }
+        writes.deletes += [each for id, each in self._records.items() if id not in kept]
+        for id, node in self.nodes.items():
+            self._write_provider(node, kept.get(id), writes)
 
-    def _write_provider(self, node: Node, writes: WriteSet) -> None:
-        record, host = self._records.get(node.uuid), node.root.step
-        generation = node.generation + node.claimed
+    def _write_provider(self, node: Node, record: ProviderRecord | None, writes: WriteSet) -> None:
+        host, generation = node.root.step, node.generation + node.claimed
         if record is None:
             rev = ids.number()
             new = {"version": ids.number(), "rev": rev, "uncounted": rev - generation}
@@ -180,19 +210,39 @@ class Trees:
                 self.stored_paths[record.id] = name + below
                 self.stored_uuids[name + below] = record.id
 
-    def _host_name(self, root: Node) -> str:
-        plain = root.name.replace("/", "_")
-        other = self._reader.records(HostRecord, [plain]).get(plain)
-        if other and other.backend != EXTERNAL:
-            # It is probably the same machine, which would then be counted twice.
-            raise duplicate(f"name: {root.name}", " It is a host of Reserver's own agents.")
-        taken = other is not None and other.uuid != root.uuid
-        return f"{plain[:160]}_{root.uuid}" if taken or not plain.strip() else plain
+    def _attach(
+        self, node: Node, name: str, parent: Node | None, owners: dict[str, str | None]
+    ) -> None:
+        """`owners` gives the root of each host that may have its name, or None for an agent's."""
+        node.name, node.parent = name, parent
+        self.nodes[node.uuid] = node
+        if parent:
+            node.step = _step(node, parent)
+            parent.children.append(node)
+        else:
+            node.step = _host_name(node, owners)
+            owners[node.step] = node.uuid
 
 
 def duplicate(what: str, why: str = "") -> Refused:
     message = f"Conflicting resource provider {what} already exists.{why}"
     return errors.coded(Refused(message), errors.DUPLICATE_NAME)
+
+
+def _plain(name: str) -> str:
+    return name.replace("/", "_")
+
+
+def _owner(host: HostRecord) -> str | None:
+    return host.uuid if host.backend == EXTERNAL else None
+
+
+def _host_name(root: Node, owners: dict[str, str | None]) -> str:
+    plain = _plain(root.name)
+    if (owner := owners.get(plain, root.uuid)) is None:
+        # It is probably the same machine, which would then be counted twice.
+        raise duplicate(f"name: {root.name}", " It is a host of Reserver's own agents.")
+    return plain if owner == root.uuid and plain.strip() else f"{plain[:160]}_{root.uuid}"
 
 
 def _step(node: Node, parent: Node) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
+from reserver.model.backends import EXTERNAL
 from reserver.model.messages import results
 from reserver.model.rules import claims as claim_rules
 from reserver.model.rules import external_hosts, identity
@@ -226,6 +227,16 @@ def update(writes: WriteSet, record: HostRecord, host: Host, alone: bool) -> Non
     writes.edit(record, alone=alone)
     # The edit raises the host's rev, and renews the version that a check would compare.
     writes.version_checks.pop((HostRecord, host.name), None)
+
+
+def make_external(writes: WriteSet, record: HostRecord, host: Host) -> None:
+    """From now on only its traits say whether it takes work, and no agent may register it."""
+    record.backend, record.epoch = EXTERNAL, ids.new()
+    record.agent = record.identity = record.location = record.conflict = None
+    record.fenced = record.unreported = record.disabled = False
+    record.disabled_reason, record.unknown_guests, record.conflict_until = None, (), 0
+    _follow_nova(record, (), host.tree.traits)
+    update(writes, record, host, alone=True)
 
 
 def _carry_claims(unit: UnitOfWork, hosts: dict[str, Host], pools: Pools, now: int) -> None:

@@ -181,7 +181,9 @@ def hosts_with_providers(
 
 
 def fleet(reader: Reader, full: bool) -> dict[str, Any]:
-    entries = [fleet_entry(each, full) for page in reader.scan(HostRecord) for each in page]
+    """Without the external hosts, of which an import of this would make hosts of our agents."""
+    own = (each for page in reader.scan(HostRecord) for each in page if each.backend != EXTERNAL)
+    entries = [fleet_entry(each, full) for each in own]
     return fleet_file(entries) if full else {"hosts": entries}
 
 

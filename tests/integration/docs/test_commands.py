@@ -21,6 +21,14 @@ ONLY_PARSED = {
     "reserver fleet import https://cloud.example:8778 --dry-run --save placement.json": (
         "it needs a Placement service"
     ),
+    **dict.fromkeys(
+        [
+            "reserver fleet import https://cloud.example:8778 --external --dry-run",
+            "reserver fleet import https://cloud.example:8778 --external",
+            "reserver fleet export --to-placement https://new.cloud.example:8778",
+        ],
+        "tests/integration/placement/test_switch.py runs it on a Placement service",
+    ),
 }
 
 

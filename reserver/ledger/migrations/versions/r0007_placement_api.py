@@ -18,6 +18,14 @@ def upgrade() -> None:
         sa.UniqueConstraint("name", name="providers_name"),
     )
     _versioned_table("registered_names", sa.Column("id", sa.String(261), primary_key=True))
+    _table(
+        "switches",
+        sa.Column("id", sa.String(20), primary_key=True),
+        sa.Column("digest", sa.String(64), nullable=False),
+        sa.Column("url", sa.Text),
+        sa.Column("since", sa.BigInteger, nullable=False),
+        sa.Column("rev", sa.BigInteger, nullable=False),
+    )
     if "consumer" not in {each["name"] for each in _schema().get_columns("instances")}:
         text = sa.Text(2**24 - 1).with_variant(sa.Text(), "postgresql", "sqlite")
         op.add_column("instances", sa.Column("consumer", text))
@@ -31,21 +39,22 @@ def _schema() -> sa.Inspector:
     return sa.inspect(op.get_bind())
 
 
-def _versioned_table(name: str, *parts: sa.schema.SchemaItem) -> None:
+def _table(name: str, *parts: sa.schema.SchemaItem) -> None:
     if _schema().has_table(name):
         return
     mariadb = getattr(op.get_bind().dialect, "is_mariadb", False)
     op.create_table(
         name,
         *parts,
-        *(
-            sa.Column(each, sa.BigInteger, nullable=False)
-            for each in ("shape", "rev", "touched_at")
-        ),
         mysql_engine="InnoDB",
         mysql_charset="utf8mb4",
         mysql_collate="utf8mb4_nopad_bin" if mariadb else "utf8mb4_0900_bin",
     )
+
+
+def _versioned_table(name: str, *parts: sa.schema.SchemaItem) -> None:
+    names = ("shape", "rev", "touched_at")
+    _table(name, *parts, *(sa.Column(each, sa.BigInteger, nullable=False) for each in names))
     if op.get_bind().dialect.name == "postgresql":
         # Room on each page lets a row be rewritten there, without touching its indexes.
         op.execute(f"ALTER TABLE {name} SET (fillfactor = 45)")
