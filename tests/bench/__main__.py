@@ -43,6 +43,7 @@ SECTIONS = {
     "alibaba": "GPU packing",
     "evacuation": "the plan for 1,000 moves",
 }
+WRITTEN = ".. Written by `make bench`.\n\n"
 FIGURE = """
 .. image:: performance.png
    :alt: Boots a second: Reserver against Placement by fleet, and consistent against optimistic
@@ -63,16 +64,19 @@ def main():
         scale = workloads.QUICK if arguments.quick else workloads.Scale()
         figures = _run(set(arguments.sections or SECTIONS), scale, raw)
 
-    text = tables.render(figures)
-    print(f"\n{text}\nThe raw figures are in {raw}")
+    text, of_api = tables.render(figures), tables.render_api(figures)
+    print(f"\n{text}\n{of_api}\nThe raw figures are in {raw}")
+    folder = ROOT / ("build" if arguments.quick else "doc/develop")
+    if "large trees" in figures.get("api", ()) and "placement" in figures:
+        (folder / "performance-api-figures.rst").write_text(f"{WRITTEN}{of_api}")
+        print(f"Wrote performance-api-figures.rst in {folder}")
     if "placement" in figures and not arguments.sections and not figures["broken"]:
-        folder = ROOT / ("doc/develop" if whole else "build")
         plot.draw(figures, folder / "performance.png")
-        (folder / "performance-figures.rst").write_text(
-            f".. Written by `make bench`.\n\n{text}{FIGURE}"
-        )
+        (folder / "performance-figures.rst").write_text(f"{WRITTEN}{text}{FIGURE}")
         print(f"Wrote performance-figures.rst and performance.png in {folder}")
-    if (other := max((run["other_cores"] for _, run in tables.runs(figures)), default=0)) > 0.2:
+    timed = [run for _, run in tables.runs(figures)]
+    timed += [run for name in ("api", "placement") for run in figures.get(name, {}).values()]
+    if (other := max((run["other_cores"] for run in timed), default=0)) > 0.2:
         print(f"Warning: other programs used up to {other:.1f} cores, so the figures are too low")
     problems = [f"section {name} failed" for name in figures["broken"]]
     if arguments.quick:

@@ -41,8 +41,9 @@ def load(url, workload):
     def add(reader, hosts):
         fleet, nodes = ExternalFleet(reader, reader.now()), {}
         for path, provider in (each for host in hosts for each in host.providers()):
-            nodes[path] = Node(translate.provider_uuid(path), inventory=provider.inventory)
-            fleet.trees.put(nodes[path], path.replace("/", "_"), nodes.get(path.rpartition("/")[0]))
+            uuid, name = translate.provider_uuid(path), path.replace("/", "_")
+            nodes[path] = Node(uuid, name, inventory=provider.inventory)
+            fleet.trees.put(nodes[path], name, nodes.get(path.rpartition("/")[0]))
         return fleet.write_set(), None
 
     migrate.upgrade(url)

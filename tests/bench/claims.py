@@ -68,6 +68,7 @@ def measure(port, master, workload, scale):
         "failed": sum(each.failed for each in loaded),
         "seconds": seconds,
         "busy_cores": sum(spent.values()) / seconds,
+        "other_cores": spent["other"] / seconds,
         "cpu_ms": {part: 1000 * each / len(samples) for part, each in spent.items()},
         "first_ms": 1000 * first,
         "alone": meters.latency(alone[0].samples),

@@ -6,6 +6,10 @@ import operator
 FLEETS = ("large", "flat", "trees")
 CLAIM_FLEETS = (*FLEETS, "large trees")
 CLAIM_PARTS = ("service", "client", "PostgreSQL")
+RATES = (
+    "Rate, and latency in ms as median / 99th percentile (samples)",
+    ("fleet", "system", "a second", "one client", "under load"),
+)
 TIMES = "\N{MULTIPLICATION SIGN}"
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
@@ -31,6 +35,10 @@ class Target:
 
 
 def targets(figures):
+    return [*_api_targets(figures), *_boot_targets(figures)]
+
+
+def _boot_targets(figures):
     """Those that the sections which ran can answer."""
     peer = figures.get("placement", {})
     for name, must, aim in ("large", 200, 1000), ("flat", 25, 100), ("trees", 80, 300):
@@ -38,7 +46,6 @@ def targets(figures):
             measure = f"boots a second against Placement's claims, {peer[name]['label']}"
             ratio = figures[name]["best"]["rate"] / peer[name]["rate"]
             yield Target(measure, ratio, TIMES, "at least", must, aim)
-    yield from _api_targets(figures.get("api", {}), peer)
     if large := figures.get("large"):
         cost = large["runs"][0]["cost_ms"]
         if flat := figures.get("flat"):
@@ -65,7 +72,8 @@ def targets(figures):
         yield Target(measure, alibaba["percent"], "%", "at least", 94.5, 95.4)
 
 
-def _api_targets(api, peer):
+def _api_targets(figures):
+    api, peer = figures.get("api", {}), figures.get("placement", {})
     if "large" in api and "large" in peer:
         measure = (
             f"reserver-placement's claims a second against Placement's, {api['large']['label']}"
@@ -84,27 +92,9 @@ def _api_targets(api, peer):
 
 def render(figures):
     tables = [
-        _table(
-            "Targets",
-            ("measure", "figure", "must", "aim", "holds"),
-            [each.row() for each in targets(figures)],
-        ),
-        _table(
-            "Rate, and latency in ms as median / 99th percentile (samples)",
-            ("fleet", "system", "a second", "one client", "under load"),
-            _rates(figures),
-        ),
+        _targets(_boot_targets(figures)),
+        _table(*RATES, _rates(figures)),
         _costs(figures),
-        _table(
-            "The CPU time of one claim in ms, and the claims that fit but got a 409",
-            ("fleet", "system", "all", *CLAIM_PARTS, "got a 409"),
-            _claim_costs(figures),
-        ),
-        _table(
-            "reserver-placement's slowest calls, and its memory",
-            ("fleet", "first claims, ms", "one call with no limit, ms", "peak memory, MB"),
-            _slowest_calls(figures),
-        ),
         _table(
             "What consistency costs",
             ("fleet", "workers", "driver", "boots a second", "latency, ms", "refusals", "failed"),
@@ -123,6 +113,33 @@ def render(figures):
     return "\n".join([figures["machine"] + "\n", *filter(None, tables)])
 
 
+def render_api(figures):
+    """The figures of reserver-placement, which need only the sections `api` and `placement`."""
+    if "api" not in figures:
+        return ""
+    runs = [each for name in CLAIM_FLEETS for each in _claim_runs(figures, name)]
+    tables = [
+        _targets(_api_targets(figures)),
+        _table(*RATES, (_claim_rate(*each) for each in runs)),
+        _table(
+            "The CPU time of one claim in ms, and the claims that fit but got a 409",
+            ("fleet", "system", "all", *CLAIM_PARTS, "got a 409"),
+            (_claim_cost(*each) for each in runs),
+        ),
+        _table(
+            "reserver-placement's slowest calls, and its memory",
+            ("fleet", "first claims, ms", "one call with no limit, ms", "peak memory, MB"),
+            _slowest_calls(figures),
+        ),
+    ]
+    return "\n".join([figures["machine"] + "\n", *filter(None, tables)])
+
+
+def _targets(found):
+    head = "measure", "figure", "must", "aim", "holds"
+    return _table("Targets", head, [each.row() for each in found])
+
+
 def runs(figures):
     """Each timed replay, with its fleet's name."""
     for fleet in filter(None, map(figures.get, FLEETS)):
@@ -138,16 +155,19 @@ def _callers(run):
 
 
 def _rates(figures):
-    for name in CLAIM_FLEETS:
+    for name in FLEETS:
         if ours := figures.get(name):
             workers = ours["best"]["workers"]
             system = f"Reserver, {workers} worker{'s' * (workers > 1)}"
             rate = f"{ours['best']['rate']:,.0f} boots"
             yield ours["label"], system, rate, _latency(ours["alone"]), _latency(ours["loaded"])
-        for service, run in _claim_runs(figures, name):
-            system = f"{service}, {run['busy_cores']:.1f} cores busy"
-            rate = f"{run['rate']:.2f} claims"
-            yield run["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
+        if run := figures.get("placement", {}).get(name):
+            yield _claim_rate("Placement", run)
+
+
+def _claim_rate(service, run):
+    system, rate = f"{service}, {run['busy_cores']:.1f} cores busy", f"{run['rate']:.2f} claims"
+    return run["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
 
 
 def _claim_runs(figures, name):
@@ -156,11 +176,10 @@ def _claim_runs(figures, name):
             yield service, run
 
 
-def _claim_costs(figures):
-    for service, run in (each for name in CLAIM_FLEETS for each in _claim_runs(figures, name)):
-        parts = [run["cpu_ms"][part] for part in CLAIM_PARTS]
-        refused = f"{run['refused_though_fitting']:,} of {run['sent']:,}"
-        yield run["label"], service, *(f"{each:,.1f}" for each in (sum(parts), *parts)), refused
+def _claim_cost(service, run):
+    parts = [run["cpu_ms"][part] for part in CLAIM_PARTS]
+    refused = f"{run['refused_though_fitting']:,} of {run['sent']:,}"
+    return run["label"], service, *(f"{each:,.1f}" for each in (sum(parts), *parts)), refused
 
 
 def _slowest_calls(figures):
