@@ -123,7 +123,7 @@ class _AliasLoader(_Loader, yaml.composer.Composer):
             _fail(event, f"{quoted(event.tag)} is a YAML tag; {_TAG_HINT}")
         if isinstance(event, yaml.ScalarEvent):
             self.size += 1 + len(event.value)
-            node: Any = self.compose_scalar_node(None)  # type: ignore[arg-type]
+            node: Any = self.compose_scalar_node(None)
         else:
             self.size += 1
             self.anchors = {}  # YAML lets an anchor be defined again, but PyYAML would not.

@@ -137,7 +137,7 @@ def test_no_command_is_overlooked_and_no_exception_is_stale():
     verbs = "|".join(app.COMMANDS)
     for page, path in manual.PAGES.items():
         lines = re.findall(rf"^ +(?:\$ )?reserver(?:-[a-z]+| ({verbs}))\b", path.read_text(), re.M)
-        if page != "performance-figures":  # its table has rows that start with a command
+        if not page.endswith("-figures"):  # their tables have rows that start with a command
             assert len(lines) <= len(manual.commands(page)), page
 
 
