@@ -71,8 +71,10 @@ def candidate_query(version: int) -> Schema:
     whole |= since(35, version, root_required=STRING) | since(36, version, same_subtree=STRING)
     suffix = "[a-zA-Z0-9_-]{1,64}" if version >= 33 else "[1-9][0-9]*"
     keys = ("resources", "required", "member_of", *since(31, version, in_tree=STRING))
-    grouped = {f"^{key}({suffix})?\\Z": STRING for key in keys}
-    return fields({}, whole) | {"patternProperties": grouped}
+    grouped = {f"^{key}({suffix})?$": STRING for key in keys}
+    # Errors quote those patterns, as Placement's do. But their "$" lets a line end follow.
+    one_line = {"not": {"pattern": "\n"}}
+    return fields({}, whole) | {"patternProperties": grouped, "propertyNames": one_line}
 
 
 def _inventory(required: Schema) -> Schema:

@@ -332,7 +332,7 @@ def _save(path: str, document: dict[str, Any]) -> None:
 
 
 class ExportFleet(Command):
-    """Print the hosts and pools as a fleet file, or fill a Placement.
+    """Print the fleet as a file, or write it to an empty Placement.
 
     `reserver fleet import` reads the file back. It holds the inventories, but
     not their usage, the hosts' status or any external host.

@@ -43,7 +43,9 @@ def hosts_to_convert(
 
 def claims_on(reader: Reader, hosts: Collection[HostRecord]) -> Iterator[tuple[str, ClaimRecord]]:
     """Each with the name of the host or pool whose room it takes."""
-    yield from ((claim.host, claim) for claim in reader.live_claims([h.id for h in hosts]))
+    claims = reader.live_claims([each.id for each in hosts])
+    # A fenced host never hears of a drop, and its room is free all the same.
+    yield from ((claim.host, claim) for claim in claims if claim.state != "dropped")
     for pool in (each.id for each in hosts if each.is_pool):
         yield from ((pool, claim) for claim in reader.claims_on_pool(pool))
 

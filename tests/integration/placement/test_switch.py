@@ -121,9 +121,9 @@ def run(tmp_path, capsys, monkeypatch):
 
     def run(*words, status=0):
         found = main([str(each) for each in words])
-        printed = "".join(capsys.readouterr())
-        assert found == status, printed
-        return json.loads(printed) if "json" in words else " ".join(printed.split())
+        out, err = capsys.readouterr()
+        assert found == status, out + err
+        return json.loads(out) if "json" in words else " ".join((out + err).split())
 
     return run
 

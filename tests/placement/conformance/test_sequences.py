@@ -15,7 +15,7 @@ def pair():
 
 def test_random_sequences_are_answered_as_placement_answers_them(pair):
     pair.counts.clear()
-    seeds = 7, 28, 39  # each ends by calling every route in the microversion of its number
+    seeds = 7, 28, 38, 39  # each ends by calling every route in the microversion of its number
     for seed in seeds:
         sequences.run(pair, seed, steps=60)
     assert not sequences.not_reached(pair.counts, sequences.MAIN_PATHS)

@@ -323,6 +323,7 @@ def test_a_host_that_has_our_agent_or_our_guest_does_not_become_external(world):
         bring(world, small_cloud())
     world.client.instance_release(guest.id)
     assert bring(world, small_cloud()).converted == ("a",)
+    assert (world.used()["a"], world.findings()) == (1, ())
 
 
 def test_a_pool_that_our_own_guest_uses_does_not_become_external(world):
