@@ -292,6 +292,9 @@ def load(*files: str | os.PathLike[str]) -> Settings:
     conf = read(files)
     _refuse_misspellings(conf)
     values = {field: value(conf, group, option) for field, group, option in _fields()}
+    if values["connection"] is None and "placement_database" in _sections(conf):
+        # Otherwise Nova would be served from a new, empty SQLite ledger.
+        raise BadInput("[placement_database]: the ledger's URL belongs in [database] connection")
     names = tuple(os.fspath(each) for each in files)
     has_nova = "nova" in _sections(conf)
     return _complete(values | {"files": names, "has_nova": has_nova, "cell_urls": _cell_urls(conf)})

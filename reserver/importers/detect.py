@@ -89,6 +89,10 @@ def from_placement(source: str, saved: Any) -> HostImport:
     with prefix_errors(source):
         hosts = parse_fleet(fleet := placement.from_saved(saved))
     notes = ["Read Placement's providers and allocations.", *placement.caveats(fleet)]
+    notes.append(
+        "Without --external these are Reserver's own hosts, which the Placement API does not "
+        "show. To serve Nova from this ledger, import with --external."
+    )
     stated = {key for provider in saved["resource_providers"] for key in provider}
     notes += placement.omissions(saved, fleet)
 

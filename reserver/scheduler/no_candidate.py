@@ -20,7 +20,10 @@ from reserver.scheduler.layouts.trees import Trees
 from reserver.scheduler.scheduler import Scheduler
 from reserver.scheduler.search.constraints import present
 
-NO_HOSTS = "There are no external hosts: nova-compute registers each one when it starts."
+NO_HOSTS = (
+    "There are no external hosts: nova-compute registers each one when it starts, and "
+    "`reserver fleet import URL --external` takes them from a Placement."
+)
 
 _NO_LAYOUT = "with no layout that meets the whole query"
 _RELAXATIONS_TRIED = 8

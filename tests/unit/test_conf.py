@@ -42,3 +42,11 @@ def test_an_error_never_quotes_a_password(tmp_path, text):
     with pytest.raises(BadInput) as raised:
         load(tmp_path, text)
     assert "hunter2" not in str(raised.value)
+
+
+def test_the_url_in_the_section_that_placement_uses_does_not_give_a_sqlite_ledger(tmp_path):
+    theirs = "[placement_database]\nconnection = postgresql://h/placement\n"
+    with pytest.raises(BadInput, match=r"belongs in \[database\] connection"):
+        load(tmp_path, theirs)
+    ours = "postgresql://h/reserver"
+    assert load(tmp_path, f"{theirs}[database]\nconnection = {ours}").ledger_url == ours

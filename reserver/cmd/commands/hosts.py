@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -256,6 +257,8 @@ class ImportFleet(Command):
         from reserver.importers.sources import placement
 
         is_url, self._changes = placement.is_url(args.file), []
+        if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", args.file) and not Path(args.file).exists():
+            raise BadInput(f"{args.file}: a URL must begin with http:// or https://")
         if args.name is not None and (is_url or args.external):
             raise BadInput(detect.NAME_IS_FOR_XML)
         if args.save is not None and not is_url:

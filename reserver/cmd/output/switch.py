@@ -23,7 +23,8 @@ def show_import(out: TextOutput, result: ImportedExternal) -> None:
             f"{add} {plural(len(result.added), 'external host')}, {change} {len(result.changed):,} "
             f"and {remove} {len(result.removed):,}; {result.unchanged:,} unchanged. "
             f"{write} {plural(result.instances - len(result.freed), 'consumer')} and {free} "
-            f"{len(result.freed):,}. Traits and classes that come or go: {result.names:,}."
+            f"{len(result.freed):,}. "
+            f"{add} or {remove} {plural(result.names, 'trait or class name')}."
         )
         out.fields({k: list_names(v, 10) for k, v in (hosts | {"freed": result.freed}).items()})
     else:

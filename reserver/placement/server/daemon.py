@@ -106,6 +106,9 @@ class Daemon(BaseApplication):
             LOG.info(
                 "metrics are on %s, port %d", self.settings.metrics_address, self._metrics_port
             )
+        if self.settings.connection is None:
+            line = "[database] connection is not set, so the ledger is this machine's own: %s"
+            LOG.warning(line, self.settings.ledger_url)
         LOG.info("reserver-placement is ready at %s", self._url)
 
 

@@ -32,5 +32,6 @@ def unknown(request_id: str) -> NotFound:
     return NotFound(
         f"no reservation has the id, key, name or request id {request_id!r}; if Nova found no "
         "valid host for it, Nova's own filters probably ruled out every candidate, and "
-        "nova-scheduler's log says which"
+        "nova-scheduler's log says which; "
+        "a call that sent no X-OpenStack-Request-Id is not recorded"
     )

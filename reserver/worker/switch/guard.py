@@ -14,7 +14,7 @@ from reserver.worker.external.fleet import ExternalFleet
 from reserver.worker.switch import state
 
 _ID = "placement"
-_REMEDY = "If Nova does use that Placement, add --overwrite, and first see what --dry-run says."
+_REMEDY = "If Nova does use that Placement, add --overwrite. With --dry-run too, it only reports."
 
 
 def check(

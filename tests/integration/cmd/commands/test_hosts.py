@@ -85,6 +85,7 @@ def test_a_placement_import_adds_instances_and_keeps_the_other_host_fields(
     run = empty("fleet import --save", tmp_path / "saved.json", placement_url)
     assert "1 external instance." in run.out
     assert "disabled in Nova, and so here too" in run.err
+    assert "To serve Nova from this ledger, import with --external." in run.err
     host = empty.json("host show node-1")
     assert (host["rack"], host["aggregates"]) == ("r1", [GROUP, "general"])
     assert (host["capacity"], host["used"]) == ({"VCPU": 8}, {"VCPU": 2})
@@ -206,3 +207,7 @@ def test_a_renamed_host_keeps_its_instance_and_its_old_name_can_be_used_again(cl
     cli("fleet import", both)
     cli("instance move vm --host node-01")
     assert (cli.json("instance show vm")["host"], cli.json("audit")["findings"]) == ("node-01", [])
+
+
+def test_a_url_without_its_scheme_is_not_taken_for_a_missing_file(empty):
+    assert "must begin with http://" in empty.error("fleet import cloud.example:8778")
