@@ -101,12 +101,13 @@ UNTIL_THE_CLAIM = [
 ]
 CASES = [
     *((kind, *each) for kind in ("migrate", "resize", "live-migrate") for each in UNTIL_THE_CLAIM),
-    ("migrate", 2, "lost", ("ERROR@target", "migration@source server@target")),
-    ("migrate", 2, "stored", ("ERROR@target", "server@target")),
+    # Nova only logs that it could not reach the service to free a source.
+    ("migrate", 2, "lost", ("ACTIVE@target", "migration@source server@target")),
+    ("migrate", 2, "stored", ("ACTIVE@target", "server@target")),
     ("resize", 2, "lost", ("ACTIVE@source", "migration@source server@target")),
     ("resize", 2, "stored", ("ACTIVE@source", "server@source")),
-    ("live-migrate", 2, "lost", ("ERROR@target", "migration@source server@target")),
-    ("live-migrate", 2, "stored", ("ERROR@target", "server@target")),
+    ("live-migrate", 2, "lost", ("ACTIVE@target", "migration@source server@target")),
+    ("live-migrate", 2, "stored", ("ACTIVE@target", "server@target")),
     ("evacuate", 0, "lost", ("ERROR@source", "server@source")),
     ("evacuate", 0, "stored", ("ERROR@source", "server@source server@target")),
 ]
