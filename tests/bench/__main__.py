@@ -14,19 +14,9 @@ import psutil
 import pytest
 
 from tests import services
-from tests.bench import (
-    alibaba,
-    api,
-    boots,
-    consistency,
-    evacuation,
-    overload,
-    peer,
-    plot,
-    startup,
-    tables,
-    workloads,
-)
+from tests.bench import alibaba, evacuation, plot, startup, tables, workloads
+from tests.bench.boots import calls, consistency, counts, delays, endurance, overload, replay
+from tests.bench.claims import api, peer
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = {
@@ -36,12 +26,16 @@ SECTIONS = {
     "crowded": "large, and then the same with 200,000 live instances",
     "placement": "Placement on those of the fleets above that are named, or else on all",
     "api": "reserver-placement on the same; if none is named, also on 10,000 hosts with trees",
+    "calls": "single boots on 10,000 flat hosts, against a bare echo",
+    "delays": "other boots beside large calls, a locked project and a long queue",
+    "counts": "SQL statements for a report, and rows for a boot into a large group",
     "consistency": "consistent against optimistic",
     "overload": "one worker with more callers than it can serve",
     "memory": "a worker at 100,000 hosts",
     "startup": "reserver list",
     "alibaba": "GPU packing",
     "evacuation": "the plan for 1,000 moves",
+    "endurance": "a worker's memory over 500,000 boots and releases; it runs only if named",
 }
 WRITTEN = ".. Written by `make bench`.\n\n"
 FIGURE = """
@@ -62,7 +56,7 @@ def main():
         figures = json.loads(raw.read_text())
     else:
         scale = workloads.QUICK if arguments.quick else workloads.Scale()
-        figures = _run(set(arguments.sections or SECTIONS), scale, raw)
+        figures = _run(set(arguments.sections or SECTIONS.keys() - {"endurance"}), scale, raw)
 
     text, of_api = tables.render(figures), tables.render_api(figures)
     print(f"\n{text}\n{of_api}\nThe raw figures are in {raw}")
@@ -108,18 +102,22 @@ def _run(chosen, scale, raw):
     chosen |= {"large"} if crowd else set()
     named = {name: each for name, each in fleets.items() if name in chosen}
     sections = {
-        "flat": lambda: boots.measure(fleets["flat"], scale),
-        "trees": lambda: boots.measure(fleets["trees"], scale),
+        "flat": lambda: replay.measure(fleets["flat"], scale),
+        "trees": lambda: replay.measure(fleets["trees"], scale),
         "placement": lambda: peer.measure(named or fleets, scale),
         "api": lambda: api.measure(named or fleets | {"large trees": scale.large_trees()}, scale),
+        "calls": lambda: calls.measure(fleets["large"], scale),
+        "delays": lambda: delays.measure(scale),
+        "counts": lambda: counts.measure(scale),
         "consistency": lambda: consistency.measure(scale),
         "overload": lambda: overload.measure(scale),
         "startup": lambda: startup.measure(scale),
         "alibaba": lambda: alibaba.measure(scale),
         "evacuation": lambda: evacuation.measure(*scale.evacuation),
         # Last, since they leave the most for the disk to catch up with.
-        "large": lambda: boots.measure(fleets["large"], scale, crowd),
-        "memory": lambda: boots.memory(scale),
+        "large": lambda: replay.measure(fleets["large"], scale, crowd),
+        "memory": lambda: replay.memory(scale),
+        "endurance": lambda: endurance.measure(scale),
     }
     figures = {"machine": _machine(), "broken": [], "section_seconds": {}}
     raw.parent.mkdir(exist_ok=True)

@@ -1,13 +1,14 @@
 """The share of a production cluster's GPUs that `strategy = pack` allocates, by a real replay."""
 
 import json
-from pathlib import Path
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.bench import meters
-from tests.bench.rig import running
+from tests.bench import meters, packing
+from tests.bench.boots.rig import running
+from tests.bench.packing import DATA, GPU
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
-GPU = "CUSTOM_GPU_MILLI"
+FIRST_SEED = 1001  # `pack` was not developed on these
 
 
 def measure(scale):
@@ -22,9 +23,20 @@ def measure(scale):
         rig.verify()
         fleet = rig.client.host_list()
     used = sum(host.used.get(GPU, 0) for host in fleet)
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        seeds = range(FIRST_SEED, FIRST_SEED + scale.shuffles)
+        shuffled = list(pool.map(_shuffled, seeds, [scale.stream] * scale.shuffles))
     return {
+        "shuffled": shuffled,
         "percent": 100 * used / sum(host.capacity.get(GPU, 0) for host in fleet),
         "requests": result.requests,
         "committed": result.committed,
         "seconds": seconds,
     }
+
+
+def _shuffled(seed, length):
+    """By the scheduler alone, on a new stream that is drawn as the published one was."""
+    fleet = packing.alibaba_fleet()
+    requests = packing.drawn_requests(fleet, "shuffled", seed)[:length]
+    return 100 * packing.allocated_share(requests, fleet, "pack")

@@ -19,6 +19,14 @@ def timed(work, *arguments):
     return time.perf_counter() - started, result
 
 
+def repeated(work, seconds):
+    """The time of each call, of as many as begin within these seconds."""
+    samples, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        samples.append(timed(work)[0])
+    return samples
+
+
 def latency(seconds):
     """The 99th percentile is by nearest rank: of fewer than 100 samples, it is the slowest."""
     ordered = sorted(seconds)

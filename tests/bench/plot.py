@@ -2,7 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from tests.bench import consistency, tables
+from tests.bench import tables
+from tests.bench.boots import consistency
 
 BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#888888"
 

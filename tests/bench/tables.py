@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import statistics
 
 FLEETS = ("large", "flat", "trees")
 CLAIM_FLEETS = (*FLEETS, "large trees")
@@ -35,15 +36,43 @@ class Target:
 
 
 def targets(figures):
-    return [*_api_targets(figures), *_boot_targets(figures)]
+    return [*_api_targets(figures), *_call_targets(figures), *_boot_targets(figures)]
+
+
+def _call_targets(figures):
+    if calls := figures.get("calls"):
+        boot, echo = calls["boot"], calls["echo"]
+        measure = f"single boots from {calls['threads']} threads, against a bare echo's rate"
+        yield Target(measure, 100 * boot["rate"] / echo["rate"], "%", "at least", 45, 75)
+        ratio = boot["alone"]["median_ms"] / echo["alone"]["median_ms"]
+        yield Target(
+            "a lone boot's median time, against a bare echo's", ratio, TIMES, "at most", 7, 4
+        )
+    if delays := figures.get("delays"):
+        for kind, cases in delays["cases"].items():
+            ratio = max(each["slowest_ms"] for each in cases.values()) / delays["alone_ms"]
+            measure = f"the slowest other boot beside {kind}, against a lone boot"
+            yield Target(measure, ratio, TIMES, "at most", 10, 3)
+    if counts := figures.get("counts"):
+        reports, group = counts["reports"], counts["group"]
+        measure = f"SQL statements for an idle agent's report, with {reports['agents']:,} agents"
+        yield Target(measure, reports["statements"], "", "at most", 0.5, 0.1)
+        measure = f"rows read for a boot into a group of {group['members']:,}, against a small one"
+        yield Target(measure, group["large"] / group["small"], TIMES, "at most", 2, 1)
+    if endurance := figures.get("endurance"):
+        sizes = endurance["sizes_mb"]
+        measure = (
+            f"a worker's memory after {endurance['boots']:,} boots and releases, against a fifth"
+        )
+        yield Target(measure, sizes[-1] / sizes[len(sizes) // 5 - 1], TIMES, "at most", 1.05, 1)
 
 
 def _boot_targets(figures):
     """Those that the sections which ran can answer."""
     peer = figures.get("placement", {})
-    for name, must, aim in ("large", 200, 1000), ("flat", 25, 100), ("trees", 80, 300):
+    for name, must, aim in ("large", 450, 1000), ("flat", 25, 100), ("trees", 80, 300):
         if name in figures and name in peer:
-            measure = f"boots a second against Placement's claims, {peer[name]['label']}"
+            measure = f"a replay's boots a second against Placement's claims, {peer[name]['label']}"
             ratio = figures[name]["best"]["rate"] / peer[name]["rate"]
             yield Target(measure, ratio, TIMES, "at least", must, aim)
     if large := figures.get("large"):
@@ -70,6 +99,8 @@ def _boot_targets(figures):
     if alibaba := figures.get("alibaba"):
         measure = "GPU capacity allocated after the Alibaba stream, with pack"
         yield Target(measure, alibaba["percent"], "%", "at least", 94.5, 95.4)
+        measure = f"the same, as the mean of {len(alibaba['shuffled'])} fresh shuffles"
+        yield Target(measure, statistics.mean(alibaba["shuffled"]), "%", "at least", 94.5, 95.4)
 
 
 def _api_targets(figures):
@@ -92,8 +123,13 @@ def _api_targets(figures):
 
 def render(figures):
     tables = [
-        _targets(_boot_targets(figures)),
+        _targets([*_call_targets(figures), *_boot_targets(figures)]),
         _table(*RATES, _rates(figures)),
+        _table(
+            "Other boots beside large work, in ms",
+            ("work", "its seconds", "boots", "median", "slowest"),
+            _delays(figures),
+        ),
         _costs(figures),
         _table(
             "What consistency costs",
@@ -147,18 +183,34 @@ def runs(figures):
 
 
 def _latency(each):
-    return f"{each['median_ms']:,.0f} / {each['p99_ms']:,.0f} ({each['samples']})"
+    median = f"{each['median_ms']:,.{1 if each['median_ms'] < 100 else 0}f}"
+    return f"{median} / {each['p99_ms']:,.0f} ({each['samples']})"
 
 
 def _callers(run):
     return f"{run['threads']} callers" + f" and a stall of {run['stall']} s" * bool(run["stall"])
 
 
+def _delays(figures):
+    if delays := figures.get("delays"):
+        yield "none", "", "", f"{delays['alone_ms']:,.0f}", ""
+        for label, run in (each for cases in delays["cases"].values() for each in cases.items()):
+            times = (f"{run[name]:,.0f}" for name in ("median_ms", "slowest_ms"))
+            yield label, f"{run['seconds']:.1f}", run["samples"], *times
+
+
 def _rates(figures):
+    if calls := figures.get("calls"):
+        for kind, system, unit in (
+            ("boot", "single boots", "boots"),
+            ("echo", "a bare echo", "calls"),
+        ):
+            run, rate = calls[kind], f"{calls[kind]['rate']:,.0f} {unit}"
+            yield calls["label"], system, rate, _latency(run["alone"]), _latency(run["loaded"])
     for name in FLEETS:
         if ours := figures.get(name):
             workers = ours["best"]["workers"]
-            system = f"Reserver, {workers} worker{'s' * (workers > 1)}"
+            system = f"a replay, {workers} worker{'s' * (workers > 1)}"
             rate = f"{ours['best']['rate']:,.0f} boots"
             yield ours["label"], system, rate, _latency(ours["alone"]), _latency(ours["loaded"])
         if run := figures.get("placement", {}).get(name):

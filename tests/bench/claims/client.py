@@ -16,7 +16,7 @@ import psutil
 from reserver.model.specs.host import Inventory
 from reserver.model.specs.request import parse_request
 from tests.bench import meters
-from tests.bench.rig import Wrong
+from tests.bench.boots.rig import Wrong
 from tests.placement import server, translate
 
 CLIENTS, WORKERS = 8, 4

@@ -11,8 +11,9 @@ from reserver.model.specs.host import parse_fleet
 from reserver.worker.external.fleet import ExternalFleet
 from reserver.worker.external.trees import Node
 from tests import services
-from tests.bench import claims, meters
-from tests.bench.rig import Wrong
+from tests.bench import meters
+from tests.bench.boots.rig import Wrong
+from tests.bench.claims import client
 from tests.placement import ours, translate
 
 
@@ -21,13 +22,13 @@ def measure(workloads, scale):
 
 
 def _measure(workload, scale):
-    settings = {"placement_api": {"workers": claims.WORKERS}}
+    settings = {"placement_api": {"workers": client.WORKERS}}
     with (
         tempfile.TemporaryDirectory(prefix="reserver-bench-") as folder,
         services.database("postgresql", Path(folder)) as url,
         ours.serving(folder, load(url, workload), settings) as server,
     ):
-        figures = claims.measure(server.port, server.process.pid, workload, scale)
+        figures = client.measure(server.port, server.process.pid, workload, scale)
         daemons = server.children()
         figures["unlimited"] = _without_limit(server.port, workload)
         if set(server.children()) != set(daemons):
@@ -60,12 +61,12 @@ def _without_limit(port, workload):
     """Nova asks like this for a server in a group. The answer must have every host."""
 
     def ask(_):
-        seconds, answer = meters.timed(claims.call, port, "GET", claims.candidates_path(workload))
+        seconds, answer = meters.timed(client.call, port, "GET", client.candidates_path(workload))
         roots = {each["root_provider_uuid"] for each in answer["provider_summaries"].values()}
         if len(roots) != workload.size:
             raise Wrong(f"an answer without a limit has {len(roots)} of {workload.size} hosts")
         return seconds
 
     for _ in range(2):
-        meters.together(ask, range(claims.CLIENTS))
+        meters.together(ask, range(client.CLIENTS))
     return meters.latency([ask(None) for _ in range(3)])

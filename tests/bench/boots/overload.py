@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests import services
 from tests.bench import meters, workloads
-from tests.bench.rig import running
+from tests.bench.boots.rig import running
 
 
 def measure(scale):
@@ -31,10 +31,7 @@ def _run(rig, threads, seconds, stall):
 
     def caller(_):
         together.wait()
-        samples, end = [], time.monotonic() + seconds
-        while time.monotonic() < end:
-            samples.append(meters.timed(rig.boot, workloads.FLAT_REQUEST)[0])
-        return samples
+        return meters.repeated(lambda: rig.boot(workloads.FLAT_REQUEST), seconds)
 
     with ThreadPoolExecutor(1) as pool:
         stalling = pool.submit(stall_ledger)

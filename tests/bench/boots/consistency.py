@@ -7,7 +7,7 @@ import itertools
 import queue
 
 from tests.bench import meters, workloads
-from tests.bench.rig import Wrong, running
+from tests.bench.boots.rig import Wrong, running
 
 DRIVERS, WORKERS, FLEETS = ("consistent", "optimistic"), (1, 2, 4), ("empty", "nearly full")
 CLIENTS, BATCH = 16, 10

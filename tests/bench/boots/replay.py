@@ -1,11 +1,10 @@
 """Whole boots over RabbitMQ: their rate, latency and cost, and a worker's memory."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests import services
 from tests.bench import meters, workloads
-from tests.bench.rig import running
+from tests.bench.boots.rig import running
 
 PROBES = 4  # clients that time single boots while the load runs
 BOOTS_PER_HOST = 15  # at most, in one timed replay, so that all of them together fit
@@ -21,7 +20,8 @@ def measure(workload, scale, crowd=False):
         best = max(runs, key=lambda run: run["rate"])
         rig.set_workers(best["workers"])
         found = {"label": workload.label, "runs": runs, "best": best}
-        found["alone"] = meters.latency(_alone(rig, workload.request, scale.load_seconds / 4))
+        alone = meters.repeated(lambda: rig.boot(workload.request), scale.load_seconds / 4)
+        found["alone"] = meters.latency(alone)
         count = _count(best["rate"] * scale.load_seconds / 2, workload)
         found["loaded"] = meters.latency(_under_load(rig, workload.request, count))
         if crowd:
@@ -72,13 +72,6 @@ def _saturate(rig, workload, scale):
         "cost_ms": sum(cpu_ms.values()),
         "other_cores": other_ms * count / 1000 / seconds,
     }
-
-
-def _alone(rig, request, seconds):
-    samples, end = [], time.monotonic() + seconds
-    while time.monotonic() < end:
-        samples.append(meters.timed(rig.boot, request)[0])
-    return samples
 
 
 def _under_load(rig, request, count):

@@ -1,0 +1,1 @@
+"""The sections that boot on hosts of Reserver's own."""

@@ -1,0 +1,1 @@
+"""The sections that make claims through the Placement API."""
