@@ -65,6 +65,9 @@ class Reserve(steps.Reserve):
         if first and (placed := len(found.placements)) < query.count:
             detail += f"; there was room or quota for {placed} of the {query.count} asked for"
         reservations.note_held(reservation, now, lease.worker, detail)
+        if reservation.goal != "reserved":
+            unit.pass_state()
+            steps.offer(lease, unit, now)
 
 
 def _unplaced(unit: UnitOfWork) -> list[InstanceRecord]:

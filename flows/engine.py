@@ -63,9 +63,12 @@ class _ReusedEngine(SerialActionEngine):
         super().__init__(flow, None, None, {"gather_statistics": False})
         self._compiler = shared
         self._task_executor = self._retry_executor = _Inline()
-        self.compile()
-        self.prepare()
+        super().compile()
+        super().prepare()
         super().validate()
+        self._runtime.task_action.change_state = self._change_task_state
+        self._runtime.is_success = self._memory_storage.all_succeeded
+        self._runtime.completer.resume = set  # a run begins with no atom half done
         selector, builder = self._runtime.selector, self._runtime.builder
         self._search, selector.iter_next_atoms = selector.iter_next_atoms, self._next_atoms
         builder._waiter = lambda futures, timeout: (futures, set())  # an inline call is done
@@ -77,11 +80,19 @@ class _ReusedEngine(SerialActionEngine):
         return self._memory_storage
 
     def validate(self) -> None:
-        """Done once, above: every run has the same arguments."""
+        """Done once, above: every run has the same atoms and arguments."""
+
+    compile = prepare = validate
 
     def forget(self) -> None:
         self._memory_storage.begin({})
         self._machine_memory.__init__()
+
+    def _change_task_state(
+        self, task: Any, state: str, progress: object = None, result: Any = None
+    ) -> None:
+        """Nobody listens to the engine, so there is nobody to tell."""
+        self._memory_storage.save(task.name, result, state)
 
     def _next_atoms(self, atom: Any = None) -> Iterator[Any]:
         """taskflow's own answer, remembered: finding it walks the graph once for each atom."""

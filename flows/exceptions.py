@@ -1,5 +1,15 @@
 """The ways in which a step can interrupt its flow."""
 
+from flows.protocols import Signal
+from reserver.model.storage.unit_of_work import Conflict
+
+
+class Locked(Conflict):
+    """A write needs rows that another transaction keeps locked. It can be made again after that."""
+
+    def __init__(self, unlocked: Signal) -> None:
+        self.unlocked = unlocked
+
 
 class TryAnotherHost(Exception):
     """A host refused or stayed silent. The try is undone, and another begins.

@@ -187,6 +187,7 @@ def _take_turn(lease: Lease, throttle: MoveThrottle) -> int:
         try:
             return lease.write(enter, retry=False)
         except Conflict:  # other workers' moves have filled a host's counter
+            lease.reload()
             _postpone_deadline(lease, _THROTTLE_POLL_SECONDS)
             lease.record.wait(_THROTTLE_POLL_SECONDS)
 

@@ -51,6 +51,7 @@ class OpenRecord(Protocol):
 
 class Lease(OpenRecord, Protocol):
     worker: str
+    due: set[str]
 
     @property
     def timeouts(self) -> Timeouts: ...

@@ -2,6 +2,7 @@
 
 The reservation's row is the flow's logbook. A step stores its progress in the same transaction as
 its change, and does nothing if the row shows it done. So a flow is resumed by running it again.
+For the same reason a step may store the next one's change with its own, if nothing comes between.
 taskflow passes a step its arguments by name, from the store that the worker's `Runner` fills.
 """
 
@@ -16,7 +17,7 @@ from typing import Any
 from msgspec.structs import replace
 from taskflow import retry, task
 
-from flows.exceptions import GivenUp, Suspended, TryAnotherHost
+from flows.exceptions import GivenUp, Locked, Suspended, TryAnotherHost
 from flows.protocols import (
     Failure,
     Failures,
@@ -99,21 +100,36 @@ class Reserve(task.Task):
                 query = replace(query, exclude={**query.exclude, **drifted})
                 lease.record.wait(min(0.5, lost_races / 1000))
             found = selector.select(query, hints.exact, again=lost_races > 0)
-            stored = False
             try:
-                lease.write(functools.partial(self.hold, lease, query, found), retry=False)
-                stored = True
+                self._store(lease, selector, query, found)
+            except Locked as locked:
+                lease.reload()
+                lease.wait(lease.timeouts.lease_ms / 1000, locked.unlocked)
             except Conflict:
+                lease.reload()
                 lost_races += 1
-            finally:
-                if isinstance(found, Selection):
-                    selector.note_write(found, stored)
-            if stored and reservations.queued(lease.reservation):
-                raise Suspended
-            if not stored and lost_races >= _MOST_LOST_RACES and isinstance(found, Selection):
-                drifted |= selector.drifted(found.charged)
+                if lost_races >= _MOST_LOST_RACES and isinstance(found, Selection):
+                    drifted |= selector.drifted(found.charged)
+            else:
+                if reservations.queued(lease.reservation):
+                    raise Suspended
         placed.set()
         _park_at_goal(lease, "reserved")
+
+    def _store(
+        self,
+        lease: Lease,
+        selector: HostSelector,
+        query: PlacementQuery,
+        found: Selection | Rejection,
+    ) -> None:
+        stored = False
+        try:
+            lease.write(functools.partial(self.hold, lease, query, found), retry=False)
+            stored = True
+        finally:
+            if isinstance(found, Selection):
+                selector.note_write(found, stored)
 
     @abc.abstractmethod
     def query(self, unit: UnitOfWork, hints: Hints) -> PlacementQuery | None:
@@ -136,25 +152,20 @@ class Confirm(task.Task):
 
     @suspend_on_outage
     def execute(self, lease: Lease, selector: HostSelector, sender: OrderSender) -> None:
-        def offer(unit: UnitOfWork, now: int) -> None:
-            if unit.reservation.state == "reserved":
-                held = unit.live_claims("held")
-                for claim in held:
-                    claims.transition(claim, "offer", now)
-                hosts = list_names(list({claim.host: None for claim in held}))
-                detail = f"asked {hosts} to prepare" if hosts else "no new host needs to be asked"
-                reservations.transition(unit.reservation, "offer", now, lease.worker, detail)
-
         def judge(orders: PendingOrders, unit: UnitOfWork, now: int) -> Verdict:
             failures = judge_answers(lease, selector, orders, unit.live_claims("offered"), now)
             ready = all(each.state == "prepared" for each in unit.live_claims())
             if ready and unit.reservation.state == "confirming":
                 detail = "every host is ready"
                 reservations.transition(unit.reservation, "confirm", now, lease.worker, detail)
+                if unit.reservation.goal == "committed":
+                    unit.pass_state()
+                    commit(lease, unit, now)
             return unit.live_claims("offered"), failures
 
         # The offer is stored first, so the ledger knows every claim that a host may have seen.
-        lease.write(offer)
+        if lease.reservation.state == "reserved":
+            lease.write(functools.partial(offer, lease))
         if lease.reservation.state == "confirming" and (
             failures := sender.send(lease, lease.unit.live_claims("offered"), judge)
         ):
@@ -174,17 +185,9 @@ class Commit(task.Task):
 
     @suspend_on_outage
     def execute(self, lease: Lease, sender: OrderSender) -> None:
-        def commit(unit: UnitOfWork, now: int) -> set[str]:
-            for claim in unit.live_claims():
-                claims.transition(claim, "start", now)
-                if (instance := unit.instances[claim.instance_id]).state == "held":
-                    instances.transition(instance, "commit")
-            assert all(each.state != "held" for each in unit.instances.values()), "one has no claim"
-            detail = "the guests may start"
-            reservations.transition(unit.reservation, "commit", now, lease.worker, detail)
-            return outbox.take_due(unit, now, lease.timeouts.lease_ms)
-
-        sender.deliver(lease.record, lease.write(commit))
+        if lease.reservation.state != "committed":
+            lease.write(functools.partial(commit, lease))
+        sender.deliver(lease.record, lease.due)
 
 
 class AnotherHost(retry.Retry):
@@ -195,6 +198,26 @@ class AnotherHost(retry.Retry):
 
     def on_failure(self, history: retry.History) -> retry.Decision:
         return retry.RETRY if history.caused_by(TryAnotherHost, index=-1) else retry.REVERT_ALL
+
+
+def offer(lease: Lease, unit: UnitOfWork, now: int) -> None:
+    if unit.reservation.state == "reserved":
+        held = unit.live_claims("held")
+        for claim in held:
+            claims.transition(claim, "offer", now)
+        hosts = list_names(list({claim.host: None for claim in held}))
+        detail = f"asked {hosts} to prepare" if hosts else "no new host needs to be asked"
+        reservations.transition(unit.reservation, "offer", now, lease.worker, detail)
+
+
+def commit(lease: Lease, unit: UnitOfWork, now: int) -> None:
+    for claim in unit.live_claims():
+        claims.transition(claim, "start", now)
+        if (instance := unit.instances[claim.instance_id]).state == "held":
+            instances.transition(instance, "commit")
+    assert all(each.state != "held" for each in unit.instances.values()), "one has no claim"
+    reservations.transition(unit.reservation, "commit", now, lease.worker, "the guests may start")
+    lease.due = outbox.take_due(unit, now, lease.timeouts.lease_ms)
 
 
 def already_tried(unit: UnitOfWork) -> dict[str, str]:

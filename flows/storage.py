@@ -87,6 +87,9 @@ class MemoryStorage:
     def get_atoms_states(self, names: Iterable[str]) -> dict[str, tuple[str, str]]:
         return {name: (self._states[name], self._intentions[name]) for name in names}
 
+    def all_succeeded(self) -> bool:
+        return all(each == states.SUCCESS for each in self._states.values())
+
     def get_task_progress(self, name: str) -> None:
         return None
 

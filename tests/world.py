@@ -24,7 +24,7 @@ from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
 from reserver.worker.hosts.agent_reports import AgentReports
 from reserver.worker.operations.admission import NewRequest
-from reserver.worker.operations.operations import Operations
+from reserver.worker.operations.operations import Loops, Operations
 from reserver.worker.runtime.loop import Loop
 from reserver.worker.runtime.timeouts import Timeouts
 
@@ -138,7 +138,7 @@ class _Ledger(Ledger):
             raise Unavailable("the connection was cut")
         return super().read(query, *args, **kwargs)
 
-    def write(self, changes):
+    def write(self, changes, locked=None):
         worker = self._worker
         self._world.ms += 1
         self._world.before_write(worker)
@@ -146,11 +146,11 @@ class _Ledger(Ledger):
             worker.before_write(changes)
         if worker and worker.cut_off:
             raise Unavailable("the connection was cut")
-        written = super().write(changes)
+        written = super().write(changes, locked)
         self._world.after_write(worker and worker.name)
         if worker and worker.writes_twice:
             worker.writes_twice = False
-            written = super().write(changes)
+            written = super().write(changes, locked)
             self._world.after_write(worker.name)
         if worker and worker.after_write:
             worker.after_write(changes)
@@ -182,7 +182,8 @@ class Worker:
         loop = _SteppedLoop(self)
         self.runner = Runner(name, world.settings, world.timeouts, self.ledger, world, loop)
         self.operations = Operations(self.runner)
-        self.api = methods.Api(self.ledger, world.timeouts, lambda: self.operations, world.settings)
+        loops = Loops(self.operations, self.operations)  # a second loop is as a second worker
+        self.api = methods.Api(self.ledger, world.timeouts, lambda: loops, world.settings)
         self.client = Client(self)
         if sweep_every:
             self.runner.loop.spawn(lambda: self.runner.keep_sweeping(sweep_every))
@@ -203,6 +204,15 @@ class Worker:
                 raise Crash
 
         self.after_write = hook
+
+    def lose_next_race(self):
+        """Another writer changes every host just before the next write."""
+
+        def once(_):
+            self.before_write = None
+            self.world.store.sql.execute("UPDATE hosts SET shape = shape + 1, rev = rev + 1")
+
+        self.before_write = once
 
     def turn(self):
         try:

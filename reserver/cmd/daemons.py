@@ -26,6 +26,9 @@ from reserver.rpc.callers import Buses
 # A daemon creates many small, short-lived objects. With the default thresholds, a worker spends a
 # fifth of its time searching them for reference cycles.
 _GC_THRESHOLDS = (50_000, 20, 20)
+# Beside a large call, a single boot waits this long for the interpreter after each of its some
+# fifty reads and writes. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.002
 
 
 def worker() -> None:
@@ -120,4 +123,5 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 def _run_until_stopped(services: list[Service]) -> None:
     gc.set_threshold(*_GC_THRESHOLDS)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     threads.run_until_stopped(services)

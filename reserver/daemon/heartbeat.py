@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # With the time between two beats, this makes the default lease.
 OVERDUE_SECONDS = 10
+BULK_SECONDS = 120  # as long as a caller waits for a plan
 _WITHDRAW_SECONDS = 4
 
 
@@ -21,6 +22,8 @@ class Heartbeat:
         self._service, self._role = service, role
         self._trying_since = -math.inf  # infinite while no beat is under way
         self._lock, self._withdrawn = threading.Lock(), False
+        self._bulk_ping: futures.Future[None] | None = None
+        self._bulk_pinged_at = 0.0
 
     @property
     def overdue(self) -> bool:
@@ -29,13 +32,22 @@ class Heartbeat:
 
     def beat(self) -> None:
         self._trying_since = min(self._trying_since, time.monotonic())
-        self._service.start().ping()
+        self._ping_loops()
         self._store(stopping=False)
         self._trying_since = math.inf
 
     def withdraw(self) -> None:
         """Remove the daemon's row, if the ledger allows it soon."""
         futures.wait([in_background(self._store, True)], _WITHDRAW_SECONDS)
+
+    def _ping_loops(self) -> None:
+        """A worker's bulk loop may be busy for long. A cleanup daemon has nothing else to do."""
+        loops = self._service.start()
+        loops.quick.ping()
+        if self._bulk_ping is None or self._bulk_ping.done():
+            self._bulk_ping, self._bulk_pinged_at = in_background(loops.bulk.ping), time.monotonic()
+        if self._role == "cleanup" or time.monotonic() - self._bulk_pinged_at > BULK_SECONDS:
+            self._bulk_ping.result()
 
     def _store(self, stopping: bool) -> None:
         from reserver.worker.queries import overview

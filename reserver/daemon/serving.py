@@ -31,7 +31,7 @@ LOG = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3
 _NOTIFY_SECONDS = 0.2
-_API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 4, 8
+_API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 64, 8
 
 
 def run_worker(settings: Settings, stop: threading.Event) -> None:

@@ -48,6 +48,11 @@ class BulkStatement:
             self._passing = sa.select(*table.primary_key).where(self._all.whereclause)
             self._run = self._run_joined
 
+    def report_left_out(self) -> None:
+        """On PostgreSQL, let an insert give the rows that it skips as having failed their guard."""
+        if self._run == self._run_returning:
+            self._all, self._guarded = self._all.returning(*self._all.table.primary_key), True
+
     def run(self, connection: sa.Connection, rows: Sequence[Row], identify: bool) -> set[Any]:
         """Return the keys, as tuples, of the rows whose guard failed."""
         batches = sizes.split(rows, limits.STATEMENT_BYTES) if rows else ()

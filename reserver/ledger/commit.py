@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from reserver.ledger import schema
+from reserver.ledger import codec, locks, schema
 from reserver.ledger.bulk import UnidentifiedFailure
-from reserver.ledger.database import Database
+from reserver.ledger.database import Database, LockTimeout
 from reserver.ledger.reader import Reader
-from reserver.ledger.statements import Statements
+from reserver.ledger.statements import Statements, update_row
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     InstanceRecord,
-    NotificationRecord,
     ProviderRecord,
     Record,
     ReservationRecord,
@@ -36,44 +35,60 @@ class _GuardFailed(Exception):
 
 
 def commit(
-    database: Database, statements: Statements, write_sets: Sequence[WriteSet]
+    database: Database,
+    statements: Statements,
+    write_sets: Sequence[WriteSet],
+    locked: set[str] | None = None,
 ) -> list[bool]:
-    """Return whether each write set was written. If not, it lost a race and may be redone."""
+    """Return whether each write set was written. If not, it lost a race and may be redone.
+
+    With `locked`, a write set does not wait for counters that another transaction keeps locked.
+    It is left out, and so is any other that needs a scope in that set, to which these are added.
+    """
     written = [False] * len(write_sets)
     batches = _without_overlap(write_sets)
     identify = False  # whether to use the slower statements that say which row failed
+    patient = locked is None
     taken: set[tuple[str, int]] = set()  # a second update to one of these is sure to fail its guard
     while batches:
-        batch = [i for i in batches.pop(0) if taken.isdisjoint(_new_revs(write_sets[i]))]
+        batch = {
+            i: write_sets[i]
+            for i in batches.pop(0)
+            if not (taken and taken.intersection(_old_revs(write_sets[i])))
+            if not (locked and locked & write_sets[i].scopes())
+        }
         if not batch:
             continue
         try:
-            chosen = {i: write_sets[i] for i in batch}
-            stored = database.write(
-                functools.partial(_write, database, statements, chosen, identify)
-            )
+            work = functools.partial(_write, database, statements, batch, identify)
+            stored = database.write(work, patient)
         except UnidentifiedFailure:
             identify = True
-            batches.insert(0, batch)
+            batches.insert(0, [*batch])
+        except LockTimeout:
+            assert locked is not None
+            found = locks.among(database, {s for writes in batch.values() for s in writes.scopes()})
+            locked |= found
+            patient = not found  # then it is some other row, or a whole table
+            batches.insert(0, [*batch])
         except _GuardFailed as failed:
-            if rest := [i for i in batch if i not in failed.indexes]:
-                batches.insert(0, rest)
+            batches.insert(0, [i for i in batch if i not in failed.indexes])
         except sa.exc.IntegrityError as error:
             if "reservations_due" in str(error.orig):
                 raise  # that CHECK fails only through a bug, never through a lost race
             # A duplicate key: halve the batch to find the write set that has it.
             if len(batch) > 1:
-                batches[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+                batches[:0] = [[*batch][: len(batch) // 2], [*batch][len(batch) // 2 :]]
         else:
             for i in stored:
                 written[i] = True
-                taken.update(_new_revs(write_sets[i]))
+                taken.update(_old_revs(batch[i]) if batches else ())
     return written
 
 
-def _new_revs(writes: WriteSet) -> list[tuple[str, int]]:
-    kinds = (ReservationRecord, InstanceRecord)
-    return [(each.id, each.rev) for each in writes.updates if isinstance(each, kinds)]
+def _old_revs(writes: WriteSet) -> list[tuple[str, int]]:
+    rows = (r for r in writes.updates if isinstance(r, ReservationRecord | InstanceRecord))
+    return [(each.id, each.rev - 1 - writes.skipped_revs.get(each.id, 0)) for each in rows]
 
 
 def _write(
@@ -88,27 +103,29 @@ def _write(
     A call and its repeat may reach two workers, which then insert the same id or key. The loser
     is left out here, where a duplicate key would have rolled the whole batch back.
     """
-    new = {i: record for i, writes in write_sets.items() if (record := _only_reservation(writes))}
-    rows = sorted(new.values(), key=lambda each: (each.project, each.key or each.id))
-    statements.ensure_reservation.run(connection, rows, identify)
     reader = Reader(connection, database.now_ms)
-    found = reader.serials_and_owners(each.id for each in rows)
-    rest = dict(write_sets)
-    for index, record in new.items():
-        if found.get(record.id) == (record.serial, record.owner):
-            rest[index] = WriteSet(inserts=rest[index].inserts[1:])
-        else:
-            del rest[index]
+    new = {i: record for i, writes in write_sets.items() if (record := _new_boot(writes))}
+    rows = sorted(new.values(), key=lambda each: (each.project, each.key or each.id))
+    repeats = {id for (id,) in statements.ensure_reservation.run(connection, rows, identify)}
+    if database.dialect != "postgresql":  # which alone says what it has left out
+        found = reader.authors(each.id for each in rows)
+        repeats = {
+            r.id for r in rows if found.get(r.id) != (r.serial, r.owner, codec.text(r.history))
+        }
+    rest = {
+        i: msgspec.structs.replace(writes, inserts=[r for r in writes.inserts if r is not new[i]])
+        if i in new
+        else writes
+        for i, writes in write_sets.items()
+        if i not in new or new[i].id not in repeats
+    }
     _Transaction(statements, reader, rest, identify).run(connection)
     return list(rest)
 
 
-def _only_reservation(writes: WriteSet) -> ReservationRecord | None:
-    """The new reservation, if the write set has nothing else but its notification."""
-    if not writes.inserts or not isinstance(first := writes.inserts[0], ReservationRecord):
-        return None
-    notifies = all(isinstance(each, NotificationRecord) for each in writes.inserts[1:])
-    return first if notifies and not msgspec.structs.replace(writes, inserts=[]) else None
+def _new_boot(writes: WriteSet) -> ReservationRecord | None:
+    new = (each for each in writes.inserts if isinstance(each, ReservationRecord))
+    return next((each for each in new if each.kind == "boot"), None)
 
 
 def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:
@@ -118,7 +135,8 @@ def _without_overlap(write_sets: Sequence[WriteSet]) -> list[list[int]]:
     taken: set[str] = set()
     versions: dict[RecordKey, int] = {}
     for index, writes in enumerate(write_sets):
-        rows = [each.id for each in (*writes.updates, *writes.deletes)]
+        new = _new_boot(writes)
+        rows = [each.id for each in (*writes.updates, *writes.deletes, *([new] if new else ()))]
         other_version = any(
             each.version is not None and versions.setdefault(key, each.version) != each.version
             for key, each in writes.version_checks.items()
@@ -149,7 +167,12 @@ class _Transaction:
         inserts = _by_kind(record for writes in write_sets for record in writes.inserts)
         updates = _by_kind(record for writes in write_sets for record in writes.updates)
         deletes = _by_kind(record for writes in write_sets for record in writes.deletes)
-        for kind in schema.TABLES:
+        skipped = {id: n for writes in write_sets for id, n in writes.skipped_revs.items()}
+        kinds = {*inserts, *updates, *deletes}
+        for writes in write_sets:
+            kinds.update(type(each.record) for each in writes.edits)
+            kinds.update(kind for kind, _ in writes.version_checks)
+        for kind in filter(kinds.__contains__, schema.TABLES):
             if kind is ProviderRecord:  # Its name is unique, and may pass to another in this write.
                 self._delete(connection, kind, deletes.pop(kind, []))
             statements.insert[kind].run(connection, inserts[kind], self._identify)
@@ -157,7 +180,8 @@ class _Transaction:
                 self._edit(connection, kind)
                 self._check_versions(connection, kind)
             else:
-                rows = sorted(updates[kind], key=_by_id)
+                records = sorted(updates[kind], key=_by_id)
+                rows = [update_row(each, skipped.get(each.id, 0)) for each in records]
                 if failed := statements.update[kind].run(connection, rows, self._identify):
                     self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
             self._delete(connection, kind, deletes[kind])

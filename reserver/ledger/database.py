@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import socket
 import threading
 import time
@@ -29,14 +30,20 @@ _NOW_MS = {
     "postgresql": "CAST(floor(extract(epoch FROM clock_timestamp()) * 1000) AS bigint)",
     "mysql": "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000)",
 }
-_CONNECT_SECONDS, _LOCK_SECONDS = 4, 60
+_CONNECT_SECONDS, LOCK_SECONDS = 4, 60
+_BRIEF_LOCK_SECONDS = 0.1  # MariaDB and MySQL round it up to a whole second
 # A reader may think for long between statements, but one that is gone must not keep its snapshot.
 _READER_IDLE_SECONDS = 600
 _LONGEST_PATIENCE_SECONDS = 2  # so that a reconnection fits into the time that a caller waits
 _DEADLOCKS = {"40001", "40P01", 1213}
+_LOCK_TIMEOUTS = {"55P03", 1205}
 _READ_ONLY = {"25006", 1290, 1792, 1836, "SQLITE_READONLY"}
 _SESSION, _LOCAL_SETTINGS = "session", "local settings"  # keys in a connection's `info`
 _TRIES = 20
+
+
+class LockTimeout(Exception):
+    """A write that was not to wait long for a lock has been rolled back."""
 
 
 class Database:
@@ -59,7 +66,9 @@ class Database:
             asking = self._server_engine(poolclass=sa.NullPool)
             self._watchdog = Watchdog(asking, self._patience / 3)
         self.reader = self._pool("REPEATABLE READ", _READER_IDLE_SECONDS)
-        self.writer = self._pool("READ COMMITTED", idle_seconds)
+        self.writer = self._impatient = self._pool("READ COMMITTED", idle_seconds)
+        if self.dialect != "sqlite":  # which has one lock for everything
+            self._impatient = self._pool("READ COMMITTED", idle_seconds, _BRIEF_LOCK_SECONDS)
 
     @property
     def name(self) -> str:
@@ -82,9 +91,9 @@ class Database:
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._run(self.reader, work)
 
-    def write(self, work: Callable[[sa.Connection], T]) -> T:
+    def write(self, work: Callable[[sa.Connection], T], patient: bool = True) -> T:
         """`work` must be guarded: if the connection breaks at the commit, it may run twice."""
-        return self._run(self.writer, work)
+        return self._run(self.writer if patient else self._impatient, work)
 
     def _run(self, engine: sa.Engine, work: Callable[[sa.Connection], T]) -> T:
         # This does not use tenacity, whose import would slow the start of every command.
@@ -108,6 +117,8 @@ class Database:
                     patience = UNCONFIRMED_SECONDS
                 if connection is not None and error.connection_invalidated and not reconnected:
                     reconnected = True
+                elif engine is self._impatient and _codes(error) & _LOCK_TIMEOUTS:
+                    raise LockTimeout from None
                 elif _codes(error).isdisjoint(_DEADLOCKS):
                     raise self._unavailable(error, session) from error
         raise Unavailable(f"the ledger at {self.name} keeps deadlocking")
@@ -122,13 +133,15 @@ class Database:
         return Unavailable(f"cannot use the ledger at {self.name}: {problem}")
 
     def _forget_connections(self) -> None:
-        self.reader.dispose()
-        self.writer.dispose()
+        for pool in self.reader, self.writer, self._impatient:
+            pool.dispose()
 
-    def _pool(self, isolation: str, idle_seconds: int) -> sa.Engine:
+    def _pool(
+        self, isolation: str, idle_seconds: int, lock_seconds: float = LOCK_SECONDS
+    ) -> sa.Engine:
         size = {"pool_size": 4, "max_overflow": 4}
         if self._watchdog is None:
-            options = {"timeout": _LOCK_SECONDS, "isolation_level": None}
+            options = {"timeout": LOCK_SECONDS, "isolation_level": None}
             engine = self._engine(connect_args=options, **size)
             sa.event.listen(engine, "connect", self._set_up_sqlite)
             # Taking the write lock first means that a writer waits, and never fails half way.
@@ -137,7 +150,8 @@ class Database:
             return engine
         engine = self._server_engine(isolation_level=isolation, **size)
         self._watchdog.time_calls_of(engine.dialect)
-        sa.event.listen(engine, "connect", functools.partial(self._set_up_server, idle_seconds))
+        set_up = functools.partial(self._set_up_server, idle_seconds, lock_seconds)
+        sa.event.listen(engine, "connect", set_up)
         if self.dialect == "mysql":
             _join_by_key(engine.dialect)
         return engine
@@ -168,7 +182,9 @@ class Database:
         raw.create_function("now_ms", 0, lambda: int(self._clock() * 1000))
         raw.execute("PRAGMA synchronous = FULL")
 
-    def _set_up_server(self, idle_seconds: int, raw: Any, entry: ConnectionPoolEntry) -> None:
+    def _set_up_server(
+        self, idle_seconds: int, lock_seconds: float, raw: Any, entry: ConnectionPoolEntry
+    ) -> None:
         with contextlib.closing(raw.cursor()) as cursor:
             if self.dialect == "postgresql":
                 cursor.execute("SELECT pg_backend_pid()")
@@ -176,7 +192,7 @@ class Database:
                 # A pooler such as PgBouncer makes up the process id that it sends at log-in. Each
                 # transaction may then run in another server session, shared with other programs.
                 pooled = server_id != raw.info.backend_pid
-                settings = _postgresql_settings(idle_seconds, local=pooled)
+                settings = _postgresql_settings(idle_seconds, lock_seconds, local=pooled)
                 if not pooled:
                     cursor.execute(settings)
                 else:
@@ -188,21 +204,24 @@ class Database:
                 server_id, version = cursor.fetchone()
                 # MySQL can only time out the whole connection, which is then made again.
                 idle = "idle_transaction_timeout" if "MariaDB" in version else "wait_timeout"
-                cursor.execute(f"SET {idle} = {idle_seconds}, lock_wait_timeout = {_LOCK_SECONDS}")
+                cursor.execute(
+                    f"SET {idle} = {idle_seconds}, lock_wait_timeout = {LOCK_SECONDS}, "
+                    f"innodb_lock_wait_timeout = {math.ceil(lock_seconds)}"
+                )
         raw.commit()
         if self._watchdog and (session := entry.info.get(_SESSION)):
             session.opened(server_id)
             self._watchdog.watch(raw, session)
 
 
-def _postgresql_settings(idle_seconds: int, *, local: bool) -> str:
+def _postgresql_settings(idle_seconds: int, lock_seconds: float, *, local: bool) -> str:
     """A query that gives the server session's id, and sets it up: if `local`, until the commit."""
     # A batch is joined to its table by key. Left to choose, the planner scans a table that was
     # small when last analysed, and locks its rows in an order that deadlocks.
     settings = dict.fromkeys(
         ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
     )
-    settings["lock_timeout"] = f"{_LOCK_SECONDS}s"
+    settings["lock_timeout"] = f"{round(lock_seconds * 1000)}ms"
     settings["idle_in_transaction_session_timeout"] = f"{idle_seconds}s"
     calls = (f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
     return f"SELECT pg_backend_pid(), {', '.join(calls)}"

@@ -53,8 +53,11 @@ _UNGROUPED_CONSUMERS = sa.select(_i.id).where(
     _i.consumer.is_not(None), ~_i.spec.contains('"group":')
 )
 _COUNTERS = sa.select(schema.counters)
+_USED = sa.select(schema.counters.c.name, schema.counters.c.used).where(
+    schema.counters.c.scope == sa.bindparam("scope"), schema.counters.c.used != 0
+)
 _KEYS = sa.select(_r.project, _r.key, _r.id)
-_AUTHORS = sa.select(_r.id, _r.serial, _r.owner)
+_AUTHORS = sa.select(_r.id, _r.serial, _r.owner, _r.history)
 _CHUNK_IDS = sa.select(schema.chunks.c.id)
 _LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
 
@@ -118,9 +121,10 @@ class Reader:
         rows = self._where(_KEYS, _r.key, {key for _, key in keys})
         return {(project, key): id for project, key, id in rows}
 
-    def serials_and_owners(self, reservation_ids: Iterable[str]) -> dict[str, tuple[int, str]]:
+    def authors(self, reservation_ids: Iterable[str]) -> dict[str, tuple[int, str | None, str]]:
+        """Each one's serial, owner and history, which tell one worker's insert from another's."""
         rows = self._where(_AUTHORS, _r.id, reservation_ids)
-        return {id: (serial, owner) for id, serial, owner in rows}
+        return {id: (serial, owner, history) for id, serial, owner, history in rows}
 
     def claims_of(self, instance_ids: Iterable[str]) -> list[ClaimRecord]:
         rows = self._where(_ALL[ClaimRecord], _c.instance_id, instance_ids)
@@ -151,6 +155,10 @@ class Reader:
         for scope, name, used, ceiling in rows:
             found[scope][name] = Counter(used, ceiling)
         return found
+
+    def used_counters(self, scope: str, names: Iterable[str]) -> dict[str, int]:
+        """The use of those of them that have any."""
+        return dict(self._where(_USED, schema.counters.c.name, names, scope=scope))
 
     def agents(self) -> dict[str, AgentRecord]:
         rows = self._connection.execute(_ALL[AgentRecord])
@@ -261,15 +269,15 @@ class Reader:
         rows = self._connection.execute(query.order_by(_r.serial.desc()).limit(_PAGE))
         return codec.decode(ReservationRecord, rows)[::-1]
 
-    def queued(self, limit: int) -> list[ReservationRecord]:
-        """Those that wait for room, oldest first."""
+    def queued(self, limit: int) -> list[tuple[str, int]]:
+        """The id and `rev` of those that wait for room, oldest first."""
         waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
         may_queue = _r.kind.in_([name for name, kind in KINDS.items() if kind.may_queue])
-        rows = self._connection.execute(
-            _ALL[ReservationRecord].where(*waiting, may_queue).limit(limit)
-        )
+        query = sa.select(_r.serial, _r.id, _r.rev).where(*waiting, may_queue).limit(limit)
         # Sorted here: the database would walk the whole table in that order to find these few.
-        return sorted(codec.decode(ReservationRecord, rows), key=lambda each: each.serial)
+        return [
+            (id, rev) for _, id, rev in sorted(map(tuple, self._connection.execute(query).all()))
+        ]
 
     def quiet_reservations(self, since: int, limit: int) -> list[str]:
         quiet = sa.select(_r.id).where(_r.quiet_since <= since).order_by(_r.quiet_since)
@@ -443,10 +451,12 @@ class Reader:
     def _ids(self, query: sa.Select[Any]) -> list[str]:
         return list(self._connection.execute(query).scalars())
 
-    def _where(self, query: sa.Select[Any], column: Any, values: Iterable[str]) -> Any:
+    def _where(
+        self, query: sa.Select[Any], column: Any, values: Iterable[str], **given: str
+    ) -> Any:
         statement, wanted = _among(query, column, self._connection.dialect.name), list(values)
         rows: list[Any] = []
         for start in range(0, len(wanted), _PAGE):
-            page = {"values": wanted[start : start + _PAGE]}
+            page = {"values": wanted[start : start + _PAGE], **given}
             rows += self._connection.execute(statement, page).all()  # iterating fetches row by row
         return rows

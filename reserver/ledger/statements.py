@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from reserver.ledger import schema
@@ -20,6 +21,15 @@ _NEVER_UPDATED = {"id", "key", "kind", "request", "serial", "created_at", "numbe
 _BIG = sa.BigInteger()
 
 
+def update_row(record: Record, skipped_revs: int) -> dict[str, Any]:
+    """The row for `Statements.update`. It leaves out the request, which may be large."""
+    row = msgspec.structs.asdict(record)
+    row.pop("request", None)
+    if "rev" in row:
+        row["was_rev"] = row["rev"] - 1 - skipped_revs
+    return row
+
+
 class Statements:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -31,6 +41,7 @@ class Statements:
         self.edit = {kind: self._edit(kinds[kind]) for kind in versioned}
         self.check_version = {kind: self._check_version(kind) for kind in versioned}
         self.ensure_reservation = self._insert(schema.reservations, if_absent=True)
+        self.ensure_reservation.report_left_out()
         self.ensure_counter = self._insert(schema.counters, if_absent=True)
         self.ensure_agent = self._insert(schema.agents, if_absent=True)
         self.count = self._count()
@@ -57,21 +68,22 @@ class Statements:
 
     def _update(self, kind: type[Record]) -> BulkStatement:
         table = schema.TABLES[kind]
+        columns = [name for name in table.c.keys() if name not in _NEVER_UPDATED]  # noqa: SIM118
 
         def build(given: Given) -> sa.Update:
             update = table.update().where(table.c.id == given["id"])
             if "rev" in given:
-                update = update.where(table.c.rev == given["rev"] - 1)
+                update = update.where(table.c.rev == given["was_rev"])
             if kind is ReservationRecord:
                 # The commit checks the deadline itself, on the database's clock.
                 commits = sa.and_(given["state"] == "committed", table.c.state != "committed")
                 update = update.where(~commits | (table.c.expires_at > self._database.now_ms))
             if kind is AgentRecord:
                 given = given | {"seen_at": self._database.now_ms}
-            return update.values({n: given[n] for n in given if n not in _NEVER_UPDATED})
+            return update.values({name: given[name] for name in columns})
 
-        columns = [n for n in table.c.keys() if n == "id" or n not in _NEVER_UPDATED]  # noqa: SIM118
-        return BulkStatement(self._database, table, build, columns)
+        extra = {"was_rev": _BIG} if "rev" in table.c else {}
+        return BulkStatement(self._database, table, build, ["id", *columns], **extra)
 
     def _delete(self, table: sa.Table) -> BulkStatement:
         names = [name for name in ("id", "rev") if name in table.c]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -64,15 +64,15 @@ class Ledger:
         self._check()
         return self.database.read(run)
 
-    def write(self, write_sets: Sequence[WriteSet]) -> list[bool]:
-        """Whether each was stored. They share a transaction where they can."""
+    def write(self, write_sets: Sequence[WriteSet], locked: set[str] | None = None) -> list[bool]:
+        """Whether each was stored. They share a transaction where they can: see `commit`."""
         from reserver.ledger.commit import commit
 
         self._check()
         for writes in write_sets if self.notifies else ():
             writes.inserts += [each.notification(self.now()) for each in writes.state_changes]
         try:
-            written = commit(self.database, self._statements, write_sets)
+            written = commit(self.database, self._statements, write_sets, locked)
         except Unavailable as error:
             self.on_failed_write(error)
             raise
@@ -98,9 +98,9 @@ class Ledger:
             "other work keeps changing the same records; nothing was changed, so try again"
         )
 
-    def heartbeat(self, agent: str, load: float | None, location: str | None = None) -> None:
-        statements = self._statements
-        rows = [AgentRecord(id=agent, seen_at=0, load=load, location=location)]
+    def heartbeat(self, agents: Iterable[AgentRecord]) -> None:
+        """Store them as seen now."""
+        statements, rows = self._statements, sorted(agents, key=lambda each: each.id)
 
         def beat(connection: sa.Connection) -> None:
             statements.ensure_agent.run(connection, rows, identify=True)

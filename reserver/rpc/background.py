@@ -2,10 +2,12 @@
 
 import functools
 import logging
+import os
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -14,20 +16,39 @@ from reserver.errors import Unavailable
 LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Inbox = queue.SimpleQueue[Any]
+
+_MOST_IDLE = 128
+_idle: list[_Inbox] = []  # one for each thread that waits for work
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
     """This uses a daemon thread, because an executor's thread would keep the process alive."""
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="background", daemon=True).start()
+    inbox.put((future, work, arguments))
     return future
+
+
+def _serve(inbox: _Inbox) -> None:
+    """Starting a thread costs more than most calls do, so it stays for the next."""
+    while True:
+        _run(*inbox.get())
+        if len(_idle) >= _MOST_IDLE:
+            return
+        _idle.append(inbox)
+
+
+def _run(future: Future[T], work: Callable[..., T], arguments: tuple[object, ...]) -> None:
+    try:
+        future.set_result(work(*arguments))
+    except Exception as error:
+        future.set_exception(error)
 
 
 def keep_trying(work: Callable[[], object], stop: threading.Event) -> bool:

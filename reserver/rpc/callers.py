@@ -5,6 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from reserver.model import limits
 from reserver.model.messages.orders import Answer, Order, Report, ReportReply
 from reserver.model.storage.records import Route
 from reserver.rpc import chunks
+from reserver.rpc.background import in_background
 from reserver.rpc.bus import Bus, Unanswered
 from reserver.rpc.rabbit.broker import HEARTBEAT_SECONDS
 
@@ -172,8 +174,9 @@ class BusLink:
                 waiting.append(item)
             else:
                 self._calls.update((agent, bus))
-                call = (bus, agent, orders, reply)
-                threading.Thread(target=self._call, args=call, name="order", daemon=True).start()
+                # The callback has an unexpected error logged.
+                call = in_background(self._call, bus, agent, orders, reply)
+                call.add_done_callback(Future.result)
 
     def _call(self, bus: Bus, agent: str, orders: list[Order], reply: Reply) -> None:
         try:

@@ -1,5 +1,6 @@
 """The RPC calls behind the client's methods. One method may need many, to wait or to page."""
 
+import collections
 import getpass
 import os
 import socket
@@ -75,12 +76,11 @@ class Calls:
     def replay(self, requests: list[Any], progress: Callable[[int], None] | None) -> Replayed:
         self._check_all(requests)
         states: list[str] = []
-        in_flight: list[str] = []
-        for start in range(0, len(requests) + _REPLAY_CHUNK, _REPLAY_CHUNK):
-            # The next chunk is placed while the last one is being confirmed.
-            placed = self._submit(requests[start : start + _REPLAY_CHUNK])
-            states += self._outcomes(in_flight)
-            in_flight = placed
+        # The next chunk is placed while the last two are being confirmed and started.
+        in_flight: collections.deque[list[str]] = collections.deque([[], []])
+        for start in range(0, len(requests) + 2 * _REPLAY_CHUNK, _REPLAY_CHUNK):
+            in_flight.append(self._submit(requests[start : start + _REPLAY_CHUNK]))
+            states += self._outcomes(in_flight.popleft())
             if progress:
                 progress(len(states))
         return Replayed(len(requests), states.count("committed"), states.count("reverted"))
@@ -141,14 +141,17 @@ class Calls:
         return [states[each] for each in ids]
 
     def _check_all(self, requests: list[Any]) -> None:
-        seen: dict[tuple[str, str], Request] = {}
-        for number, raw in enumerate(requests, 1):
-            request = parse_request(raw, f"request {number}")
-            if request.key and seen.setdefault((request.project, request.key), request) != request:
-                raise BadInput(f"request {number}.key: {request.key!r} names an earlier request")
         for start in range(0, len(requests), limits.BATCH):
             chunk = requests[start : start + limits.BATCH]
             self.call(type(None), "check", requests=chunk, first=start + 1)
+        # The worker sees one chunk at a time, so requests that share a key are compared here.
+        keys = collections.Counter(raw.get("key") for raw in requests)
+        seen: dict[tuple[str, str], Request] = {}
+        for number, raw in enumerate(requests, 1):
+            if (key := raw.get("key")) and keys[key] > 1:
+                request = parse_request(raw, f"request {number}")
+                if seen.setdefault((request.project, key), request) != request:
+                    raise BadInput(f"request {number}.key: {key!r} names an earlier request")
 
 
 def token() -> str:

@@ -120,10 +120,12 @@ def of_worker(
     # These imports are deferred, so that an agent does not load the ledger.
     from reserver.worker.api import methods
     from reserver.worker.api.chunk_store import ChunkStore
+    from reserver.worker.api.report_batches import ReportBatches
     from reserver.worker.hosts.agent_reports import AgentReports
 
     public = WorkerEndpoint(functools.partial(methods.call, api), methods.METHODS)
-    for_agents, store = ReportEndpoint(AgentReports(ledger, late_ms)), ChunkStore(ledger)
+    for_agents = ReportEndpoint(ReportBatches(AgentReports(ledger, late_ms)))
+    store = ChunkStore(ledger)
     return ChunkingEndpoint(public, store), ChunkingEndpoint(for_agents, store)
 
 

@@ -32,6 +32,7 @@ class Scheduler:
         """Without `spans`, one provider serves each amount whole, as Placement's API demands."""
         self.snapshot, self._spans = snapshot, spans
         self._strategy = Strategy(strategy, filters, weighers)
+        self.has_plugin_filters = bool(filters)
         self._rankings: OrderedDict[Hashable, Ranking] = OrderedDict()
         self._mix = RequestMix() if self._strategy.multipliers["fragments"] else None
         self._valuation: DeviceValuation | None = None
@@ -55,13 +56,19 @@ class Scheduler:
 
     def fit(self, query: PlacementQuery) -> list[Placement] | None:
         """Like `place`, but return None instead of spending time on explaining a rejection."""
+        found = self.fit_or_shortfall(query)
+        return None if isinstance(found, int) else found
+
+    def fit_or_shortfall(self, query: PlacementQuery) -> list[Placement] | int:
+        """Like `fit`, but instead of None, return how many instances at least lack room."""
         if not self.snapshot:
-            return None
+            return query.least
+        if query.least > 1 and (most := self._most_instances(query)) < query.least:
+            return query.least - most  # which spares placing a gang that almost fits
         attempt = self.attempt(query)
         if len(attempt.placed) >= query.least:
             return attempt.placed
-        attempt.take_back()
-        return None
+        return query.least - len(attempt.take_back())
 
     def candidates(self, query: PlacementQuery) -> int:
         """How many hosts pass the filters. The solver may still reject some."""
@@ -92,6 +99,11 @@ class Scheduler:
             attempt.take_back()
             raise
         return attempt
+
+    def _most_instances(self, query: PlacementQuery) -> int:
+        attempt = self.begin(query)
+        hosts = attempt.ranking.table.batches((attempt.scores().values > OUT).nonzero()[0])
+        return sum(int(each.most_instances().clip(0, query.count).sum()) for each in hosts)
 
     def _may_span(self, request: Request) -> bool:
         return self._spans and not self.snapshot.spannable.isdisjoint(request.resources)

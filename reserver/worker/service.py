@@ -18,7 +18,7 @@ from reserver.worker.runtime.timeouts import Timeouts
 if TYPE_CHECKING:
     from reserver.worker.execution.order_sender import AgentLink
     from reserver.worker.execution.runner import Runner
-    from reserver.worker.operations.operations import Operations
+    from reserver.worker.operations.operations import Loops
 
 
 def open_ledger(settings: Settings) -> Ledger:
@@ -29,7 +29,7 @@ def open_ledger(settings: Settings) -> Ledger:
 
 
 class Service:
-    """The API, and behind it the flow runner, which starts when first needed.
+    """The API, and behind it the two loops of flows, which start when first needed.
 
     Until then neither taskflow nor NumPy is imported, so a command that only reads is quick.
     """
@@ -49,25 +49,31 @@ class Service:
         self._settings, self._timeouts = settings, timeouts
         self._link, self._sweep_every = link, sweep_every
         self._lock = threading.Lock()
-        self._started: tuple[Runner, Operations] | None = None
+        self._loops: Loops | None = None
+        self._runners: list[Runner] = []
         self._closed = False
 
-    def start(self) -> "Operations":
+    def start(self) -> "Loops":
         with self._lock:
             if self._closed:
                 raise Unavailable("the worker has stopped")
-            if self._started is None:
+            if self._loops is None:
                 from reserver.worker.execution.runner import Runner
-                from reserver.worker.operations.operations import Operations
+                from reserver.worker.operations.operations import Loops, Operations
                 from reserver.worker.runtime.loop import Loop
 
-                loop, link = Loop(self.ledger.monotonic), self._link()
-                runner = Runner(self.name, self._settings, self._timeouts, self.ledger, link, loop)
-                self._started = runner, Operations(runner)
+                same = self.name, self._settings, self._timeouts, self.ledger, self._link()
+                bulk = Runner(*same, Loop(self.ledger.monotonic, "bulk loop"))
+                quick = Runner(*same, Loop(self.ledger.monotonic, "quick loop"), bulk)
+                self._loops, self._runners = (
+                    Loops(Operations(quick), Operations(bulk)),
+                    [quick, bulk],
+                )
                 if self._sweep_every:
-                    loop.spawn(runner.keep_sweeping, self._sweep_every)
-                loop.start()
-            return self._started[1]
+                    bulk.loop.spawn(bulk.keep_sweeping, self._sweep_every)
+                for runner in self._runners:
+                    runner.loop.start()
+            return self._loops
 
     def settle(self) -> None:
         """One pass of cleanup, if anything is due."""
@@ -75,7 +81,7 @@ class Service:
         if self.ledger.read(
             lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1) or r.queued(1)
         ):
-            self.start().settle()
+            self.start().bulk.settle()
 
     def archive(self) -> bool:
         """Archive one batch, and say whether there may be more."""
@@ -83,27 +89,29 @@ class Service:
 
     def stop_waiting(self) -> None:
         """Answer the calls that are waiting for an outcome with what there is."""
-        if self._started:
-            runner = self._started[0]
+        for runner in self._runners:
             runner.loop.post(runner.stopping.set)
 
     def abort(self, error: Unavailable) -> None:
         """Give up every flow. Until `recover`, a call that needs the flows gets this error."""
-        if started := self._started:
-            started[0].loop.abort(str(error))
+        for runner in self._runners:
+            runner.loop.abort(str(error))
 
     def recover(self) -> None:
         """After `abort`, let the next call start afresh. It resumes flows as their leases end."""
         with self._lock:
-            if self._started and self._started[0].loop.failure:
-                self._started[0].loop.stop()
-                self._started = None
+            if any(runner.loop.failure for runner in self._runners):
+                for runner in self._runners:
+                    runner.loop.stop()
+                self._loops, self._runners = None, []
 
     def close(self, grace_seconds: float) -> None:
+        self.stop_waiting()
         with self._lock:
-            started, self._started, self._closed = self._started, None, True
-        if started:
+            runners, self._runners, self._closed = self._runners, [], True
+        until = self.ledger.monotonic() + grace_seconds
+        for runner in runners:
             with contextlib.suppress(Unavailable):
-                started[0].drain(grace_seconds)
-            started[0].loop.stop()
+                runner.drain(until - self.ledger.monotonic())
+            runner.loop.stop()
         self.ledger.close()

@@ -59,7 +59,7 @@ def test_an_outage_during_a_takeover_reverts_nothing(make_world):
     heir.before_write = cut_after_three
     world.until(lambda: heir.cut_off)
     world.run(20)
-    assert sorted(r.state for r in world.admin.list()) == ["committed"] * 3 + ["confirmed"] * 7
+    assert sorted(r.state for r in world.admin.list()) == ["committed"] * 3 + ["confirming"] * 7
     heir.cut_off = False
     world.run(20)
     assert [r.state for r in world.admin.list()] == ["committed"] * 10
@@ -70,7 +70,7 @@ def test_cleanup_alone_expires_the_hold_of_a_dead_worker(make_world):
     world = make_world(flat(4))
     world.workers[0].die_after("reserved")
     with pytest.raises(Unavailable):
-        world.client.boot(vcpu(key="lost", ttl=30))
+        world.client.reserve(vcpu(key="lost", ttl=30))
     world.run(31)
     assert world.used() == {"a": 1}
 

@@ -221,9 +221,10 @@ def test_a_move_that_was_undone_since_the_backup_leaves_the_guest_where_it_runs(
     def back_up(_):
         backups.setdefault(world.admin.list()[-1].state, world.back_up())
 
+    (move,) = world.client.evacuate("a", hold=True).reservations
     world.workers[0].after_write = back_up
-    world.client.instance_move("vm")
-    move = world.admin.list()[-1].id
+    world.client.confirm(move)
+    world.client.commit(move)
     world.hypervisor.broken.clear()
     world.restore(backups[state])
     seen = watch(world)
@@ -357,7 +358,8 @@ def test_a_boot_whose_old_room_is_taken_never_starts_on_a_blank_disk(make_world,
         backups.setdefault(world.admin.list()[0].state, world.back_up())
 
     world.workers[0].after_write = back_up
-    id = world.client.boot(vcpu(4, key="boot", ttl=600)).instances[0].id
+    world.client.confirm(world.client.reserve(vcpu(4, key="boot", ttl=600)).id)
+    id = world.client.commit("boot").instances[0].id
     (disk,) = world.hypervisor.disks()
     world.client.instance_move(id)
     world.client.boot(vcpu(4, host="a"))

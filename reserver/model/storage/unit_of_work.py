@@ -46,6 +46,7 @@ class UnitOfWork:
         self.extra_writes = WriteSet()  # guards and rows to go with the next write
         self.leased = False  # guard the next write on the reservation, even if that is unchanged
         self._stored: dict[str, Record] = {id: i.__copy__() for id, i in self.instances.items()}
+        self._passed: dict[str, list[StateChange]] = {}  # by id, since the last write
         for claim in claims:
             self.claims[claim.instance_id].append(claim)
             self._stored[claim.id] = claim.__copy__()
@@ -93,6 +94,14 @@ class UnitOfWork:
         id = self.reservation.id
         return [i for i in self.instances.values() if i.move and i.move.reservation == id]
 
+    def pass_state(self) -> None:
+        """Have the present states announced, although the next write will store later ones."""
+        records: list[InstanceRecord | ReservationRecord] = [*self.instances.values()]
+        for record in (*records, self.reservation):
+            if change := self._state_change(record, self._stored.get(record.id), revs=1):
+                record.rev += 1
+                self._passed.setdefault(record.id, []).append(change)
+
     def write_set(self) -> WriteSet:
         writes, self.extra_writes = self.extra_writes, WriteSet()
         leased, self.leased = self.leased, False
@@ -125,10 +134,24 @@ class UnitOfWork:
     def _note_transition(
         self, was: Any, record: ReservationRecord | InstanceRecord, writes: WriteSet
     ) -> None:
-        old_state = getattr(was, "state", None)
-        if old_state != record.state:
-            live = (c for c in self.claims.get(record.id, ()) if c.state not in GIVEN_UP)
-            writes.state_changes.append(StateChange(record.__copy__(), old_state, next(live, None)))
+        change = self._state_change(record, was)
+        if passed := self._passed.pop(record.id, None):
+            writes.state_changes += passed
+            writes.skipped_revs[record.id] = len(passed)
+        if change:
+            writes.state_changes.append(change)
+
+    def _state_change(
+        self, record: ReservationRecord | InstanceRecord, was: Any, revs: int = 0
+    ) -> StateChange | None:
+        passed = self._passed.get(record.id)
+        old_state = passed[-1].record.state if passed else getattr(was, "state", None)
+        if old_state == record.state:
+            return None
+        copy = record.__copy__()
+        copy.rev += revs
+        live = (c for c in self.claims.get(record.id, ()) if c.state not in GIVEN_UP)
+        return StateChange(copy, old_state, next(live, None))
 
     def _write(self, record: Record, writes: WriteSet) -> None:
         (writes.updates if record.id in self._stored else writes.inserts).append(record)

@@ -26,11 +26,12 @@ class Edit(msgspec.Struct, gc=False):
 class WriteSet(msgspec.Struct):
     """It is stored whole or not at all, and many can share a transaction.
 
-    An update of a reservation or instance holds only if the row's `rev` is one less than the new.
+    An update of a reservation or instance holds only if the row has the `rev` that was read.
     """
 
     inserts: list[Record] = []
     updates: list[Record] = []
+    skipped_revs: dict[str, int] = {}  # by id; any other update raises `rev` by exactly one
     deletes: list[Record] = []  # each only if its `rev` is still the same
     edits: list[Edit] = []
     version_checks: dict[RecordKey, VersionCheck] = {}
@@ -51,6 +52,10 @@ class WriteSet(msgspec.Struct):
             or self.ceilings
             or self.deltas
         )
+
+    def scopes(self) -> set[str]:
+        """Those of the counters that it writes."""
+        return {scope for scope, _ in (*self.deltas, *self.ceilings)}
 
     def charge(self, charges: Charges, sign: int) -> None:
         deltas = self.deltas

@@ -21,6 +21,8 @@ _DEFAULTS = {
     "rabbit_quorum_queue": None,
     "rabbit_transient_quorum_queue": None,
     "rabbit_qos_prefetch_count": 16,
+    # One is taken for as long as a message is being sent, and none is made until it is needed.
+    "rpc_conn_pool_size": 100,
     # Each command leaves a reply queue, which the broker deletes after this many seconds.
     "rabbit_transient_queues_ttl": 10,
     # A caller that died must not keep one of the server's threads for a minute.

@@ -26,6 +26,7 @@ class PoolRoom(Pools):
 
     def __init__(self) -> None:
         self.closed: set[str] = set()  # those that give nothing more
+        self.gains = 0  # how often some pool has gained room
         self.slots: defaultdict[str, dict[str, int]] = defaultdict(dict)  # by class and pool
         self.names = [""]  # each slot's pool
         self._capacity: Column = np.full(1, UNLIMITED, np.int64)
@@ -46,7 +47,9 @@ class PoolRoom(Pools):
         outgrown = False
         for resource in shared_classes(pool):
             slot, capacity = self._slot(pool.name, resource), pool.tree.inventory[resource].capacity
+            before = self.free(pool.name, resource)
             self._capacity[slot], self._used[slot] = capacity * (not closed), used.get(resource, 0)
+            self.gains += self.free(pool.name, resource) > before
             if changed or used.get(resource, 0) > self._sizes[slot]:
                 self._sizes[slot], outgrown = max(capacity, used.get(resource, 0)), True
         return {*pool.aggregates, *(old or pool).aggregates} if changed or outgrown else set()

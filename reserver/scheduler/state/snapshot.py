@@ -1,6 +1,7 @@
 """The fleet as NumPy columns, with a log of the hosts that changed."""
 
 import contextlib
+import operator
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,6 +45,8 @@ class Snapshot:
         self.status: Column = np.zeros(0, np.int8)
         self.avoided: Column = np.zeros(0, np.bool_)
         self.load: Column = np.zeros(0, np.float64)
+        # The `version` at which each row last gained room, other than by a charge taken back.
+        self.gained_at: Column = np.zeros(0, np.int64)
         self._domains: dict[Domain, Column] = {k: np.zeros(0, np.intp) for k in _SHARED_DOMAINS}
         self._domain_numbers: dict[Domain, dict[str, int]] = {k: {} for k in _SHARED_DOMAINS}
         self._aggregates: defaultdict[str, set[int]] = defaultdict(set)
@@ -92,6 +95,7 @@ class Snapshot:
             self._aggregates[aggregate].add(row)
             self._aggregate_rows.pop(aggregate, None)
         self.set_used(host.name, used)
+        self.gained_at[row] = self.version
 
     def remove(self, name: str) -> None:
         """Forget a host. It is safe to do so twice."""
@@ -104,8 +108,11 @@ class Snapshot:
 
     def set_used(self, name: str, used: Allocations) -> None:
         """Replace the host's whole use, which may exceed its capacity."""
-        self.used[self._run(self.rows[name])] = 0
+        run = self._run(row := self.rows[name])
+        before, self.used[run] = self.used[run].tolist(), 0
         self.charge(name, used)
+        if any(map(operator.gt, before, self.used[run].tolist())):
+            self.gained_at[row] = self.version
 
     def charge(self, name: str, allocations: Allocations, sign: int = 1) -> None:
         """Add to or take from the use of a host and its pools. Unknown slots are ignored."""
@@ -141,8 +148,10 @@ class Snapshot:
         row = self.rows[name]
         condition = (STATUSES.index(status), avoided, load if load and load > 0 else 0.0)
         if condition != (self.status.item(row), self.avoided.item(row), self.load.item(row)):
-            self.status[row], self.avoided[row], self.load[row] = condition
             self._touch(row)
+            if condition[0] != self.status.item(row):
+                self.gained_at[row] = self.version
+            self.status[row], self.avoided[row], self.load[row] = condition
 
     def topology_of(self, row: int) -> Topology:
         return self.topologies[self.topology.item(row)]
@@ -239,6 +248,7 @@ class Snapshot:
             self.topology, self.start, self.status, self.avoided, self.load = (
                 _grown(column, size) for column in columns
             )
+            self.gained_at = _grown(self.gained_at, size)
             self._domains = {kind: _grown(each, size) for kind, each in self._domains.items()}
         return size - 1
 

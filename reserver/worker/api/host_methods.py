@@ -30,13 +30,13 @@ from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.switch import guard, importing, state
 
 if TYPE_CHECKING:
-    from reserver.worker.operations.operations import Operations
+    from reserver.worker.operations.operations import Loops
 
 
 class HostMethods:
     _ledger: Ledger
     _timeouts: Timeouts
-    _operations: Callable[[], Operations]
+    _loops: Callable[[], Loops]
 
     def fleet_import(
         self,
@@ -117,7 +117,7 @@ class HostMethods:
         if waiting := [c.instance_id for c in claims if c.due_at or c.state == "stopping"]:
             # The fence is whole without this, which only spares the wait for cleanup.
             with contextlib.suppress(ReserverError):
-                self._operations().instances.apply_fence(waiting)
+                self._loops().bulk.instances.apply_fence(waiting)
         return self.host_show(name)
 
     def host_unfence(self, name: Name) -> results.Host:

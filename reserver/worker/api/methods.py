@@ -17,7 +17,6 @@ from reserver.model.messages import results
 from reserver.model.specs.flavor import declared_names, parse_flavors
 from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
 from reserver.model.states import RESERVATION
-from reserver.model.storage.records import InstanceRecord
 from reserver.worker.api import policy
 from reserver.worker.api.arguments import (
     Name,
@@ -40,7 +39,7 @@ from reserver.worker.queries import describe, lookup, names, overview
 from reserver.worker.runtime.timeouts import Timeouts
 
 if TYPE_CHECKING:
-    from reserver.worker.operations.operations import Operations
+    from reserver.worker.operations.operations import Loops, Operations
     from reserver.worker.operations.waiter import Outcome
     from reserver.worker.scheduling.explain import Explainer, ExternalExplainer
 
@@ -55,11 +54,11 @@ class Api(HostMethods):
         self,
         ledger: Ledger,
         timeouts: Timeouts,
-        operations: Callable[[], Operations],
+        loops: Callable[[], Loops],
         settings: Settings,
     ) -> None:
-        """`operations` is called only by the methods that need flows, and may start their loop."""
-        self._ledger, self._timeouts, self._operations = ledger, timeouts, operations
+        """`loops` is called only by the methods that need flows, and may start them."""
+        self._ledger, self._timeouts, self._loops = ledger, timeouts, loops
         self.policy, self._settings = policy.Policy(settings.files, METHODS), settings
 
     def boot(self, request: Any, wait: Wait = True, token: Name | None = None) -> dict[str, Any]:
@@ -78,24 +77,24 @@ class Api(HostMethods):
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> dict[str, Any]:
         seconds, target = _seconds(wait), self._target(id, project)
-        self._operations().reservations.cancel(target.id, policy.caller.get().name, reason)
-        return self._wait(target.id, seconds, target.warnings)
+        self._running(target).reservations.cancel(target.id, policy.caller.get().name, reason)
+        return self._wait(target, seconds)
 
     def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
         target = self._ledger.read(names.reservation, id, policy.scope(project, strict=False))
-        return self._wait(target.id, _seconds(wait))
+        return self._wait(target, _seconds(wait))
 
     def retry(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> results.Reservation:
         target, who = self._target(id, project), policy.caller.get()
-        seconds, reservations = _seconds(wait, _ROUND_SECONDS), self._operations().reservations
+        seconds, reservations = _seconds(wait, _ROUND_SECONDS), self._running(target).reservations
         unit = reservations.retry(target.id, seconds, who.name, reason, not who.confined)
         return describe.reservation(unit, self._ledger.now(), self._timeouts, target.warnings)
 
     def extend(self, id: Name, ttl: Any, project: Name | None = None) -> results.Reservation:
         ttl, target = validation.seconds(ttl, "ttl"), self._target(id, project)
-        unit = self._operations().reservations.extend(target.id, ttl)
+        unit = self._running(target).reservations.extend(target.id, ttl)
         return describe.reservation(unit, self._ledger.now(), self._timeouts, target.warnings)
 
     def check(self, requests: builtins.list[Any], first: int = 1) -> None:
@@ -107,7 +106,7 @@ class Api(HostMethods):
     def submit(self, requests: builtins.list[Any], token: Name | None = None) -> builtins.list[str]:
         """Boot them all, and give their ids once they are placed or refused."""
         new = _parse_all(requests, 1, token or ids.new())
-        return self._operations().reservations.submit(new)
+        return self._loops().bulk.reservations.submit(new)
 
     def wait_many(
         self, ids: Names, wait: Wait = True, project: Name | None = None
@@ -116,7 +115,7 @@ class Api(HostMethods):
         seconds = _seconds(wait)
         if project:
             self.show_many(ids, project)
-        return self._operations().waiter.states(ids, seconds)
+        return self._loops().bulk.waiter.states(ids, seconds)
 
     def show(
         self, id: Name, project: Name | None = None, strict: bool = False
@@ -154,7 +153,7 @@ class Api(HostMethods):
 
     def explain(self, request: Any, external: bool = False) -> results.Explanation:
         spec = self._spec(request)
-        return self._explainer(external).explain(spec)
+        return self._explainer(external, lambda loops: loops.for_request(spec)).explain(spec)
 
     def capacity(
         self, request: Any, by: Name | None = None, external: bool = False
@@ -162,7 +161,7 @@ class Api(HostMethods):
         if by not in (None, "cell", "zone", "rack"):
             raise BadInput(f"by: expected cell, zone or rack, got {by!r}")
         spec = self._spec(request)
-        return self._explainer(external).capacity(spec, by)
+        return self._explainer(external, lambda loops: loops.bulk).capacity(spec, by)
 
     def instance_list(
         self,
@@ -189,19 +188,16 @@ class Api(HostMethods):
         self, id: Name, wait: Wait = True, project: Name | None = None
     ) -> results.Instance:
         seconds = _seconds(wait, _ROUND_SECONDS)
-        id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
-        who, found = (
-            policy.caller.get(),
-            self._ledger.read(lambda r: r.records(InstanceRecord, [id])),
-        )
-        if any(each.consumer for each in found.values()):
+        found = self._ledger.read(names.instance, id, policy.scope(project, strict=True))
+        id, who = found.id, policy.caller.get()
+        if found.consumer:
             if who.confined:  # Its guest would go on running, in room that the ledger calls free.
                 raise Forbidden(
                     f"instance {id} is Nova's: delete it with `openstack server delete`"
                 )
             self._ledger.decide(allocations.release, id, who.name or "an operator", who.request_id)
             return self.instance_show(id)
-        unit = self._operations().instances.release(id, seconds, not who.confined)
+        unit = self._loops().quick.instances.release(id, seconds, not who.confined)
         return describe.instance(unit, unit.instances[id], self._ledger.now(), self._timeouts)
 
     def instance_move(
@@ -233,8 +229,9 @@ class Api(HostMethods):
         self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
         id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
         new_id, who = ids.derived(id, token) if token else ids.new(), policy.caller.get()
-        self._operations().moves.resize(id, amounts, new_id, who.request_id, not who.confined)
-        return self._wait(new_id, seconds)
+        bulk = self._loops().bulk
+        bulk.moves.resize(id, amounts, new_id, who.request_id, not who.confined)
+        return self._reply(bulk.waiter.wait([new_id], seconds)[0])
 
     def evacuate(
         self,
@@ -248,7 +245,7 @@ class Api(HostMethods):
             raise BadInput("plan: changes nothing, so it cannot go with hold")
         within = Request(ttl=None if ttl is None else validation.seconds(ttl, "ttl"))
         goal = None if plan else "reserved" if hold else "committed"
-        self._operations()  # if no flow can run here, that must show before a host is disabled
+        self._loops()  # if no flow can run here, that must show before a host is disabled
         with contextlib.nullcontext() if plan else evacuation.disabled(self._ledger, hosts):
             residents = self._ledger.read(lookup.residents, hosts)
             return self._move(residents, within, goal, token, hosts)
@@ -279,7 +276,7 @@ class Api(HostMethods):
 
     def ping(self) -> None:
         """Return if this worker can run flows and write to the ledger."""
-        self._operations().ping()
+        self._loops().quick.ping()
         self._ledger.check_writable()
 
     def audit(self, fix: bool = False) -> results.Audit:
@@ -295,16 +292,18 @@ class Api(HostMethods):
     ) -> results.Moves:
         name, who = policy.own_token(token), policy.caller.get()
         by_operator = bool(leaving) or not who.confined
-        return self._operations().moves.begin(
+        return self._loops().bulk.moves.begin(
             instance_ids, within, goal, name, leaving, who.request_id, by_operator
         )
 
-    def _explainer(self, external: bool) -> Explainer | ExternalExplainer:
+    def _explainer(
+        self, external: bool, choose: Callable[[Loops], Operations]
+    ) -> Explainer | ExternalExplainer:
         from reserver.worker.scheduling.explain import ExternalExplainer  # NumPy is slow to import
 
         if external and policy.caller.get().confined:  # each such call reads every host
             raise Forbidden("external: only an operator may ask about Nova's hosts")
-        return ExternalExplainer(self._ledger) if external else self._operations().explainer
+        return ExternalExplainer(self._ledger) if external else choose(self._loops()).explainer
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""
@@ -322,15 +321,21 @@ class Api(HostMethods):
         request, seconds = parse_request(raw), _seconds(wait)
         id = ids.derived(request.project, token) if token else ids.new()
         new = NewRequest(request, "request", id, policy.caller.get().request_id)
-        return self._reply(self._operations().reservations.create(new, goal, seconds))
+        return self._reply(
+            self._loops().for_request(request).reservations.create(new, goal, seconds)
+        )
 
     def _raise_goal(self, text: str, project: str | None, goal: str, wait: float) -> dict[str, Any]:
         seconds, target = _seconds(wait), self._target(text, project)
-        self._operations().reservations.raise_goal(target.id, goal)
-        return self._wait(target.id, seconds, target.warnings)
+        self._running(target).reservations.raise_goal(target.id, goal)
+        return self._wait(target, seconds)
 
-    def _wait(self, id: str, seconds: float, warnings: Sequence[str] = ()) -> dict[str, Any]:
-        return self._reply(self._operations().waiter.wait([id], seconds)[0], warnings)
+    def _running(self, target: names.Target) -> Operations:
+        return self._loops().for_reservation(target.reservation)
+
+    def _wait(self, target: names.Target, seconds: float) -> dict[str, Any]:
+        outcome = self._running(target).waiter.wait([target.id], seconds)[0]
+        return self._reply(outcome, target.warnings)
 
     def _reply(self, outcome: Outcome, warnings: Sequence[str] = ()) -> dict[str, Any]:
         result = describe.reservation(outcome.unit, self._ledger.now(), self._timeouts, warnings)

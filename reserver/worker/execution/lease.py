@@ -24,7 +24,8 @@ class Lease:
         self.worker, self.timeouts, self.record = worker, timeouts, record
         self.reload = record.reload
         self.fencing_token = record.unit.reservation.fencing_token
-        self.all_stored = True  # the unit shows nothing that the ledger does not
+        self.due: set[str] = set()  # the claims that its commit has left to be ordered
+        self.failure: Exception | None = None  # after one, the unit may differ from the ledger
 
     @property
     def unit(self) -> UnitOfWork:
@@ -33,6 +34,11 @@ class Lease:
     @property
     def reservation(self) -> ReservationRecord:
         return self.record.unit.reservation
+
+    @property
+    def all_stored(self) -> bool:
+        """Whether the unit shows nothing that the ledger does not."""
+        return self.record.is_stored and self.failure is None
 
     def write(self, rule: Rule[T], *, retry: bool = True) -> T:
         """`OpenRecord.write`, for as long as the flow may go forward.
@@ -63,7 +69,8 @@ class Lease:
 
     def check(self) -> None:
         """Raise what a write would, and renew the lease if that is due."""
-        self.write(lambda unit, now: None)
+        if self.record.is_stored:
+            self.write(lambda unit, now: None)
 
     def wait(self, seconds: float, signal: Signal | None = None) -> None:
         """Wait, and meanwhile keep the lease and watch the deadline."""
@@ -79,7 +86,7 @@ class Lease:
     def suspend(self, outage: Exception) -> Suspended:
         line = "reservation %s is left for later: %s; request_id=%r"
         LOG.warning(line, self.reservation.id, outage, self.reservation.request_id)
-        self.all_stored = False
+        self.failure = outage
         return Suspended()
 
     def _as_owner(self, rule: Rule[T], unit: UnitOfWork, now: int) -> T:

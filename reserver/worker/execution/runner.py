@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from flows.engine import Engines
@@ -22,7 +23,7 @@ from reserver.worker.execution.move_throttle import MoveThrottle
 from reserver.worker.execution.order_sender import AgentLink, OrderSender
 from reserver.worker.execution.wait_queue import WaitQueue
 from reserver.worker.queries import diagnosis
-from reserver.worker.runtime.batched_ledger import BatchedLedger, OpenRecord
+from reserver.worker.runtime.batched_ledger import BatchedLedger, NewReservation, OpenRecord
 from reserver.worker.runtime.loop import Loop, Signal, on_loop
 from reserver.worker.runtime.timeouts import Timeouts
 from reserver.worker.scheduling.host_selector import HostSelector
@@ -44,7 +45,7 @@ class Job(NamedTuple):
 
 
 class Runner:
-    """Each worker, cleanup daemon and embedded command has one. It runs on the loop."""
+    """Each loop of a worker, a cleanup daemon or an embedded command has one."""
 
     def __init__(
         self,
@@ -54,28 +55,31 @@ class Runner:
         ledger: Ledger,
         link: AgentLink,
         loop: Loop,
+        bulk: "Runner | None" = None,
     ) -> None:
+        """`bulk` is another runner of this process, which sweeps and keeps the queue for both."""
         self.name, self.timeouts, self.ledger, self.loop = name, timeouts, ledger, loop
         self.records = BatchedLedger(ledger, loop)
-        self.selector = HostSelector(ledger, loop, settings, timeouts)
+        self.selector: HostSelector = HostSelector(
+            ledger, loop, settings, timeouts, bulk.selector if bulk else None
+        )
         self.sender = OrderSender(self.records, link, timeouts)
-        self.queue = WaitQueue(self)
+        self.queue: WaitQueue = bulk.queue if bulk else WaitQueue(self)
         self.jobs: dict[str, Job] = {}
+        self.jobs_in_process: list[Container[str]] = bulk.jobs_in_process if bulk else []
+        self.jobs_in_process.append(self.jobs)
         # The states of the last few whose flows ended here with nothing left to wait for.
         self.ended: collections.OrderedDict[str, str] = collections.OrderedDict()
         self.stopping = Signal(loop)
         self._throttle = MoveThrottle(loop, settings.per_host)
-        self._engines = {
-            name: Engines(importlib.import_module(f"flows.{name}").flow)
-            for name in {kind.flow for kind in KINDS.values()} - {None}
-        }
+        self._engines = functools.cache(_engines)
         self._sweeping: set[str] = set()
 
     def lease_ms(self) -> int:
         return self.timeouts.lease_under_load_ms(self.records.write_ms)
 
     def run(self, record: OpenRecord, hints: Hints = _NO_HINTS) -> Job:
-        """Start the flow of a reservation whose lease has just been stored."""
+        """Start the flow of a reservation that is new, or whose lease has just been stored."""
         lease, placed = Lease(self.name, self.timeouts, record), Signal(self.loop)
         job = Job(lease, placed, self.loop.spawn(self._run, lease, placed, hints))
         self.jobs[lease.reservation.id] = job
@@ -142,12 +146,14 @@ class Runner:
         store = {"lease": lease, "placed": placed, "hints": hints}
         store |= {"selector": self.selector, "sender": self.sender, "throttle": self._throttle}
         try:
-            self._engines[flow].run(store)
+            self._engines(flow).run(store)
             self._remember(lease)
-        except Exception:
-            lease.all_stored = False
+        except Exception as error:
+            lease.failure = error
             raise
         finally:
+            if isinstance(lease.record, NewReservation):
+                lease.record.stored_or_ended.set()
             placed.set()
             self._throttle.leave(lease)
             if id in self.jobs and self.jobs[id].lease is lease:
@@ -168,7 +174,8 @@ class Runner:
             finally:
                 self._sweeping.discard(id)
 
-        free = [id for id in due if id not in self.jobs and id not in self._sweeping]
+        taken = (*self.jobs_in_process, self._sweeping)
+        free = [id for id in due if not any(id in each for each in taken)]
         if len(free) > _SWEEP_TAKES:  # each daemon then takes a different part
             free = sorted(free, key=lambda id: ids.derived(self.name, id))[:_SWEEP_TAKES]
         self._sweeping.update(free)
@@ -193,3 +200,7 @@ class Runner:
                 reservations.let_go(unit.reservation, now)
 
         self.records.open(lease.reservation.id).write(hand_back)
+
+
+def _engines(flow: str) -> Engines:
+    return Engines(importlib.import_module(f"flows.{flow}").flow)

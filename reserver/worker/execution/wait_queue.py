@@ -1,16 +1,17 @@
 """Requests that wait for room. They are parked, with no owner, and any worker may wake them."""
 
-import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from reserver.ledger.reader import Reader
 from reserver.model import limits
-from reserver.model.query import PlacementQuery, Selection
+from reserver.model.query import PlacementQuery, Rejection
 from reserver.model.rules import reservations
-from reserver.model.specs.request import Request
+from reserver.model.storage.records import ReservationRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
+from reserver.scheduler.new_room import Shortfalls
 from reserver.worker.runtime.batched_ledger import OpenRecord
 from reserver.worker.runtime.loop import Signal
 from reserver.worker.scheduling.selection_batch import SelectionBatch
@@ -22,12 +23,26 @@ if TYPE_CHECKING:
 _PAUSE_RATIO = 10
 
 
+class _Waiting(NamedTuple):
+    rev: int
+    query: PlacementQuery
+    alike: bytes  # the same for requests that get the same answer
+    shape: bytes  # the same for those that need the same room, whatever their quotas
+
+
 class WaitQueue:
     def __init__(self, runner: "Runner") -> None:
         self.length = 0  # when last seen
         self._runner = runner
         self._looking: Signal | None = None
         self._next_look = 0.0
+        self._waiting: dict[str, _Waiting] = {}  # by id, oldest first
+        self._shortfalls: Shortfalls | None = None
+
+    def wake_soon(self) -> None:
+        """Any thread may call this."""
+        loop = self._runner.loop
+        loop.post(lambda: loop.spawn(self.wake))
 
     def wake(self, *, now: bool = False) -> list["Job"]:
         """Start the flows of those that fit, oldest first, and wait until they hold their room."""
@@ -47,14 +62,13 @@ class WaitQueue:
 
     def _wake(self) -> list["Job"]:
         runner = self._runner
-        queued = runner.ledger.read(Reader.queued, limits.QUEUED)
-        self.length = len(queued)
-        if not queued:
+        self._waiting = waiting = runner.ledger.read(self._read)
+        self.length = len(waiting)
+        if not waiting:
+            self._shortfalls = None
             return []
-        queries = {each.id: PlacementQuery.for_boot(each.spec) for each in queued}
-        fitting = runner.selector.rehearse(
-            [*queries.values()], functools.partial(_fitting, queries)
-        )
+        distinct = {each.alike: each.query for each in waiting.values()}
+        fitting = runner.selector.rehearse([*distinct.values()], self._fitting)
         jobs = []
         for unit in runner.records.reservations.many(fitting):
             # One by one, so that they select hosts in the order in which they were rehearsed.
@@ -64,21 +78,45 @@ class WaitQueue:
             job.placed.wait()
         return jobs
 
+    def _read(self, reader: Reader) -> dict[str, _Waiting]:
+        """Only the requests that are new or changed are read whole."""
+        queued, known = reader.queued(limits.QUEUED), self._waiting
+        new = (id for id, rev in queued if id not in known or known[id].rev != rev)
+        read = {id: _waiting(each) for id, each in reader.records(ReservationRecord, new).items()}
+        return {id: read.get(id) or known[id] for id, _ in queued}
+
+    def _fitting(self, batch: SelectionBatch) -> list[str]:
+        """Each takes its room before the next is tried, so two workers would wake the same ones."""
+        scheduler = batch.scheduler
+        # What a plug-in filter passes may change at any time.
+        if self._shortfalls is None or scheduler.has_plugin_filters:
+            self._shortfalls = Shortfalls(scheduler.snapshot)
+        shortfalls, fitting = self._shortfalls, list[str]()
+        shortfalls.keep_only({each.shape for each in self._waiting.values()})
+        passed_over: set[bytes] = set()
+        for id, (_, query, alike, shape) in self._waiting.items():
+            if alike in passed_over or shape in passed_over:
+                continue
+            if isinstance(allowed := batch.restrict(query), Rejection):
+                passed_over.add(alike)
+            elif not shortfalls.may_fit(shape, allowed, exact=not fitting):
+                passed_over.add(shape)
+            elif isinstance(found := batch.fit_or_shortfall(allowed), int):
+                passed_over.add(shape)
+                if not fitting:  # whose flows might not take that room after all
+                    shortfalls.note(shape, allowed, found)
+            else:
+                batch.claim(query, found)
+                fitting.append(id)
+        return fitting
+
 
 def _still_queued(unit: UnitOfWork, now: int) -> bool:
     return reservations.queued(unit.reservation)
 
 
-def _fitting(queries: dict[str, PlacementQuery], batch: SelectionBatch) -> list[str]:
-    """Each takes its room before the next is tried, so two workers would wake the same ones."""
-    fitting: list[str] = []
-    rejected: list[Request] = []
-    for id, query in queries.items():
-        alike = replace(query.request, key=None, name=None, ttl=None, queue_for=None)
-        if alike in rejected[-100:]:
-            continue
-        if isinstance(batch.select(query), Selection):
-            fitting.append(id)
-        else:
-            rejected.append(alike)
-    return fitting
+def _waiting(reservation: ReservationRecord) -> _Waiting:
+    spec = replace(reservation.spec, key=None, name=None, ttl=None, queue_for=None)
+    shape = spec if spec.group else replace(spec, project="")
+    keys = b"alike" + msgspec.json.encode(spec), msgspec.json.encode(shape)
+    return _Waiting(reservation.rev, PlacementQuery.for_boot(spec), *keys)

@@ -1,6 +1,7 @@
 """The ledger's side of an agent's registration and reports. A report frees and fails nothing."""
 
 import collections
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from reserver.model.backends import BACKENDS
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
 from reserver.model.rules import claims, identity, outbox, quarantine
 from reserver.model.states import GIVEN_UP
-from reserver.model.storage.records import ClaimRecord, HostRecord
+from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.hosts import registration, unknown_guests
@@ -32,22 +33,33 @@ class AgentReports:
                 raise Unavailable(withheld[reports[0].host].refusal)
             return list(withheld.values())
         given = [replace(r, identity=r.next_identity) for r in reports if r.host not in withheld]
-        replies = withheld | {each.host: each for each in self._reply(agent, given, restarted=True)}
+        taken = self.report_all({agent: given}, restarted=True)[agent]
+        replies = withheld | {each.host: each for each in taken}
         return [replies[each.host] for each in reports]
 
     def report(self, agent: str, reports: list[Report]) -> list[ReportReply]:
-        return self._reply(agent, reports, restarted=False)
+        return self.report_all({agent: reports})[agent]
 
-    def _reply(self, agent: str, reports: list[Report], restarted: bool) -> list[ReportReply]:
-        write_sets, replies = self._ledger.read(lambda r: _Comparison(r, reports, restarted).run())
+    def report_all(
+        self, by_agent: Mapping[str, list[Report]], restarted: bool = False
+    ) -> dict[str, list[ReportReply]]:
+        """They share their statements. No host may be reported twice."""
+        every = [each for reports in by_agent.values() for each in reports]
+        write_sets, by_host = self._ledger.read(lambda r: _Comparison(r, every, restarted).run())
+        replies = {agent: [by_host[r.host] for r in own] for agent, own in by_agent.items()}
         # An agent that serves none of its hosts must not make their own agent seem alive.
-        if not reports or any(each.epoch for each in replies):
-            loads = [each.load for each in reports if each.load is not None]
-            load = round(sum(loads) / len(loads), 2) if loads else None
-            self._ledger.heartbeat(agent, load, reports[0].location if reports else None)
+        if live := [name for name, own in replies.items() if not own or any(r.epoch for r in own)]:
+            self._ledger.heartbeat(_heartbeat(name, by_agent[name]) for name in live)
         if write_sets:
             self._ledger.write(write_sets)  # any that loses a race is made again by the next report
         return replies
+
+
+def _heartbeat(agent: str, reports: list[Report]) -> AgentRecord:
+    loads = [each.load for each in reports if each.load is not None]
+    load = round(sum(loads) / len(loads), 2) if loads else None
+    location = reports[0].location if reports else None
+    return AgentRecord(id=agent, seen_at=0, load=load, location=location)
 
 
 class _Comparison:
@@ -79,7 +91,7 @@ class _Comparison:
         }
         self._again: set[str] = set()
 
-    def run(self) -> tuple[list[WriteSet], list[ReportReply]]:
+    def run(self) -> tuple[list[WriteSet], dict[str, ReportReply]]:
         quarantined = [each for each in self._claims if each.quarantine]
         trusted = [(c, self._guests.get((c.host, c.id))) for c in self._claims if not c.quarantine]
         to_halt = [claim for claim, guest in trusted if guest and _must_halt(claim, guest)]
@@ -104,7 +116,8 @@ class _Comparison:
         # First, so that a copy of an instance outweighs another host's agreement about it.
         write_sets = [self._note_unknown_guests(), *(unit.write_set() for unit in units.values())]
         write_sets = [each for each in write_sets if each]
-        return write_sets, [self._reply_for(r.host, tuple(orders[r.host])) for r in self._reports]
+        hosts = (each.host for each in self._reports)
+        return write_sets, {host: self._reply_for(host, tuple(orders[host])) for host in hosts}
 
     def _must_resend(self, claim: ClaimRecord, guest: Guest | None) -> bool:
         if self._hosts[claim.host].fenced:

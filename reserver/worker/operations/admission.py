@@ -36,15 +36,15 @@ def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
     by_key = reader.by_keys({(each.project, each.key) for each in requests if each.key})
     earlier = reader.units({*by_key.values(), *(each.id for each in new if each.id)})
     flavors = reader.records(FlavorRecord, {each.flavor for each in requests if each.flavor})
-    groups = server_groups.read(reader, requests)
+    groups = server_groups.with_other_rules(reader, requests)
 
     def judge(request: Request, where: str, own_id: str) -> Verdict:
         if id := by_key.get((request.project, request.key or "")):
             return _differs(where, request, earlier[id].reservation.request) or earlier[id]
         if own_id in earlier:
             return BadInput("token: already names another call") if request.key else earlier[own_id]
-        rule = request.group
-        if conflict := rule and groups[charges.group_id(request)].conflict(rule):
+        group = groups.get(charges.group_id(request)) if (rule := request.group) else None
+        if conflict := group and rule and group.conflict(rule):
             return BadInput(f"{where}.group: {conflict}")
         if request.flavor and request.flavor not in flavors:
             return BadInput(f"{where}.flavor: no flavor is named {request.flavor!r}")

@@ -39,10 +39,12 @@ class Instances:
 
         def drop() -> None:
             self._sender.deliver(record, due)
-            self._runner.queue.wake()
+            delivered.append(record.unit)
+            self._runner.queue.wake_soon()
 
+        delivered: list[UnitOfWork] = []
         self.loop.spawn(drop).wait(seconds)
-        return self._records.open_instance(id).unit
+        return delivered[0] if delivered and due else self._records.open_instance(id).unit
 
     @on_loop
     def apply_fence(self, ids: list[str]) -> None:

@@ -1,11 +1,17 @@
 """The operations that need running flows. Any thread may call the methods marked `on_loop`."""
 
+from typing import NamedTuple
+
+from reserver.model.specs.request import Request
+from reserver.model.storage.records import ReservationRecord
 from reserver.worker.execution.runner import Runner
 from reserver.worker.operations.instances import Instances
 from reserver.worker.operations.moves import Moves
 from reserver.worker.operations.reservations import Reservations
 from reserver.worker.operations.waiter import Waiter
 from reserver.worker.scheduling.explain import Explainer
+
+_SMALL_GANG = 20
 
 
 class Operations:
@@ -16,3 +22,16 @@ class Operations:
         self.instances = Instances(runner, self.reservations, self.waiter)
         self.moves = Moves(runner)
         self.explainer = Explainer(runner.selector, runner.loop)
+
+
+class Loops(NamedTuple):
+    """Each has a thread and a host cache. To each other they are as two workers are."""
+
+    quick: Operations  # for the calls about one boot, or about a small gang
+    bulk: Operations  # for batches, large gangs, moves, counting, the queue and cleanup
+
+    def for_request(self, request: Request) -> Operations:
+        return self.bulk if request.count > _SMALL_GANG or request.queue_for else self.quick
+
+    def for_reservation(self, reservation: ReservationRecord) -> Operations:
+        return self.for_request(reservation.request) if reservation.kind == "boot" else self.bulk

@@ -17,7 +17,7 @@ from reserver.worker.operations.admission import NewRequest
 from reserver.worker.operations.in_flight import InFlight
 from reserver.worker.operations.waiter import Outcome, Waiter
 from reserver.worker.queries import diagnosis
-from reserver.worker.runtime.batched_ledger import OpenRecord
+from reserver.worker.runtime.batched_ledger import NewReservation, OpenRecord
 from reserver.worker.runtime.loop import Batch, Stage, on_loop
 from reserver.worker.runtime.timeouts import ms
 
@@ -128,6 +128,8 @@ class Reservations:
         repeats: dict[str, UnitOfWork] = {}
         todo, hints = new, Hints(exact=len(new) > 1)
         while todo:
+            while self._in_flight.wait_for({name for each in todo for name in each.names()}):
+                pass
             found = list(zip(todo, map(admission.passed, self._look_up.many(todo)), strict=True))
             todo = self._store([(n, s) for n, s in found if isinstance(s, Request)], goal, hints)
             repeats |= {
@@ -138,26 +140,32 @@ class Reservations:
     def _store(
         self, fresh: list[tuple[NewRequest, Request]], goal: str, hints: Hints
     ) -> list[NewRequest]:
-        """Store the requests and start their flows. Return those that must be looked up again."""
+        """Start flows, which store the requests. Return those that must be looked up again."""
+        fresh, twins = _without_twins(fresh)
         names = {name for new, _ in fresh for name in new.names()}
         if not fresh or self._in_flight.wait_for(names):
-            return [new for new, _ in fresh]
-        with self._in_flight.alone(names), self._room_for(len(fresh)):
-            if queuing := sum(bool(spec.queue_for) for _, spec in fresh):
-                self._let_the_queue_go_first(queuing)
-            records = self._records.insert([self._new_unit(new, spec, goal) for new, spec in fresh])
-            for record in filter(None, records):
-                self._runner.run(record, hints)
-        return [new for (new, _), record in zip(fresh, records, strict=True) if not record]
+            return [new for new, _ in fresh] + twins
+        with self._in_flight.alone(names):
+            with self._room_for(len(fresh)):
+                if queuing := sum(bool(spec.queue_for) for _, spec in fresh):
+                    self._let_the_queue_go_first(queuing)
+                records = [self._accepted(new, spec, goal) for new, spec in fresh]
+                jobs = [self._runner.run(record, hints) for record in records]
+            for record in records:
+                record.stored_or_ended.wait()
+        for record, job in zip(records, jobs, strict=True):
+            if not (record.is_stored or record.is_repeat):
+                raise job.lease.failure or Unavailable("the worker has stopped")
+        return [new for (new, _), r in zip(fresh, records, strict=True) if r.is_repeat] + twins
 
-    def _new_unit(self, new: NewRequest, spec: Request, goal: str) -> UnitOfWork:
+    def _accepted(self, new: NewRequest, spec: Request, goal: str) -> NewReservation:
         now, request = self._records.now(), new.request
         ttl = round((request.queue_for or 0) * 1000) + self._runner.timeouts.hold_ms(request.ttl)
         reservation = reservations.new(new.id, "boot", request, goal, now, ttl)
         reservation.flavored = spec if request.flavor else None
         reservation.request_id = new.request_id
         reservations.accept(reservation, now, self._name, self._runner.lease_ms())
-        return UnitOfWork(reservation)
+        return NewReservation(self._records, UnitOfWork(reservation))
 
     def _repeat(self, new: NewRequest, earlier: UnitOfWork, goal: str) -> UnitOfWork:
         """A boot under the key of a hold commits it, and any repeat resumes an orphaned flow."""
@@ -224,3 +232,12 @@ class Reservations:
     def _refuse_if_hosts_are_unreported(self) -> None:
         if why := self._runner.ledger.read(restore.why_not_to_start):
             raise Refused(why)
+
+
+def _without_twins(
+    fresh: list[tuple[NewRequest, Request]],
+) -> tuple[list[tuple[NewRequest, Request]], list[NewRequest]]:
+    """Set apart those that have the key of an earlier one. They must take no room from the rest."""
+    first: dict[object, tuple[NewRequest, Request]] = {}
+    twins = [each[0] for each in fresh if first.setdefault(each[0].names()[-1], each) is not each]
+    return list(first.values()), twins

@@ -71,6 +71,14 @@ def reservation(reader: Reader, text: str, scope: Scope) -> Target:
     return Target(boot, tuple(warnings))
 
 
+def instance(reader: Reader, text: str, scope: Scope) -> InstanceRecord:
+    found = _find(reader, text, scope, "instance", _instances_first)
+    if isinstance(found, InstanceRecord):
+        return found
+    id = instance_id(reader, text, scope)
+    return reader.records(InstanceRecord, [id])[id]
+
+
 def instance_id(reader: Reader, text: str, scope: Scope) -> str:
     """A reservation stands for its instance, if it has only one."""
     found = _find(reader, text, scope, "instance", _instances_first)

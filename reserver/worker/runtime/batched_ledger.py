@@ -4,19 +4,24 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from flows.protocols import Signal
-from reserver.errors import NotFound
+from flows import protocols
+from flows.exceptions import Locked, Suspended
+from reserver.errors import NotFound, Unavailable
+from reserver.ledger.database import LOCK_SECONDS
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model.storage.unit_of_work import Conflict, Rule, UnitOfWork
 from reserver.model.storage.write_set import WriteSet
-from reserver.worker.runtime.loop import Batch, Loop, Stage
+from reserver.worker.runtime.lock_watch import LockWatch
+from reserver.worker.runtime.loop import Batch, Loop, Signal, Stage
 
 T = TypeVar("T")
 
 
 class OpenRecord:
     """A reservation or an instance that has been read from the ledger, to be changed."""
+
+    is_stored = True
 
     def __init__(self, ledger: "BatchedLedger", unit: UnitOfWork) -> None:
         self.ledger, self.unit = ledger, unit
@@ -25,7 +30,7 @@ class OpenRecord:
         """The one way to change it: apply the rule, and store what the rule changed.
 
         If another writer came first, the record is read again and the rule is applied again.
-        Without `retry`, it is read again and `Conflict` is raised.
+        Without `retry`, `Conflict` is raised instead, and the caller must `reload`.
         """
         while True:
             try:
@@ -34,11 +39,14 @@ class OpenRecord:
                 self.reload()  # or a later write would store half of the rule's work
                 raise
             writes = self.unit.write_set()
-            if not writes or self.ledger.write(writes):
+            if not writes or self._store(writes):
                 return result
-            self.reload()
+            unlocked = self.ledger.locks.blocking(writes)
             if not retry:
-                raise Conflict
+                raise Locked(unlocked) if unlocked else Conflict
+            if unlocked and not unlocked.wait(LOCK_SECONDS):
+                raise Unavailable(f"another transaction has locked the ledger for {LOCK_SECONDS} s")
+            self.reload()
 
     def reload(self) -> None:
         if id := self.unit.reservation_id:
@@ -46,14 +54,51 @@ class OpenRecord:
         else:
             self.unit = self.ledger.open_instance(next(iter(self.unit.instances))).unit
 
-    def wait(self, seconds: float, signal: Signal | None = None) -> None:
+    def wait(self, seconds: float, signal: protocols.Signal | None = None) -> None:
         (signal.wait if signal else self.ledger.loop.sleep)(seconds)
+
+    def _store(self, writes: WriteSet) -> bool:
+        return self.ledger.write(writes)
+
+
+class NewReservation(OpenRecord):
+    """One that has only been accepted. Its flow's first write stores it.
+
+    If that write fails, the reservation is stored alone, and the flow goes on as any other.
+    """
+
+    def __init__(self, ledger: "BatchedLedger", unit: UnitOfWork) -> None:
+        self.ledger, self._accepted, self._tried = ledger, unit, False
+        self.is_stored, self.is_repeat = False, False
+        self.stored_or_ended = Signal(ledger.loop)
+        self.reload()
+
+    def reload(self) -> None:
+        if self.is_stored:
+            super().reload()
+        elif not self._tried:
+            self.unit = self._accepted.copy()
+            self.unit.pass_state()
+        elif record := self.ledger.insert([self._accepted.copy()])[0]:
+            self.unit, self.is_stored = record.unit, True
+            self.stored_or_ended.set()
+        else:
+            self.is_repeat = True  # another worker has stored a request with its id or key
+            raise Suspended
+
+    def _store(self, writes: WriteSet) -> bool:
+        self._tried = True
+        if written := super()._store(writes):
+            self.is_stored = True
+            self.stored_or_ended.set()
+        return written
 
 
 class BatchedLedger:
     def __init__(self, ledger: Ledger, loop: Loop) -> None:
         self.now, self.loop, self._ledger = ledger.now, loop, ledger
         self.write_ms = 0  # how long a batch of writes has lately taken
+        self.locks = LockWatch(ledger, loop)
         self.write = Batch(loop, Stage.WRITE, self._write)
         self.reservations = Batch(loop, Stage.READ, functools.partial(self._read, Reader.units))
         self.instances = Batch(
@@ -72,9 +117,10 @@ class BatchedLedger:
         # A write that was repeated on a new connection may have collided with its own first run.
         lost = [unit.reservation.id for unit, ok in zip(units, written, strict=True) if not ok]
         found = dict(zip(lost, self.reservations.many(lost), strict=True))
+        stored = (found.get(unit.reservation.id, unit) for unit in units)
         return [
-            OpenRecord(self, unit) if ok or _is_same(unit, found[unit.reservation.id]) else None
-            for unit, ok in zip(units, written, strict=True)
+            OpenRecord(self, there) if there and _is_same(own, there) else None
+            for own, there in zip(units, stored, strict=True)
         ]
 
     def _open(self, unit: UnitOfWork | None, id: str) -> OpenRecord:
@@ -84,7 +130,7 @@ class BatchedLedger:
 
     def _write(self, write_sets: list[WriteSet]) -> list[bool]:
         began = self._ledger.monotonic()
-        written = self._ledger.write(write_sets)
+        written = self.locks.write(write_sets)
         took = round((self._ledger.monotonic() - began) * 1000)
         self.write_ms = max(took, self.write_ms * 3 // 4)
         return written
@@ -99,8 +145,6 @@ class BatchedLedger:
         return [units[id].copy() if id in units else None for id in ids]
 
 
-def _is_same(own: UnitOfWork, stored: UnitOfWork | None) -> bool:
-    if stored is None:
-        return False
+def _is_same(own: UnitOfWork, stored: UnitOfWork) -> bool:
     mine, found = own.reservation, stored.reservation
     return (mine.serial, mine.history[0]) == (found.serial, found.history[0])

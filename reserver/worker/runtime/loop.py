@@ -32,9 +32,9 @@ R = TypeVar("R")
 class Stage(enum.IntEnum):
     """The order in which the batches run in each turn of the loop.
 
-    Correctness depends on WRITE and READ coming before REHEARSE and SELECT. The host cache counts
-    a selection before it is stored. By the time that hosts are next selected, each earlier
-    selection has been stored, or its flow has lost the race, read again and told the cache.
+    Correctness depends on WRITE coming before REHEARSE and SELECT. The host cache counts a
+    selection before it is stored. By the time that hosts are next selected, each earlier
+    selection has been stored, or its flow has lost the race and told the cache.
     """
 
     WRITE = enum.auto()
@@ -115,7 +115,7 @@ def on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
 class Loop:
     """Other threads may use only `start`, `stop`, `abort`, `call`, `submit` and `post`."""
 
-    def __init__(self, monotonic: Callable[[], float]) -> None:
+    def __init__(self, monotonic: Callable[[], float], name: str = "loop") -> None:
         self.monotonic = monotonic
         self.ready: collections.deque[tuple[Any, Any]] = collections.deque()
         self.batches: list[Batch[Any, Any]] = []
@@ -127,7 +127,7 @@ class Loop:
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._hub: Any = None
         self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="flows", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
         self._thread.start()

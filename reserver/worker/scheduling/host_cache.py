@@ -1,6 +1,7 @@
 """Keeps the scheduler's snapshot in step with the ledger."""
 
 import collections
+import heapq
 from collections.abc import Iterable
 
 from reserver.ledger.reader import Reader
@@ -15,7 +16,9 @@ from reserver.worker.runtime.timeouts import Timeouts
 _CHUNK = 2000
 # A transaction is stamped before it commits. Most commit within this; the checksum finds the rest.
 _LATE_MS = 500
-_EXACT_EVERY_MS = 2000
+_CHECK_EVERY_MS = 2000
+# After a large import or gang, only a refresh that must be exact reads more than so many hosts.
+_HOSTS_AT_A_TIME = 300
 _UNKNOWN = 0
 
 
@@ -36,12 +39,13 @@ class HostCache:
         self._revs: dict[str, int] = {}
         self._rev_sum = 0
         self._invalid: set[str] = set()
+        self._behind: set[str] = set()  # hosts that are known to have changed, and are not yet read
         self._outdated: set[str] = set()  # hosts that were put before a change to their pools
         self._edited = False  # whether a host or pool has come, gone or been edited in this refresh
         # Placement's candidates take a sharing provider from the snapshot's rows, like any other.
         self._has_pools = with_pools or BACKENDS[backend].takes_orders
         self._read_at: int | None = None
-        self._exact_at = 0
+        self._checked_at = 0
         self._closed: dict[str, str] = {}  # the status of those that are fenced or disabled
         self._avoided: dict[str, int] = {}
         self._conflicts: dict[str, int] = {}  # hosts that two agents ask for, and until when
@@ -73,19 +77,25 @@ class HostCache:
 
     def refresh(self, reader: Reader, exact: bool, now: int | None = None) -> bool:
         """Catch up, and say whether the snapshot is now known to be exact."""
-        now = now or reader.now()
-        exact = exact or now - self._exact_at > _EXACT_EVERY_MS
-        if exact and BACKENDS[self._backend].reports:
+        now, first = now or reader.now(), self._read_at is None
+        checked = exact or first or now - self._checked_at > _CHECK_EVERY_MS
+        if checked and BACKENDS[self._backend].reports:
             self._follow_agents(reader.agents(), now)
         since = None if self._read_at is None else self._read_at - _LATE_MS
-        revs, total = reader.host_revs_and_sum(since) if exact else (reader.host_revs(since), None)
-        self._load(reader, self._invalid | self._differing(revs), now)
+        revs, total = (
+            reader.host_revs_and_sum(since) if checked else (reader.host_revs(since), None)
+        )
+        self._behind |= self._differing(revs)
+        most = len(self._behind) if exact or first else _HOSTS_AT_A_TIME
+        self._load(reader, self._invalid | self._next_part(reader, most), now)
         # A host's edit may have come with a pool's, and neither must be used without the other.
         if total is None and self._edited and self._has_pools:
             total = reader.host_rev_sum()
-        if total not in (None, self._rev_sum):
+        if not self._behind and total not in (None, self._rev_sum):
             revs = reader.host_revs()
-            self._load(reader, self._differing(revs) | (self._revs.keys() - revs), now)
+            self._behind = self._differing(revs)
+            most = len(self._behind) if exact else _HOSTS_AT_A_TIME
+            self._load(reader, self._next_part(reader, most) | (self._revs.keys() - revs), now)
         self._load(reader, self._outdated, now)
         self._edited = False
         for passing in (self._avoided, self._conflicts):
@@ -94,9 +104,18 @@ class HostCache:
                 self._update_status(host)
         self._invalid.clear()
         self._read_at = now
-        if exact:
-            self._exact_at = now
-        return exact
+        if checked:
+            self._checked_at = now
+        return checked and not self._behind
+
+    def _next_part(self, reader: Reader, most: int) -> set[str]:
+        """Some of the hosts that have changed. A part has every pool, for the hosts' sake."""
+        if len(self._behind) <= most:
+            part, self._behind = self._behind, set()
+            return part
+        part = set(heapq.nsmallest(most, self._behind))
+        self._behind -= part
+        return part.union((each.id for each in reader.pools()), self.snapshot.pools.by_name)
 
     def _differing(self, revs: dict[str, int]) -> set[str]:
         known = self._revs

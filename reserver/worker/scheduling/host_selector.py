@@ -1,6 +1,7 @@
 """Selects hosts for the flows. It only proposes: the guards on the flow's write decide."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
@@ -31,10 +32,22 @@ class _Waiting:
 
 
 class HostSelector:
-    def __init__(self, ledger: Ledger, loop: Loop, settings: Settings, timeouts: Timeouts) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        loop: Loop,
+        settings: Settings,
+        timeouts: Timeouts,
+        other: "HostSelector | None" = None,
+    ) -> None:
+        """`other` is that of this process's other loop. They tell each other of silent cells."""
+        self._loop, self._other = loop, other
+        if other:
+            other._other = self
         self.optimistic = settings.scheduler_driver == "optimistic"
         self._ledger, self._cells = ledger, settings.cell_urls
         self._cache = HostCache(timeouts)
+        self._groups = server_groups.GroupCache(self._cache.snapshot)
         self._scheduler = Scheduler(
             self._cache.snapshot, settings.strategy, settings.filters, settings.weighers
         )
@@ -61,7 +74,9 @@ class HostSelector:
     def note_silence(self, route: Route) -> None:
         """A cell with a bus of its own may be dead, so prefer the others until it reports."""
         if route.cell and route.cell.lower() in self._cells:
-            self._cache.suspect(route.cell, self._ledger.now())
+            self._cache.suspect(route.cell, now := self._ledger.now())
+            if other := self._other:
+                other._loop.post(functools.partial(other._cache.suspect, route.cell, now))
 
     def invalidate(self, hosts: Iterable[str]) -> None:
         self._cache.invalidate(hosts)
@@ -145,7 +160,7 @@ class HostSelector:
                 ceilings = [each.ceiling for each in quotas[charges.PROJECT + project].values()]
                 limited = any(each < charges.UNLIMITED for each in ceilings)
                 (self._with_quota.add if limited else self._with_quota.discard)(project)
-            groups = server_groups.read(reader, grouped)
+            groups = self._groups.read(reader, grouped, exact)
             return SelectionBatch(self._scheduler, cache.routes, groups, quotas), is_exact
 
         if not (refresh or grouped or projects):

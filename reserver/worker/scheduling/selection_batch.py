@@ -56,9 +56,13 @@ class SelectionBatch:
         return placed
 
     def fit(self, query: PlacementQuery) -> list[Placement]:
-        placed = self.scheduler.fit(query) or []
-        self._charged += ((each.host, each.allocations, 1) for each in placed)
-        return placed
+        found = self.fit_or_shortfall(query)
+        return [] if isinstance(found, int) else found
+
+    def fit_or_shortfall(self, query: PlacementQuery) -> list[Placement] | int:
+        if isinstance(found := self.scheduler.fit_or_shortfall(query), list):
+            self._charged += ((each.host, each.allocations, 1) for each in found)
+        return found
 
     def charge(self, host: str, allocations: Allocations, sign: int) -> None:
         self.scheduler.snapshot.charge(host, allocations, sign)

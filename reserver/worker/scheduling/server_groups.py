@@ -1,11 +1,25 @@
 """A server group as one batch of selections sees it, and the guards for joining it."""
 
+from collections import OrderedDict
+from typing import TYPE_CHECKING, NamedTuple
+
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.specs.request import Group, Request
 from reserver.model.storage import charges
 from reserver.model.storage.records import GroupRecord
 from reserver.model.storage.write_set import WriteSet
+
+if TYPE_CHECKING:
+    from reserver.scheduler.state.snapshot import Snapshot  # NumPy is slow to import
+
+_LARGE, _MOST_GROUPS = 32, 100
+
+
+class _Known(NamedTuple):
+    version: int  # of the group
+    read_at: int  # the version of the snapshot
+    members: dict[str, int]
 
 
 class ServerGroup:
@@ -60,13 +74,67 @@ class ServerGroup:
 def read(reader: Reader, requests: list[Request]) -> dict[str, ServerGroup]:
     """The groups of these requests, by `charges.group_id`."""
     wanted = {charges.group_id(each) for each in requests if each.group}
-    records = reader.records(GroupRecord, wanted)
-    counters = reader.counters(charges.GROUP + id for id in records)
+    return _with_members(reader, wanted, reader.records(GroupRecord, wanted))
+
+
+def with_other_rules(reader: Reader, requests: list[Request]) -> dict[str, ServerGroup]:
+    """As `read`, but only the groups whose rule differs from that of some request."""
+    rules = [(charges.group_id(each), each.group) for each in requests if each.group]
+    records = reader.records(GroupRecord, {id for id, _ in rules})
+    differing = {id for id, rule in rules if id in records and records[id].rule != rule}
+    return _with_members(reader, differing, records)
+
+
+class GroupCache:
+    """Keeps the members of large groups, and reads again only where hosts have changed.
+
+    They may then be out of date. That costs a lost race at worst, since a rejection needs an exact
+    reading, and an affinity group or a change of rule always gets one.
+    """
+
+    def __init__(self, snapshot: "Snapshot") -> None:
+        self._snapshot = snapshot
+        self._known: OrderedDict[str, _Known] = OrderedDict()
+
+    def read(self, reader: Reader, requests: list[Request], exact: bool) -> dict[str, ServerGroup]:
+        rules = [(charges.group_id(each), each.group) for each in requests if each.group]
+        records = reader.records(GroupRecord, wanted := {id for id, _ in rules})
+        other = {id for id, rule in rules if id not in records or records[id].rule != rule}
+        found = {}
+        for id in () if exact else (wanted - other) & self._known.keys():
+            if (members := self._caught_up(reader, records[id])) is not None:
+                found[id] = ServerGroup(id, records[id], members)
+        found |= _with_members(reader, wanted - found.keys(), records)
+        for id, group in found.items():
+            self._known.pop(id, None)
+            if len(group.members) > _LARGE and records[id].rule.policy != "affinity":
+                self._known[id] = _Known(records[id].version, self._snapshot.version, group.members)
+        while len(self._known) > _MOST_GROUPS:
+            self._known.popitem(last=False)
+        return found
+
+    def _caught_up(self, reader: Reader, record: GroupRecord) -> dict[str, int] | None:
+        snapshot, (version, read_at, members) = self._snapshot, self._known[record.id]
+        rows = set(snapshot.changed_since(read_at).tolist())
+        if version != record.version or len(rows) > len(members):
+            return None
+        domains = {snapshot.hosts[row].domain(record.rule.domain) for row in rows}
+        used = reader.used_counters(charges.GROUP + record.id, domains)
+        for domain in domains:
+            members.pop(domain, None)
+        members.update(used)
+        return members
+
+
+def _with_members(
+    reader: Reader, ids: set[str], records: dict[str, GroupRecord]
+) -> dict[str, ServerGroup]:
+    counters = reader.counters(charges.GROUP + id for id in ids if id in records)
     return {
         id: ServerGroup(
             id,
             records.get(id),
             {name: each.used for name, each in counters[charges.GROUP + id].items() if each.used},
         )
-        for id in wanted
+        for id in ids
     }

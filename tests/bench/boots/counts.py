@@ -33,7 +33,8 @@ def counting():
 
     def count(connection, cursor, statement, *_):
         counts["statements"] += 1
-        counts["rows"] += cursor.rowcount if statement.startswith("SELECT") else 0
+        if statement.startswith("SELECT"):
+            counts.update(reads=1, rows=cursor.rowcount)
 
     sa.event.listen(sa.Engine, "after_cursor_execute", count)
     try:

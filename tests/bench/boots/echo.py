@@ -34,7 +34,8 @@ def serving(cloud):
 
 
 def _transport(url):
-    logging.getLogger("oslo_messaging").setLevel(logging.ERROR)
+    for name in "oslo_messaging", "oslo.messaging":
+        logging.getLogger(name).setLevel(logging.ERROR)
     return messaging.get_rpc_transport(cfg.ConfigOpts(), url)
 
 

@@ -37,15 +37,20 @@ class PoolPromises(Promises):
         require(self._used == disks.total(), f"1: the pool counts {self._used}, not {disks}")
         super().check(writer)
 
-    def instances_with_room(self, request, free):
-        size, cpus = (request["resources"].get(each) for each in ("DISK_GB", "VCPU"))
-        if not size:
-            return super().instances_with_room(request, free)
-        slots = collections.Counter()
-        for path, room in free.items():
-            slots[path.partition("/")[0] in self._sharing] += max(0, room) // cpus
-        in_pool = 0 if self._closed else max(0, self.size - self._used) // size
-        return slots[False] + min(slots[True], in_pool)
+    def room(self, free):
+        without_disk, sharing = super().room(free), self._sharing
+        in_pool = 0 if self._closed else max(0, self.size - self._used)
+
+        def instances(request):
+            size, cpus = (request["resources"].get(each) for each in ("DISK_GB", "VCPU"))
+            if not size:
+                return without_disk(request)
+            slots = collections.Counter()
+            for path, room in free.items():
+                slots[path.partition("/")[0] in sharing] += max(0, room) // cpus
+            return slots[False] + min(slots[True], in_pool // size)
+
+        return instances
 
 
 class PooledStorm(Storm):

@@ -1,5 +1,6 @@
 """The safety promises, checked with plain SQL against a simulated world."""
 
+import bisect
 import collections
 import functools
 import json
@@ -50,11 +51,12 @@ class Promises:
         self._world, self._capacity, self._optimistic = world, capacity, optimistic
         self._before = {}  # each reservation, when last seen
         self._found_no_room = set()
+        self._rooms = []  # the time of each check, and the room then
         self.racks_changed = False  # which may break a group by rack, through no claim's fault
 
     def check(self, writer=None):
         db = self._world.store.sql
-        columns = "id, state, cause, owner, expires_at, request, kind"
+        columns = "id, state, cause, owner, expires_at, request, kind, created_at"
         reservations = rows(db, f"SELECT {columns} FROM reservations")
         instances = rows(db, "SELECT id, state, spec, move, reservation_id FROM instances")
         columns = "id, instance_id, reservation_id, host, state, allocations, disk, started"
@@ -145,19 +147,30 @@ class Promises:
         query += " WHERE NOT fenced AND NOT disabled AND seen_at > ? AND conflict_until < ?"
         up = {host for (host,) in db.execute(query, (heard_since, self._world.ms))}
         free = {p: n - used[p] for p, n in self._capacity.items() if p.partition("/")[0] in up}
+        self._rooms.append((self._world.ms, self.room(free)))
         for each in reservations.values():
-            if each.state == "pending" and each.kind == "boot":
-                request = _loads(each.request)
-                slots = self.instances_with_room(request, free)
+            if each.kind == "boot" and (each.state == "pending" or each.id not in self._before):
+                rooms, request = self._rooms[-1:], _loads(each.request)
+                if each.id not in self._before:  # it may be refused before it is first stored
+                    first = bisect.bisect_left(self._rooms, each.created_at, key=lambda r: r[0])
+                    rooms = self._rooms[max(0, first - 1) :]
+                slots = min(room(request) for _, room in rooms)
                 if "group" in request or slots < request.get("min_count", request.get("count", 1)):
                     self._found_no_room.add(each.id)
 
-    def instances_with_room(self, request, free):
-        return sum(max(0, room) // request["resources"]["VCPU"] for room in free.values())
+    def room(self, free):
+        """A function that says how many instances of a request had room at this moment."""
+        return lambda request: sum(max(0, n) // request["resources"]["VCPU"] for n in free.values())
 
     def _outcomes(self, reservations, claims, writer):
         for id, now in reservations.items():
             was = self._before.get(id)
+            if (was.state if was else "pending", now.kind, now.cause) == (
+                "pending",
+                "boot",
+                "no-capacity",
+            ):
+                require(id in self._found_no_room, "7: a request that fits was refused")
             if was is None or was.state == now.state:
                 continue
             require(was.state not in ("committed", "reverted"), "3: an outcome changed")
@@ -169,6 +182,4 @@ class Promises:
                 least = request.get("min_count", request.get("count", 1))
                 members = sum(c.started and c.reservation_id == id for c in claims.values())
                 require(now.kind != "boot" or members >= least, "5: a gang is not whole")
-            if (was.state, now.kind, now.cause) == ("pending", "boot", "no-capacity"):
-                require(id in self._found_no_room, "7: a request that fits was refused")
         self._before = reservations

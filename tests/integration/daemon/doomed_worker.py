@@ -10,8 +10,14 @@ from reserver.model.storage.records import ReservationRecord
 _write = Ledger.write
 
 
-def write(self, changes):
-    written = _write(self, changes)
+def write(self, changes, *others):
+    # A boot is stored as `pending` only if its first write loses a race.
+    new = [
+        row for change in changes for row in change.inserts if isinstance(row, ReservationRecord)
+    ]
+    if any(row.key == "die-in-pending" and row.state != "pending" for row in new):
+        return [False] * len(changes)
+    written = _write(self, changes, *others)
     for change, held in zip(changes, written, strict=True):
         for row in (*change.inserts, *change.updates):
             if held and isinstance(row, ReservationRecord) and row.key == f"die-in-{row.state}":

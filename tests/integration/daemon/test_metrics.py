@@ -65,6 +65,7 @@ def test_a_pool_has_figures_of_its_own_and_is_no_host(make_world):
 def test_the_figures_follow_boots_a_dead_host_and_a_lost_ledger(make_world):
     world = make_world(flat(4, cell="c1"))
     value = watched(world, cache_seconds=0)
+    world.hypervisor.before_acting = lambda _: setattr(world, "ms", world.ms + 250)
     (instance,) = world.client.boot(vcpu(3)).instances
     world.client.boot(vcpu(3))
     assert value("reservations_ended_total", kind="boot", state="committed", cause="") == 1
@@ -72,7 +73,8 @@ def test_the_figures_follow_boots_a_dead_host_and_a_lost_ledger(make_world):
         value("reservations_ended_total", kind="boot", state="reverted", cause="no-capacity") == 1
     )
     assert value("instance_changes_total", state="running") == 1
-    assert value("boot_duration_seconds_count") == 1 > value("boot_duration_seconds_sum") > 0
+    assert value("boot_duration_seconds_count") == 1
+    assert value("boot_duration_seconds_sum") == pytest.approx(0.25, abs=0.01)
     vcpus = {"cell": "c1", "class": "VCPU"}
     assert (value("resource_used", **vcpus), value("resource_capacity", **vcpus)) == (3, 4)
     assert value("reservations_stuck") == value("hosts", cell="c1", status="silent") == 0

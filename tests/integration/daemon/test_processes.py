@@ -85,6 +85,8 @@ def test_a_worker_killed_in_each_state_has_its_work_finished_once(cloud, state):
         with contextlib.suppress(Unavailable):
             if state == "reverting":
                 client.cancel(client.confirm(client.reserve(request).id).id, wait=False)
+            elif state in ("reserved", "confirmed"):  # which are stored only as goals
+                client.confirm(client.reserve(request).id)
             else:
                 client.boot(request, wait=False)
 
@@ -93,6 +95,10 @@ def test_a_worker_killed_in_each_state_has_its_work_finished_once(cloud, state):
         # The call may never be answered, so nothing waits for it.
         threading.Thread(target=send, daemon=True).start()
         assert doomed.wait() == -signal.SIGKILL
+        if state in ("reserved", "confirmed"):  # as a caller would, through another worker
+            with services.engine(cloud.ledger_url).connect() as db:
+                goal = "UPDATE reservations SET goal = 'committed', rev = rev + 1 WHERE key = %s"
+                db.exec_driver_sql(goal, (key,))
     ended = settled(client, key)
     last = ended.history[-1]
     if state == "committed":

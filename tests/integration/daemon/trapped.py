@@ -90,8 +90,8 @@ def _spring(folder, instance, moment):
 def _trap_the_ledger(folder):
     real = Ledger.write
 
-    def write(self, changes):
-        written = real(self, changes)
+    def write(self, changes, *others):
+        written = real(self, changes, *others)
         for change, held in zip(changes, written, strict=True):
             for row in (*change.inserts, *change.updates) if held else ():
                 if isinstance(row, ReservationRecord) and row.kind != "boot":

@@ -156,7 +156,7 @@ def queued(world):
 
 def between_steps(world):
     world.workers[0].die_after("reserved")
-    world.at_once([vcpu()])
+    world.at_once([vcpu()], "reserved")
 
 
 def checking_a_destination(world):

@@ -27,6 +27,39 @@ def test_a_boot_passes_every_state_and_runs_its_guest(make_world):
     assert world.settled()
 
 
+def test_a_boot_makes_three_writes(make_world):
+    world, stored = make_world(flat(4)), []
+    world.workers[0].after_write = lambda _: stored.extend(
+        (each.state, each.claims[0].state) for each in world.admin.list()
+    )
+    world.client.boot(vcpu())
+    assert stored == [
+        ("confirming", "offered"),
+        ("committed", "starting"),
+        ("committed", "running"),
+    ]
+
+
+def test_a_caller_that_does_not_wait_is_answered_only_once_its_request_is_stored(make_world):
+    world = make_world(flat(4))
+    world.client.explain(vcpu())
+    world.workers[0].before_write = lambda _: setattr(world.workers[0], "cut_off", True)
+    with pytest.raises(Unavailable, match="cut"):
+        world.client.boot(vcpu(), wait=False)
+    assert world.admin.list() == []
+    world.workers[0].before_write, world.workers[0].cut_off = None, False
+    id = world.client.boot(vcpu(4), wait=False).id
+    assert world.admin.show(id).state == "confirming"
+
+
+def test_a_first_write_that_loses_a_race_leaves_no_room_counted_for_it(make_world):
+    world = make_world(flat(1))
+    world.workers[0].lose_next_race()
+    booted = world.client.boot(vcpu())
+    assert states(booted) == ["pending", "reserved", "confirming", "confirmed", "committed"]
+    assert len(booted.claims) == 1
+
+
 def test_a_hold_parks_at_each_goal_with_no_owner(make_world):
     world = make_world(flat(4))
     hold = world.client.reserve(vcpu())
@@ -146,10 +179,14 @@ def test_a_guest_that_cannot_start_fails_and_frees_its_share(make_world):
 @pytest.mark.parametrize("state", ["pending", "reserved", "confirming", "confirmed", "committed"])
 def test_another_worker_finishes_the_boot_of_one_that_died(make_world, state):
     world = make_world(flat(4), workers=2)
-    world.workers[0].die_after(state)
-    with pytest.raises(Unavailable):
-        world.client.boot(vcpu(key="k"))
-    assert world.admin.show("k").state == state
+    doomed, heir = world.workers
+    doomed.die_after(state)
+    if state == "pending":  # which is stored only if the first try fails
+        doomed.lose_next_race()
+    # A flow stores `reserved` or `confirmed` only where that is its goal.
+    world.at_once([vcpu(key="k")], state if state in ("reserved", "confirmed") else "committed")
+    left = heir.client.commit("k", wait=False)
+    assert (left.state, world.workers) == (state, [heir])
     world.run(17)
     assert [claim.state for claim in world.admin.show("k").claims] == ["running"]
     assert world.settled()

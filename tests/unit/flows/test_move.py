@@ -3,7 +3,8 @@
 import pytest
 
 from flows import engine
-from reserver.errors import BadInput, Refused, Unavailable
+from reserver.errors import BadInput, Refused
+from reserver.model.specs.request import Request
 from tests.world import flat, vcpu
 
 TOGETHER = {"name": "g", "policy": "affinity"}
@@ -74,8 +75,10 @@ def test_another_worker_finishes_the_move_of_one_that_died(make_world, state):
     world = make_world(flat(9, 8), workers=2)
     world.client.boot(vcpu(name="vm"))
     world.workers[0].die_after(state)
-    with pytest.raises(Unavailable):
-        world.client.instance_move("vm")
+    id, goal = world.admin.instance_show("vm").id, state if state == "confirmed" else "committed"
+    world.workers[0].begin(lambda ops: ops.moves.begin([id], Request(), goal, "token", []))
+    world.until(lambda: len(world.workers) == 1)
+    assert world.client.commit(world.admin.list()[-1].id, wait=False).state == state
     world.run(20)
     assert where(world) == {"vm": "b"}
     assert world.settled()

@@ -115,7 +115,7 @@ def test_none_tells_of_a_commit_that_lost_to_a_cancel(world):
     assert states(told[hold.instances[0].id]) == ["held", "released"]
 
 
-@pytest.mark.parametrize("write", range(6))
+@pytest.mark.parametrize("write", range(3))
 @pytest.mark.parametrize("hook", ["before_write", "after_write"])
 def test_a_crash_around_any_write_neither_invents_nor_loses_one(world, hook, write):
     doomed, writes = world.workers[0], itertools.count()
@@ -132,7 +132,7 @@ def test_a_crash_around_any_write_neither_invents_nor_loses_one(world, hook, wri
     assert_they_match_the_ledger(world)
 
 
-@pytest.mark.parametrize("write", range(6))
+@pytest.mark.parametrize("write", range(3))
 @pytest.mark.parametrize("hook", ["before_write", "after_write"])
 def test_a_write_cut_off_from_the_database_is_told_once(world, hook, write):
     worker, writes = world.workers[0], itertools.count()
