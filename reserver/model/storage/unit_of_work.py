@@ -8,6 +8,7 @@ from reserver.model.storage import charges
 from reserver.model.storage.events import StateChange
 from reserver.model.storage.records import (
     ClaimRecord,
+    GroupRecord,
     HostRecord,
     InstanceRecord,
     Record,
@@ -168,3 +169,7 @@ class UnitOfWork:
             if scope.startswith(charges.HOST) and before.get(scope) != after.get(scope):
                 # Raises the host's rev, by which workers learn that its use has changed.
                 writes.check_version(HostRecord, scope.removeprefix(charges.HOST))
+        if (group := instance.spec.group) and group.policy == "affinity":
+            scope = charges.GROUP + (id := charges.group_id(instance.spec))
+            if before.get(scope, {}).keys() - after.get(scope, {}).keys():
+                writes.check_version(GroupRecord, id)  # or a member might join the domain it left

@@ -25,6 +25,7 @@ class _Known(NamedTuple):
 class ServerGroup:
     """Anti-affinity is a ceiling on each domain's counter. Affinity goes by the group's version:
     members join a domain together, but the first in a domain edits the group, and must be alone.
+    So must any that joins while the group is in two domains, since it may be leaving either.
     """
 
     def __init__(self, id: str, record: GroupRecord | None, members: dict[str, int]) -> None:
@@ -53,14 +54,14 @@ class ServerGroup:
     def join(self, request: Request, domains: list[str], writes: WriteSet) -> None:
         rule, record = request.group, self._record
         assert rule is not None
-        opens_domain = rule.policy == "affinity" and not self.members.keys() >= set(domains)
+        in_one_domain = len(self.members) <= 1 and self.members.keys() >= set(domains)
         if record is None:
             new = {"version": ids.number(), "rev": ids.number()}
             writes.inserts.append(
                 GroupRecord(id=self._id, project=request.project, rule=rule, **new)
             )
             self.changing = True
-        elif opens_domain or record.rule != rule:
+        elif (rule.policy == "affinity" and not in_one_domain) or record.rule != rule:
             record.rule = rule
             writes.edit(record, alone=True)
             self.changing = True

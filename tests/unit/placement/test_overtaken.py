@@ -82,3 +82,12 @@ def test_a_group_keeps_a_host_when_a_resize_there_crosses_the_end_of_its_migrati
     cloud.hand_over("one", "move")
     assert overtaken(lambda: cloud.delete("move")).claim("one", "a", stamp("g")).status == 204
     assert cloud.claim("two", "a", stamp("g")).status == 409
+
+
+def test_a_member_does_not_join_the_host_that_its_affinity_group_has_just_left(cloud, overtaken):
+    together = stamp("near", "affinity")
+    assert cloud.claim("one", "a", together).status == 204
+    assert cloud.hand_over("one", "move").status == 204
+    assert cloud.claim("one", "b", together).status == 204
+    late = overtaken(lambda: cloud.delete("move")).claim("two", "a", together)
+    assert (late.status, "is on b" in late.detail) == (409, True)
