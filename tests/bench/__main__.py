@@ -25,7 +25,7 @@ SECTIONS = {
     "large": "boots on 10,000 flat hosts",
     "crowded": "large, and then the same with 200,000 live instances",
     "placement": "Placement on those of the fleets above that are named, or else on all",
-    "api": "reserver-placement on the same; if none is named, also on 10,000 hosts with trees",
+    "api": "reserver-placement on the same; with all or none named, also on 10,000 hosts with trees",
     "calls": "single boots on 10,000 flat hosts, against a bare echo",
     "delays": "other boots beside large calls, a locked project and a long queue",
     "counts": "SQL statements for a report, and rows for a boot into a large group",
@@ -101,11 +101,12 @@ def _run(chosen, scale, raw):
     crowd, fleets = "crowded" in chosen, scale.workloads()
     chosen |= {"large"} if crowd else set()
     named = {name: each for name, each in fleets.items() if name in chosen}
+    every = fleets | {"large trees": scale.large_trees()}
     sections = {
         "flat": lambda: replay.measure(fleets["flat"], scale),
         "trees": lambda: replay.measure(fleets["trees"], scale),
         "placement": lambda: peer.measure(named or fleets, scale),
-        "api": lambda: api.measure(named or fleets | {"large trees": scale.large_trees()}, scale),
+        "api": lambda: api.measure(named if 0 < len(named) < len(fleets) else every, scale),
         "calls": lambda: calls.measure(fleets["large"], scale),
         "delays": lambda: delays.measure(scale),
         "counts": lambda: counts.measure(scale),

@@ -81,6 +81,31 @@ def test_the_queue_is_searched_again_only_when_enough_room_appears(make_world, w
     assert world.admin.list()[1].state == "committed"
 
 
+@pytest.mark.parametrize("gain", ["enabled", "heard", "pool", "group"])
+def test_room_that_no_release_on_the_host_brings_wakes_the_queue(make_world, gain):
+    world = make_world(flat(4, 1, aggregates=["shared"], rack="r"))
+    world.admin.fleet_import({"pools": [pool(10)]})
+    apart = {"group": {"name": "g", "policy": "anti-affinity", "domain": "rack"}}
+    other = world.client.boot(vm(10, host="b", **apart)).instances[0]
+    request = {"resources": {"VCPU": 2, **({"DISK_GB": 5} if gain == "pool" else {})}}
+    if gain == "enabled":
+        world.admin.host_disable("a")
+    elif gain == "heard":
+        world.mute.add("a")
+        world.run(70)
+    request |= {"queue_for": 100, "key": "k"} | (apart if gain == "group" else {})
+    world.client.boot(request, wait=False)
+    world.run(5)
+    assert world.admin.show("k").state == "pending"
+    if gain in ("pool", "group"):
+        world.client.instance_release(other.id)
+    elif gain == "enabled":
+        world.admin.host_enable("a")
+    world.mute.clear()
+    world.run(15)
+    assert world.admin.show("k").state == "committed"
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_nothing_that_fits_is_left_in_the_queue(make_world, seed):
     """Room appears in every way that it can, and `explain` says what fits."""
