@@ -25,7 +25,8 @@ from reserver.worker.external.fleet import ExternalFleet
 Handler = Callable[..., webob.Response]
 
 _LONGEST_DETAIL = 4000  # jsonschema quotes the whole of what it refuses
-_FORMATS = jsonschema.FormatChecker(())
+# As in Placement, a UUID may lack its hyphens in a body, but not in a query.
+_QUERY_FORMATS, _FORMATS = jsonschema.FormatChecker(["uuid"]), jsonschema.FormatChecker(())
 _FORMATS.checks("uuid")(uuidutils.is_uuid_like)
 
 
@@ -54,10 +55,13 @@ class Call:
 
     def query(self, schema: Callable[[int], Schema]) -> dict[str, str]:
         """A parameter that is repeated gives its last value."""
-        return self.checked(dict(self.request.GET), schema, "Invalid query string parameters")
+        lead = "Invalid query string parameters"
+        return self.checked(dict(self.request.GET), schema, lead, _QUERY_FORMATS)
 
-    def checked(self, document: Any, schema: Callable[[int], Schema], lead: str) -> Any:
-        errors = _validator(schema, self.version).iter_errors(document)
+    def checked(
+        self, document: Any, schema: Callable[[int], Schema], lead: str, formats: Any = _FORMATS
+    ) -> Any:
+        errors = _validator(schema, self.version, formats).iter_errors(document)
         if error := jsonschema.exceptions.best_match(errors):
             raise BadInput(f"{lead}: {error}"[:_LONGEST_DETAIL])
         return document
@@ -107,5 +111,5 @@ def decide(call: Call, change: Callable[[ExternalFleet], Any]) -> Any:
 
 
 @functools.cache
-def _validator(schema: Callable[[int], Schema], version: int) -> Any:
-    return jsonschema.Draft202012Validator(schema(version), format_checker=_FORMATS)
+def _validator(schema: Callable[[int], Schema], version: int, formats: Any) -> Any:
+    return jsonschema.Draft202012Validator(schema(version), format_checker=formats)

@@ -39,7 +39,10 @@ def able_providers(call: Call) -> set[str] | None:
     """The UUIDs that pass a provider list's filters on resources, traits and aggregates, if any."""
     if {"resources", "required", "member_of"}.isdisjoint(call.request.GET):
         return None
-    group = query_string.request_group(call.request.GET, call.version)
+    params = call.request.GET.copy()
+    for key in {"resources", "in_tree"} & set(params):
+        params[key] = params[key]  # here the earlier values are not even checked
+    group = query_string.request_group(params, call.version)
     lead = 'Invalid trait(s) in "required" parameter: '
     _check_names(call, [group], lead)
     with call.cache.current() as trees:

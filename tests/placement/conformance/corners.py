@@ -128,7 +128,20 @@ def microversion_headers(pair):
             pair.call("GET", path, None, 39, (("OpenStack-API-Version", value),))
 
 
+def provider_filters_that_only_look_wrong_or_right(pair):
+    host(pair)
+    bare = HOST.replace("-", "")
+    for query in (
+        "resources=,&resources=VCPU:1",
+        f"resources=VCPU:1&in_tree=,&in_tree={HOST}",
+        f"uuid={bare}",
+        f"in_tree={bare}",
+    ):
+        pair.call("GET", f"/resource_providers?{query}")
+
+
 ALL = (
+    provider_filters_that_only_look_wrong_or_right,
     extreme_inventories,
     a_reshape_that_reserves_more_than_there_is,
     extreme_numbers,

@@ -1,6 +1,7 @@
 """Sends each call to a real Placement and to us, and compares the answers."""
 
 import collections
+import copy
 import json
 import re
 import uuid
@@ -23,6 +24,7 @@ HEADERS = ("content-type", "location", "cache-control", "openstack-api-version",
 VARYING_HEADERS = ("last-modified", "x-openstack-request-id")
 # Placement leaves these out of some answers by accident, and we always send them.
 FORGOTTEN_HEADERS = ("last-modified", "vary")
+LARGEST_CAPACITY = 2_147_483_647_000_000  # one of the deliberate differences
 
 
 class Difference(AssertionError):
@@ -109,6 +111,11 @@ def essence(answer):
         body = error | {"detail": texts, "request_id": "request_id" in error}
     elif answer.status >= 400:
         body = [text for text in TEXTS if text in body]
+    if isinstance(body, dict) and "provider_summaries" in body:
+        body = copy.deepcopy(body)
+        for summary in body["provider_summaries"].values():
+            for each in summary["resources"].values():
+                each["capacity"] = min(each["capacity"], LARGEST_CAPACITY)
     return {"status": answer.status, "body": ordered(body), "headers": headers}
 
 
