@@ -25,7 +25,7 @@ SECTIONS = {
     "large": "boots on 10,000 flat hosts",
     "crowded": "large, and then the same with 200,000 live instances",
     "placement": "Placement on those of the fleets above that are named, or else on all",
-    "api": "reserver-placement on the same; with all or none named, also on 10,000 hosts with trees",
+    "api": "reserver-placement on the same; with all or none named, also on the large trees",
     "calls": "single boots on 10,000 flat hosts, against a bare echo",
     "delays": "other boots beside large calls, a locked project and a long queue",
     "counts": "SQL statements for a report, and rows for a boot into a large group",
