@@ -1,7 +1,6 @@
 """Sends each call to a real Placement and to us, and compares the answers."""
 
 import collections
-import copy
 import json
 import re
 import uuid
@@ -111,16 +110,13 @@ def essence(answer):
         body = error | {"detail": texts, "request_id": "request_id" in error}
     elif answer.status >= 400:
         body = [text for text in TEXTS if text in body]
-    if isinstance(body, dict) and "provider_summaries" in body:
-        body = copy.deepcopy(body)
-        for summary in body["provider_summaries"].values():
-            for each in summary["resources"].values():
-                each["capacity"] = min(each["capacity"], LARGEST_CAPACITY)
     return {"status": answer.status, "body": ordered(body), "headers": headers}
 
 
 def ordered(value):
     if isinstance(value, dict):
+        if "capacity" in value:
+            value = value | {"capacity": min(value["capacity"], LARGEST_CAPACITY)}
         return {key: ordered(value[key]) for key in sorted(value)}
     if isinstance(value, list):
         return sorted(map(ordered, value), key=json.dumps)
