@@ -124,7 +124,12 @@ def run_agent(
             due = time.monotonic() - reported_at >= settings.report_interval
             if due or agent.wants_report.is_set():
                 reported_at = time.monotonic()
-                keep_trying(agent.report, stop)
+                # A report that no worker will answer must not keep the agent from stopping.
+                report = in_background(keep_trying, agent.report, stop)
+                while not stop.is_set():
+                    if futures.wait([report], 0.1).done:
+                        report.result()
+                        break
 
     def can_serve(servers: _Servers) -> bool:
         return servers.listening() and not agent.refused

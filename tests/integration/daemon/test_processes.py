@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,13 @@ def cloud(fleet):
     yield fleet
     for each in fleet.processes[before:]:
         each.stop(signal.SIGKILL)
+
+
+def unanswered_reports(cloud):
+    virtual_host = cloud.transport_url.rpartition("/")[2]
+    command = ["rabbitmqctl", "-s", "list_queues", "-p", virtual_host, "name", "messages"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    return int(dict(each.split("\t") for each in lines)["reserver-reports"])
 
 
 def named(cloud, name):
@@ -176,8 +184,10 @@ def test_each_daemon_exits_0_on_sigterm_and_releases_the_leases_of_its_flows(clo
         assert client.show(boot.id).waiting.owner is None
     (second,) = cloud.ready(cloud.worker("second"))
     assert guests_of(cloud, settled(client, boot.id)) == [("late", "running")]
-    for each in (agent, second):
-        each.send_signal(signal.SIGTERM)
+    with second.frozen():  # so that the agent is told to stop while it waits for a reply
+        until(lambda: unanswered_reports(cloud) >= 3)  # one from each simulator
+        assert agent.stop() == 0
+    second.send_signal(signal.SIGTERM)
     for each in (agent, second, worker, cleanup):
         assert each.wait() == 0
         assert "Traceback" not in each.log()
