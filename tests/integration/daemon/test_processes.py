@@ -186,7 +186,9 @@ def test_each_daemon_exits_0_on_sigterm_and_releases_the_leases_of_its_flows(clo
     assert guests_of(cloud, settled(client, boot.id)) == [("late", "running")]
     with second.frozen():  # so that the agent is told to stop while it waits for a reply
         until(lambda: unanswered_reports(cloud) >= 3)  # one from each simulator
+        timeouts = agent.log().count("no reserver-worker answered")
         assert agent.stop() == 0
+        assert agent.log().count("no reserver-worker answered") == timeouts
     second.send_signal(signal.SIGTERM)
     for each in (agent, second, worker, cleanup):
         assert each.wait() == 0
