@@ -32,12 +32,16 @@ class _Waiting(NamedTuple):
 
 class WaitQueue:
     def __init__(self, runner: "Runner") -> None:
-        self.length = 0  # when last seen
         self._runner = runner
         self._looking: Signal | None = None
         self._next_look = 0.0
         self._waiting: dict[str, _Waiting] = {}  # by id, oldest first
         self._shortfalls: Shortfalls | None = None
+
+    @property
+    def length(self) -> int:
+        """When it was last read."""
+        return len(self._waiting)
 
     def wake_soon(self) -> None:
         """Any thread may call this."""
@@ -63,7 +67,6 @@ class WaitQueue:
     def _wake(self) -> list["Job"]:
         runner = self._runner
         self._waiting = waiting = runner.ledger.read(self._read)
-        self.length = len(waiting)
         if not waiting:
             self._shortfalls = None
             return []
@@ -93,16 +96,17 @@ class WaitQueue:
             self._shortfalls = Shortfalls(scheduler.snapshot)
         shortfalls, fitting = self._shortfalls, list[str]()
         shortfalls.keep_only({each.shape for each in self._waiting.values()})
-        passed_over: set[bytes] = set()
+        not_allowed: set[bytes] = set()  # by quota or group
+        without_room: set[bytes] = set()
         for id, (_, query, alike, shape) in self._waiting.items():
-            if alike in passed_over or shape in passed_over:
+            if alike in not_allowed or shape in without_room:
                 continue
             if isinstance(allowed := batch.restrict(query), Rejection):
-                passed_over.add(alike)
+                not_allowed.add(alike)
             elif not shortfalls.may_fit(shape, allowed, exact=not fitting):
-                passed_over.add(shape)
+                without_room.add(shape)
             elif isinstance(found := batch.fit_or_shortfall(allowed), int):
-                passed_over.add(shape)
+                without_room.add(shape)
                 if not fitting:  # whose flows might not take that room after all
                     shortfalls.note(shape, allowed, found)
             else:
@@ -118,5 +122,5 @@ def _still_queued(unit: UnitOfWork, now: int) -> bool:
 def _waiting(reservation: ReservationRecord) -> _Waiting:
     spec = replace(reservation.spec, key=None, name=None, ttl=None, queue_for=None)
     shape = spec if spec.group else replace(spec, project="")
-    keys = b"alike" + msgspec.json.encode(spec), msgspec.json.encode(shape)
+    keys = msgspec.json.encode(spec), msgspec.json.encode(shape)
     return _Waiting(reservation.rev, PlacementQuery.for_boot(spec), *keys)

@@ -141,10 +141,10 @@ class Reservations:
         self, fresh: list[tuple[NewRequest, Request]], goal: str, hints: Hints
     ) -> list[NewRequest]:
         """Start flows, which store the requests. Return those that must be looked up again."""
-        fresh, twins = _without_twins(fresh)
+        fresh, later = _first_with_each_key(fresh)
         names = {name for new, _ in fresh for name in new.names()}
         if not fresh or self._in_flight.wait_for(names):
-            return [new for new, _ in fresh] + twins
+            return [new for new, _ in fresh] + later
         with self._in_flight.alone(names):
             with self._room_for(len(fresh)):
                 if queuing := sum(bool(spec.queue_for) for _, spec in fresh):
@@ -156,7 +156,7 @@ class Reservations:
         for record, job in zip(records, jobs, strict=True):
             if not (record.is_stored or record.is_repeat):
                 raise job.lease.failure or Unavailable("the worker has stopped")
-        return [new for (new, _), r in zip(fresh, records, strict=True) if r.is_repeat] + twins
+        return [new for (new, _), r in zip(fresh, records, strict=True) if r.is_repeat] + later
 
     def _accepted(self, new: NewRequest, spec: Request, goal: str) -> NewReservation:
         now, request = self._records.now(), new.request
@@ -234,10 +234,10 @@ class Reservations:
             raise Refused(why)
 
 
-def _without_twins(
+def _first_with_each_key(
     fresh: list[tuple[NewRequest, Request]],
 ) -> tuple[list[tuple[NewRequest, Request]], list[NewRequest]]:
     """Set apart those that have the key of an earlier one. They must take no room from the rest."""
     first: dict[object, tuple[NewRequest, Request]] = {}
-    twins = [each[0] for each in fresh if first.setdefault(each[0].names()[-1], each) is not each]
-    return list(first.values()), twins
+    later = [each[0] for each in fresh if first.setdefault(each[0].names()[-1], each) is not each]
+    return list(first.values()), later

@@ -71,19 +71,15 @@ def reservation(reader: Reader, text: str, scope: Scope) -> Target:
     return Target(boot, tuple(warnings))
 
 
-def instance(reader: Reader, text: str, scope: Scope) -> InstanceRecord:
-    found = _find(reader, text, scope, "instance", _instances_first)
-    if isinstance(found, InstanceRecord):
-        return found
-    id = instance_id(reader, text, scope)
-    return reader.records(InstanceRecord, [id])[id]
-
-
 def instance_id(reader: Reader, text: str, scope: Scope) -> str:
+    return instance(reader, text, scope).id
+
+
+def instance(reader: Reader, text: str, scope: Scope) -> InstanceRecord:
     """A reservation stands for its instance, if it has only one."""
     found = _find(reader, text, scope, "instance", _instances_first)
     if isinstance(found, InstanceRecord):
-        return found.id
+        return found
     if not found.members:
         raise NotFound(f"the reservation {text!r} has no instance: see reserver show {found.id}")
     if len(found.members) > 1:
@@ -93,7 +89,9 @@ def instance_id(reader: Reader, text: str, scope: Scope) -> str:
             f"id: {text!r} names {len(members)} instances of project {found.project!r}, so name "
             f"the ones that you mean: {list_names(listed, _MOST_LISTED)}"
         )
-    return found.members[0]
+    if not (members := _members(reader, found)):
+        raise NotFound(f"{found.members[0]} is not in the ledger")
+    return members[0]
 
 
 def archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
