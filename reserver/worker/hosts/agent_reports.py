@@ -17,6 +17,8 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.hosts import registration, unknown_guests
 
+_REPORT_AGE_MS = 1000  # how old a report may well be when it is compared
+
 
 class AgentReports:
     """An agent's `Reporter`. An agent counts as live for `late_ms` after its last report."""
@@ -135,6 +137,8 @@ class _Comparison:
             return
         # Any other report may have been made before the guest's last order.
         certain = self._restarted or (guest is not None and guest.version == claim.version)
+        if idle and not certain and self._now - claim.since < _REPORT_AGE_MS:
+            return  # if something is wrong, a later report will say so too
         if certain and claim.due_at is None and claim.state in ("prepared", "running"):
             claim.error = f"its guest is {guest.state if guest else 'missing'}"
         claims.schedule(claim, self._now)

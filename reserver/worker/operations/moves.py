@@ -28,6 +28,9 @@ from reserver.worker.scheduling import move_planner
 # The moves of one reservation, or why some instances do not move.
 Outcome = tuple[str | None, list[results.Moved]] | list[results.NotMoved]
 
+_MOST_PLANS = 5
+_CHANGED = "it changed each time that its move was being planned, so try again"
+
 
 class Moves:
     def __init__(self, runner: Runner) -> None:
@@ -46,8 +49,14 @@ class Moves:
         by_operator: bool = True,
     ) -> results.Moves:
         """Plan the moves. With a `goal`, also store them, and wait until they hold their room."""
+        arguments = instance_ids, within, goal, token, leaving, request_id, by_operator
         with self._in_flight.alone({token}):
-            return self._begin(instance_ids, within, goal, token, leaving, request_id, by_operator)
+            # A second run finds the moves that the first has stored, and plans only the rest.
+            for _ in range(_MOST_PLANS):
+                answer = self._begin(*arguments)
+                if not any(each.reason == _CHANGED for each in answer.failed):
+                    break
+        return answer
 
     @on_loop
     def resize(
@@ -170,8 +179,7 @@ class Moves:
                 hosts = {each.instance: each.to for each in moved}
                 jobs.append(self._runner.run(record, Hints(planned=hosts)))
             else:
-                reason = "it changed while the move was being planned, so try again"
-                outcomes.append([results.NotMoved(each.instance, reason) for each in moved])
+                outcomes.append([results.NotMoved(each.instance, _CHANGED) for each in moved])
         for job in jobs:
             job.placed.wait()
         units = self._records.reservations.many([job.lease.reservation.id for job in jobs])

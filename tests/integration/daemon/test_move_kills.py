@@ -56,7 +56,7 @@ class Site:
 
     def _send(self, instance, host):
         with contextlib.suppress(Unavailable):
-            self.client.instance_move(instance, host=host, wait=False)
+            assert self.client.instance_move(instance, host=host, wait=False).failed == ()
 
     def _ended(self, instance):
         for each in self.client.list():

@@ -1,10 +1,12 @@
 """Moves, resizes, evacuations and fences."""
 
 import pytest
+from msgspec.structs import replace
 
 from flows import engine
 from reserver.errors import BadInput, Refused
 from reserver.model.specs.request import Request
+from reserver.model.messages.orders import Report
 from tests.world import flat, vcpu
 
 TOGETHER = {"name": "g", "policy": "affinity"}
@@ -236,3 +238,29 @@ def test_a_member_that_cannot_start_goes_back_alone_and_its_group_can_be_joined_
     world.hypervisor.before_acting, world.hypervisor.broken = None, set()
     assert [each.to for each in world.client.instance_move(ids[0]).moved] == ["b"]
     assert world.settled()
+
+
+def test_an_instance_that_changes_while_its_move_is_planned_is_planned_again(make_world):
+    world = make_world(flat(4, 4))
+    ids = [world.client.boot(vcpu(host="a")).instances[0].id for _ in range(2)]
+    worker = world.workers[0]
+
+    def once(_):
+        worker.before_write = None
+        world.store.sql.execute("UPDATE instances SET rev = rev + 1 WHERE id = ?", ids[:1])
+
+    worker.before_write = once
+    moves = world.client.instance_move(ids)
+    assert (sorted(each.instance for each in moves.moved), moves.failed) == (sorted(ids), ())
+    assert world.settled()
+
+
+def test_a_report_that_a_boot_has_overtaken_does_not_have_its_order_repeated(make_world):
+    world = make_world(flat(4))
+    early = Report("a", world.journals["a"].host_state("a").epoch)
+    early = replace(early, identity=world.journals["a"].identity("a"), location="a")
+    world.client.boot(vcpu())
+    sent = len(world.sent)
+    world.upstream.report("a", [early])
+    world.run(5)
+    assert len(world.sent) == sent
