@@ -176,10 +176,13 @@ class Client:
         )
 
     def instance_release(
-        self, id: str, *, wait: bool = True, project: str | None = None
-    ) -> Instance:
-        """Remove the guest and its disk. Its share of the host is freed when the host answers."""
-        return self._call(Instance, "instance_release", id=id, wait=wait, project=project)
+        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+    ) -> Any:
+        """Remove the guest and its disk. Its share of the host is freed when the host answers.
+
+        The result is an `Instance` for one id, and a list of them for a list of up to 1,000.
+        """
+        return self._call_on_instances("instance_release", id, wait=wait, project=project)
 
     def instance_move(
         self,
@@ -338,6 +341,10 @@ class Client:
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
+
+    def _call_on_instances(self, method: str, id: str | Iterable[str], **arguments: Any) -> Any:
+        kind: Any = Instance | list[Instance]
+        return self._call(kind, method, id=id if isinstance(id, str) else list(id), **arguments)
 
     def _call_on_hosts(self, kind: Any, method: str, **arguments: Any) -> Any:
         """Any collection of names is sent as a list. The result is one host, or a list."""

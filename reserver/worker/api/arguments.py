@@ -19,6 +19,11 @@ Page = Annotated[int, Meta(ge=1, le=limits.BATCH)]
 # True, False, or the most seconds to wait.
 Wait = bool | float
 
+# Within oslo.messaging's default timeout of 60 s.
+_LONGEST_WAIT_SECONDS = 50
+# Some calls wait for one round of orders, not for an outcome.
+ROUND_SECONDS = 3
+
 
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
@@ -50,3 +55,9 @@ def as_list(names: OneOrMore) -> list[str]:
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     return name in _parameters(function)[0]
+
+
+def wait_seconds(wait: Wait, most: float = _LONGEST_WAIT_SECONDS) -> float:
+    if isinstance(wait, bool):
+        return most if wait else 0
+    return min(validation.seconds(wait, "wait", zero=True), most)

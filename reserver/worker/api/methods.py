@@ -19,6 +19,7 @@ from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request
 from reserver.model.states import RESERVATION
 from reserver.worker.api import policy
 from reserver.worker.api.arguments import (
+    ROUND_SECONDS,
     Name,
     Names,
     Note,
@@ -26,10 +27,11 @@ from reserver.worker.api.arguments import (
     Wait,
     checked,
     takes,
+    wait_seconds,
 )
 from reserver.worker.api.host_methods import HostMethods
+from reserver.worker.api.instance_methods import InstanceMethods
 from reserver.worker.api.receipts import decide_once
-from reserver.worker.external import allocations
 from reserver.worker.hosts import evacuation
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
@@ -43,13 +45,8 @@ if TYPE_CHECKING:
     from reserver.worker.operations.waiter import Outcome
     from reserver.worker.scheduling.explain import Explainer, ExternalExplainer
 
-# Within oslo.messaging's default timeout of 60 s.
-_LONGEST_WAIT_SECONDS = 50
-# These wait for one round of orders, not for an outcome.
-_ROUND_SECONDS = 3
 
-
-class Api(HostMethods):
+class Api(HostMethods, InstanceMethods):
     def __init__(
         self,
         ledger: Ledger,
@@ -76,19 +73,22 @@ class Api(HostMethods):
     def cancel(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> dict[str, Any]:
-        seconds, target = _seconds(wait), self._target(id, project)
+        seconds, target = wait_seconds(wait), self._target(id, project)
         self._running(target).reservations.cancel(target.id, policy.caller.get().name, reason)
         return self._wait(target, seconds)
 
     def wait(self, id: Name, wait: Wait = True, project: Name | None = None) -> dict[str, Any]:
         target = self._ledger.read(names.reservation, id, policy.scope(project, strict=False))
-        return self._wait(target, _seconds(wait))
+        return self._wait(target, wait_seconds(wait))
 
     def retry(
         self, id: Name, wait: Wait = True, project: Name | None = None, reason: Note | None = None
     ) -> results.Reservation:
         target, who = self._target(id, project), policy.caller.get()
-        seconds, reservations = _seconds(wait, _ROUND_SECONDS), self._running(target).reservations
+        seconds, reservations = (
+            wait_seconds(wait, ROUND_SECONDS),
+            self._running(target).reservations,
+        )
         unit = reservations.retry(target.id, seconds, who.name, reason, not who.confined)
         return describe.reservation(unit, self._ledger.now(), self._timeouts, target.warnings)
 
@@ -112,7 +112,7 @@ class Api(HostMethods):
         self, ids: Names, wait: Wait = True, project: Name | None = None
     ) -> dict[str, str]:
         """The states of those that have their outcome."""
-        seconds = _seconds(wait)
+        seconds = wait_seconds(wait)
         if project:
             self.show_many(ids, project)
         return self._loops().bulk.waiter.states(ids, seconds)
@@ -163,43 +163,6 @@ class Api(HostMethods):
         spec = self._spec(request)
         return self._explainer(external, lambda loops: loops.bulk).capacity(spec, by)
 
-    def instance_list(
-        self,
-        host: Name | None = None,
-        project: Name | None = None,
-        after: Name | None = None,
-        limit: Page = limits.BATCH,
-    ) -> builtins.list[results.Instance]:
-        return self._ledger.read(
-            lambda r: lookup.instances(
-                r, r.live_instance_ids(after, limit, host, project), self._timeouts
-            )
-        )
-
-    def instance_show(
-        self, id: Name, project: Name | None = None, strict: bool = False
-    ) -> results.Instance:
-        scope = policy.scope(project, strict)
-        return self._ledger.read(
-            lambda r: lookup.instances(r, [names.instance_id(r, id, scope)], self._timeouts)[0]
-        )
-
-    def instance_release(
-        self, id: Name, wait: Wait = True, project: Name | None = None
-    ) -> results.Instance:
-        seconds = _seconds(wait, _ROUND_SECONDS)
-        found = self._ledger.read(names.instance, id, policy.scope(project, strict=True))
-        id, who = found.id, policy.caller.get()
-        if found.consumer:
-            if who.confined:  # Its guest would go on running, in room that the ledger calls free.
-                raise Forbidden(
-                    f"instance {id} is Nova's: delete it with `openstack server delete`"
-                )
-            self._ledger.decide(allocations.release, id, who.name or "an operator", who.request_id)
-            return self.instance_show(id)
-        unit = self._loops().quick.instances.release(id, seconds, not who.confined)
-        return describe.instance(unit, unit.instances[id], self._ledger.now(), self._timeouts)
-
     def instance_move(
         self,
         ids: Names,
@@ -225,7 +188,7 @@ class Api(HostMethods):
         project: Name | None = None,
         token: Name | None = None,
     ) -> dict[str, Any]:
-        amounts, seconds = parse_resources(resources, "resources"), _seconds(wait)
+        amounts, seconds = parse_resources(resources, "resources"), wait_seconds(wait)
         self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
         id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
         new_id, who = ids.derived(id, token) if token else ids.new(), policy.caller.get()
@@ -318,7 +281,7 @@ class Api(HostMethods):
         return policy.may_change(self._ledger.read(names.reservation, text, scope))
 
     def _create(self, raw: Any, goal: str, wait: float, token: str | None) -> dict[str, Any]:
-        request, seconds = parse_request(raw), _seconds(wait)
+        request, seconds = parse_request(raw), wait_seconds(wait)
         id = ids.derived(request.project, token) if token else ids.new()
         new = NewRequest(request, "request", id, policy.caller.get().request_id)
         return self._reply(
@@ -326,7 +289,7 @@ class Api(HostMethods):
         )
 
     def _raise_goal(self, text: str, project: str | None, goal: str, wait: float) -> dict[str, Any]:
-        seconds, target = _seconds(wait), self._target(text, project)
+        seconds, target = wait_seconds(wait), self._target(text, project)
         self._running(target).reservations.raise_goal(target.id, goal)
         return self._wait(target, seconds)
 
@@ -342,7 +305,7 @@ class Api(HostMethods):
         return msgspec.structs.asdict(result) | {"done": outcome.done}
 
 
-METHODS = tuple(name for name in (*vars(Api), *vars(HostMethods)) if not name.startswith("_"))
+METHODS = tuple(name for each in Api.__mro__ for name in vars(each) if not name.startswith("_"))
 
 
 def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, Any]) -> Any:
@@ -354,12 +317,6 @@ def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, An
     if project:
         arguments = policy.scoped(arguments, takes(function, "project"), project, confined)
     return msgspec.to_builtins(function(api, **arguments))
-
-
-def _seconds(wait: float, most: float = _LONGEST_WAIT_SECONDS) -> float:
-    if isinstance(wait, bool):
-        return most if wait else 0
-    return min(validation.seconds(wait, "wait", zero=True), most)
 
 
 def _parse_all(requests: builtins.list[Any], first: int, token: str) -> builtins.list[NewRequest]:

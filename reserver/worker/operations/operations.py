@@ -30,8 +30,11 @@ class Loops(NamedTuple):
     quick: Operations  # for the calls about one boot, or about a small gang
     bulk: Operations  # for batches, large gangs, moves, counting, the queue and cleanup
 
+    def for_count(self, instances: int) -> Operations:
+        return self.bulk if instances > _SMALL_GANG else self.quick
+
     def for_request(self, request: Request) -> Operations:
-        return self.bulk if request.count > _SMALL_GANG or request.queue_for else self.quick
+        return self.bulk if request.queue_for else self.for_count(request.count)
 
     def for_reservation(self, reservation: ReservationRecord) -> Operations:
         return self.for_request(reservation.request) if reservation.kind == "boot" else self.bulk

@@ -94,6 +94,13 @@ def instance(reader: Reader, text: str, scope: Scope) -> InstanceRecord:
     return members[0]
 
 
+def instances(reader: Reader, texts: list[str], scope: Scope) -> list[InstanceRecord]:
+    """As `instance`, with one query for all that are whole ids."""
+    by_id = reader.records(InstanceRecord, (each for each in texts if len(each) == len(_UUID)))
+    by_id = {id: each for id, each in by_id.items() if scope.project in (None, each.project)}
+    return [by_id.get(text) or instance(reader, text, scope) for text in texts]
+
+
 def archived(reader: Reader, id: str, project: str | None) -> ArchiveRecord | None:
     old = reader.records(ArchiveRecord, [id]).get(id)
     return old if old and old.project and project in (None, old.project) else None

@@ -146,14 +146,7 @@ class Loop:
 
     def submit(self, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-        self.post(functools.partial(self.spawn, run))
+        self.post(functools.partial(self.spawn, _fulfil, future, work))
         return future
 
     def result_of(self, future: "Future[T]") -> T:
@@ -186,6 +179,14 @@ class Loop:
         self.spawned += 1
         self.ready.append((run, None))
         return ended
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Give each item a greenlet, so that they share batches. Raise the first one's error."""
+        futures: list[Future[R]] = [Future() for _ in items]
+        pairs = zip(futures, items, strict=True)
+        for ended in [self.spawn(_fulfil, future, work, item) for future, item in pairs]:
+            ended.wait()
+        return [each.result() for each in futures]
 
     def give_way(self) -> Any:
         return self._hub.switch()
@@ -239,3 +240,10 @@ class Loop:
             if not isinstance(flow, greenlet):
                 self._live.add(flow := greenlet(flow))
             flow.switch(value)
+
+
+def _fulfil(future: "Future[T]", work: Callable[..., T], *arguments: object) -> None:
+    try:
+        future.set_result(work(*arguments))
+    except Exception as error:
+        future.set_exception(error)

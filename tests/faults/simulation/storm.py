@@ -202,7 +202,7 @@ class Storm(World):
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")
         id = made and self.random.choice(made)
-        return bool(id) and self._begin(lambda ops: ops.instances.release(id, 0))
+        return bool(id) and self._begin(lambda ops: ops.instances.release([id], 0))
 
     def audit(self):
         self._no_false_finding(self.admin.audit(fix=True).findings, ["guest-differs"])

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from flows import engine
 from reserver.errors import BadInput, Refused
-from reserver.model.specs.request import Request
 from reserver.model.messages.orders import Report
+from reserver.model.specs.request import Request
 from tests.world import flat, vcpu
 
 TOGETHER = {"name": "g", "policy": "affinity"}

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from reserver.errors import NotFound, Refused
 from reserver.ledger import codec
 from reserver.ledger.reader import Reader
 from reserver.model.storage.records import HostRecord, ReservationRecord
@@ -181,3 +182,24 @@ def test_a_large_import_is_read_in_parts_unless_a_request_needs_it(make_world, w
     assert world.client.boot(vcpu()).state == "committed"
     assert work[HostRecord] == 10
     assert world.client.boot(vcpu(9)).instances[0].host == "h051"
+
+
+def test_a_list_of_instances_is_released_in_the_writes_that_one_takes(make_world):
+    world = make_world(flat(100))
+    ids = [each.id for each in world.client.boot(vcpu(count=50)).instances]
+    writes = []
+    world.workers[0].before_write = writes.append
+    assert [each.id for each in world.client.instance_release(ids)] == ids
+    assert (len(writes), world.used()) == (2, {"a": 0})
+    assert world.settled()
+
+
+def test_nothing_in_a_list_is_released_if_one_of_it_cannot_be(make_world):
+    world = make_world(flat(100))
+    world.client.boot(vcpu(name="vm"))
+    world.client.reserve(vcpu(name="held", count=2))
+    with pytest.raises(NotFound, match="typo"):
+        world.client.instance_release(["vm", "typo"])
+    with pytest.raises(Refused, match="held together"):
+        world.client.instance_release(["vm", "held-1"])
+    assert world.used() == {"a": 3}
