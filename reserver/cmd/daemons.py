@@ -3,10 +3,12 @@
 import argparse
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import logging
 import os
+import platform
 import sys
 from collections.abc import Iterator
 
@@ -24,8 +26,11 @@ from reserver.rpc.bus import Bus
 from reserver.rpc.callers import Buses
 
 # A daemon creates many small, short-lived objects. With the default thresholds, a worker spends a
-# fifth of its time searching them for reference cycles.
-_GC_THRESHOLDS = (50_000, 20, 20)
+# fifth of its time searching them for reference cycles. The oldest generation must still be
+# searched often, since every flow that is running at a collection ends up there.
+_GC_THRESHOLDS = (50_000, 5, 2)
+# glibc gives threads up to eight arenas for each core, and each keeps the most that it ever held.
+_M_ARENA_MAX, _ARENAS = -8, 2
 # Beside a large call, a single boot waits this long for the interpreter after each of its some
 # fifty reads and writes. Python's default is 5 ms.
 _SWITCH_SECONDS = 0.002
@@ -124,4 +129,6 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 def _run_until_stopped(services: list[Service]) -> None:
     gc.set_threshold(*_GC_THRESHOLDS)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
     threads.run_until_stopped(services)
