@@ -1,5 +1,6 @@
 """The flow of a boot: reserve, confirm on the host, and commit; or else revert."""
 
+from msgspec.structs import replace
 from taskflow.patterns import linear_flow
 
 from flows import steps
@@ -34,7 +35,8 @@ class Reserve(steps.Reserve):
         if unit.reservation.state != "reserved" or not (unplaced := _unplaced(unit)):
             return None
         least = max(1, request.least - len(unit.live_claims()))
-        return PlacementQuery(request, len(unplaced), least, exclude=steps.already_tried(unit))
+        rest, tried = PlacementQuery.for_boot(request), steps.already_tried(unit)
+        return replace(rest, count=len(unplaced), least=least, quota={}, exclude=tried)
 
     def hold(
         self,
@@ -102,7 +104,8 @@ def _create_instances(unit: UnitOfWork, count: int, now: int) -> None:
             name=f"{name}-{number}" if request.count > 1 else name,
             project=reservation.project,
             reservation_id=reservation.id,
-            spec=request,
+            spec=request.without_seed(),
+            seed=request.seed,
             serial=ids.serial(now),
         )
         unit.instances[instance.id] = instance

@@ -1,6 +1,7 @@
 """The flow of a move or a resize. The destination is held, and answers, before anything stops.
 
-What follows the commit, and the way back to the source, is in `reserver.model.rules.reconcile`.
+What follows the commit, and the way back to the source, is in `reserver.model.rules.reconcile`. A
+live move skips the stop, and what follows its commit is in `reserver.model.rules.live_moves`.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from reserver.model.query import Hints, MovingInstance, PlacementQuery, Rejectio
 from reserver.model.rules import claims, reconcile, reservations
 from reserver.model.specs.request import Request
 from reserver.model.storage import charges
-from reserver.model.storage.records import ClaimRecord
+from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
 from reserver.model.text import list_names
 
@@ -65,15 +66,19 @@ class Reserve(steps.Reserve):
         unit: UnitOfWork,
         now: int,
     ) -> None:
+        members = [unit.instances[each.id] for each in query.moving]
+        had = members[0].spec.size().get("DISK_GB", 0) if query.resize else 0
+        if query.moving[0].spec.size().get("DISK_GB", had) < had:  # which every host would refuse
+            found = Rejection("refused", f"A disk cannot shrink: DISK_GB must be at least {had}.")
         if isinstance(found, Rejection):
             steps.reject(lease, found, now)
             return
-        members = [unit.instances[each.id] for each in query.moving]
         held = claims.hold(unit, members, found, now)
         for instance, moving, claim in zip(members, query.moving, held, strict=True):
             source = reconcile.source(unit, instance)
             claim.disk, claim.inherit, claim.source = source.disk, True, source.number
             claim.replaces = source.id if claim.host == source.host else None
+            claim.purpose = "receive" if _is_live(instance) else None
             if instance.move and moving.spec != instance.spec:
                 instance.move = replace(instance.move, spec=moving.spec)
         detail = f"held on {list_names(list(found.routes))}"
@@ -127,7 +132,15 @@ class StopSource(task.Task):
     @suspend_on_outage
     def execute(self, lease: Lease, selector: HostSelector, sender: OrderSender) -> None:
         def stop(unit: UnitOfWork, now: int) -> None:
-            stopped = [i for i in unit.moving_instances() if reconcile.stop_source(unit, i, now)]
+            cold = [each for each in unit.moving_instances() if not _is_live(each)]
+            may_stop = "stop" in KINDS[unit.reservation.kind].steps
+            if not may_stop and any(
+                i.desired_power == "running" and i.state != "moving" for i in cold
+            ):
+                reason = "its guest was started after the move was planned, so try again"
+                reservations.give_up(unit.reservation, "refused", reason, now, lease.worker)
+                return
+            stopped = [each for each in cold if reconcile.stop_source(unit, each, now)]
             if hosts := list_names(sorted({reconcile.source(unit, i).host for i in stopped})):
                 reservations.note(unit.reservation, now, lease.worker, f"stopping on {hosts}")
             reconcile.settle(unit, now)
@@ -157,6 +170,10 @@ class StopSource(task.Task):
 
 class Confirm(_DropsDestinations, steps.Confirm):
     """Prepares the guests at their destinations as a boot does, and is undone as Check is."""
+
+
+def _is_live(instance: InstanceRecord) -> bool:
+    return bool(instance.move and instance.move.live)
 
 
 def _sources(unit: UnitOfWork, *states: str) -> list[ClaimRecord]:

@@ -31,7 +31,7 @@ from flows.protocols import (
 from reserver.errors import NotFound, Unavailable
 from reserver.model.kinds import KINDS
 from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
-from reserver.model.rules import claims, instances, outbox, reservations
+from reserver.model.rules import claims, instances, live_moves, outbox, reconcile, reservations
 from reserver.model.specs.host import root_of
 from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
@@ -212,11 +212,18 @@ def offer(lease: Lease, unit: UnitOfWork, now: int) -> None:
 
 def commit(lease: Lease, unit: UnitOfWork, now: int) -> None:
     for claim in unit.live_claims():
-        claims.transition(claim, "start", now)
-        if (instance := unit.instances[claim.instance_id]).state == "held":
+        instance = unit.instances[claim.instance_id]
+        if instance.move and instance.move.live and claim.source is not None:
+            source = reconcile.source(unit, instance)
+            live_moves.begin(instance, source, claim, now, lease.timeouts.live_ms)
+        else:
+            claims.transition(claim, "start", now)
+        if instance.state == "held":
             instances.transition(instance, "commit")
     assert all(each.state != "held" for each in unit.instances.values()), "one has no claim"
-    reservations.transition(unit.reservation, "commit", now, lease.worker, "the guests may start")
+    is_live = "migrate" in KINDS[unit.reservation.kind].steps
+    detail = "the guests may migrate" if is_live else "the guests may start"
+    reservations.transition(unit.reservation, "commit", now, lease.worker, detail)
     lease.due = outbox.take_due(unit, now, lease.timeouts.lease_ms)
 
 

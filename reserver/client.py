@@ -12,6 +12,7 @@ from reserver.model.messages.results import (
     Audit,
     Capacity,
     ChangedHost,
+    Console,
     Explanation,
     Exported,
     Flavor,
@@ -32,6 +33,7 @@ __all__ = [
     "Capacity",
     "ChangedHost",
     "Client",
+    "Console",
     "Explanation",
     "Exported",
     "Flavor",
@@ -162,10 +164,16 @@ class Client:
         return self._call(Capacity, "capacity", request=_plain(request), by=by, **which)
 
     def instance_list(
-        self, *, host: str | None = None, project: str | None = None
+        self,
+        *,
+        host: str | None = None,
+        project: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        state: str | None = None,
     ) -> builtins.list[Instance]:
-        """List the live instances, held ones included."""
-        return self._pages(Instance, "instance_list", host=host, project=project)
+        """List the live instances, held ones included, or those in `state`. Each has all `tags`."""
+        filters = _if_set(tags=_plain(tags), state=state)
+        return self._pages(Instance, "instance_list", host=host, project=project, **filters)
 
     def instance_show(
         self, id: str, *, project: str | None = None, strict: bool = False
@@ -176,13 +184,55 @@ class Client:
         )
 
     def instance_release(
-        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+        self,
+        id: str | Iterable[str],
+        *,
+        wait: bool = True,
+        project: str | None = None,
+        erase: bool = False,
     ) -> Any:
         """Remove the guest and its disk. Its share of the host is freed when the host answers.
 
-        The result is an `Instance` for one id, and a list of them for a list of up to 1,000.
+        An adopted disk is removed only with `erase`. Here and in the next four methods, the result
+        is an `Instance` for one id, and a list of them for a list of up to 1,000.
         """
-        return self._call_on_instances("instance_release", id, wait=wait, project=project)
+        return self._calls.on_instances(
+            "instance_release", id, wait, project=project, **_if_set(erase=erase)
+        )
+
+    def instance_stop(
+        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+    ) -> Any:
+        """Shut the guest down. It keeps its room. The result has `waiting` until that is done."""
+        return self._calls.on_instances(
+            "instance_stop", id, wait, project=project, token=calls.token()
+        )
+
+    def instance_start(
+        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+    ) -> Any:
+        """Start a stopped guest, or resume a paused one."""
+        return self._calls.on_instances(
+            "instance_start", id, wait, project=project, token=calls.token()
+        )
+
+    def instance_reboot(
+        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+    ) -> Any:
+        """Shut the guest down, and start it again."""
+        return self._calls.on_instances(
+            "instance_reboot", id, wait, project=project, token=calls.token()
+        )
+
+    def instance_adopt(
+        self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
+    ) -> Any:
+        """Take over a guest that is on its host already, and give it to `project`."""
+        return self._calls.on_instances("instance_adopt", id, wait, project=project)
+
+    def instance_log(self, id: str, *, project: str | None = None) -> Console:
+        """Fetch the end of the guest's serial console from its host."""
+        return self._call(Console, "instance_log", id=id, project=project)
 
     def instance_move(
         self,
@@ -196,25 +246,32 @@ class Client:
         wait: bool = True,
         project: str | None = None,
         progress: Callable[[int, int], None] | None = None,
+        live: bool = False,
     ) -> Moves:
         """Move instances to any other host, or into the given place. `plan` changes nothing.
 
-        `progress` is told how many jobs have ended, and how many there are.
+        `progress` is told how many jobs have ended, and how many there are. With `live`, no running
+        guest is stopped: one that cannot move so is listed under `failed`.
         """
         to = {"host": host, "aggregate": aggregate, "zone": zone, "cell": cell}
         arguments = {"ids": _as_list(ids), "plan": plan, "project": project, **to}
-        return self._calls.move("instance_move", arguments, wait, progress)
+        return self._calls.move("instance_move", arguments | _if_set(live=live), wait, progress)
 
     def instance_resize(
         self,
         id: str,
-        resources: Mapping[str, int],
+        resources: Mapping[str, int] | None = None,
         *,
         wait: bool = True,
         project: str | None = None,
+        flavor: str | None = None,
     ) -> Reservation:
-        """Give an instance new amounts of these classes: in place if it fits, or else elsewhere."""
+        """Give an instance a new size: in place if it fits, or else elsewhere.
+
+        A `flavor` replaces its whole size, and `resources` then replace those classes.
+        """
         arguments = {"id": id, "resources": _plain(resources), "project": project}
+        arguments |= _if_set(flavor=flavor)
         return self._calls.call_and_wait("instance_resize", wait, token=calls.token(), **arguments)
 
     def evacuate(
@@ -226,13 +283,14 @@ class Client:
         ttl: float | None = None,
         wait: bool = True,
         progress: Callable[[int, int], None] | None = None,
+        live: bool = False,
     ) -> Moves:
         """Disable the hosts and move all that they hold.
 
         `plan` changes nothing. `hold` reserves every destination for `ttl` seconds and stops there.
         """
         arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
-        return self._calls.move("evacuate", arguments, wait, progress)
+        return self._calls.move("evacuate", arguments | _if_set(live=live), wait, progress)
 
     def fleet_import(
         self,
@@ -341,10 +399,6 @@ class Client:
     def audit(self, *, fix: bool = False) -> Audit:
         """Find drift. `fix` repairs what is safe to repair, and marks those findings `fixed`."""
         return self._call(Audit, "audit", fix=fix)
-
-    def _call_on_instances(self, method: str, id: str | Iterable[str], **arguments: Any) -> Any:
-        kind: Any = Instance | list[Instance]
-        return self._call(kind, method, id=id if isinstance(id, str) else list(id), **arguments)
 
     def _call_on_hosts(self, kind: Any, method: str, **arguments: Any) -> Any:
         """Any collection of names is sent as a list. The result is one host, or a list."""

@@ -66,6 +66,11 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             min=1,
             help="The most moves in flight to or from one host. An affinity group counts as one.",
         ),
+        _seconds(
+            "live_timeout",
+            900,
+            "Seconds that a live move may copy for. It is then given up, and the guest runs on.",
+        ),
     ],
     "cleanup": [
         _seconds("interval", 5, "Seconds between the passes of reserver-cleanup."),
@@ -171,8 +176,37 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             default=30,
             min=0,
             max=_YEAR,
-            help="Seconds that a libvirt guest has to shut down for a move or a resize, before it "
-            "is powered off. Keep it well below [reservation] confirm_timeout.",
+            help="Seconds that a libvirt guest has to shut down when it is stopped, rebooted, "
+            "moved or resized, before it is powered off. Keep it well below [reservation] "
+            "confirm_timeout.",
+        ),
+        cfg.ListOpt(
+            "devices",
+            default=[],
+            help="The devices that guests may have, each with its resource class. Name PCI devices "
+            "by vendor and product (10de:20b5=PGPU) or by address (0000:81:00.0=PGPU), and "
+            "mediated devices by type (nvidia-35=VGPU).",
+        ),
+        cfg.StrOpt(
+            "dedicated_cpus",
+            help="The CPUs that count as PCPU and not as VCPU, such as 4-15,20-31. Each is given "
+            "to one vCPU of one guest.",
+        ),
+        cfg.StrOpt(
+            "migration_uri",
+            help="How other hosts' libvirt reaches this host's, such as "
+            "qemu+tls://kvm-01.example.org/system. Without it, no guest moves here live.",
+        ),
+        cfg.HostAddressOpt(
+            "migration_address",
+            help="The address on which this host takes the memory of a guest that moves here live. "
+            "By default libvirt listens on every address, and the source uses this host's name.",
+        ),
+        cfg.IntOpt(
+            "migration_bandwidth",
+            default=0,
+            min=0,
+            help="The most MiB a second for each live move from this host. 0 sets no limit.",
         ),
         cfg.IntOpt(
             "reserved_memory_mb",
@@ -225,6 +259,7 @@ class Settings:
     confirm_timeout: float
     lease: float
     per_host: int
+    live_timeout: float
     archive_after: float
     interval: float
     notifications_enabled: bool
@@ -248,6 +283,11 @@ class Settings:
     disk_path: Path
     libvirt_network: str | None
     shutdown_timeout: float
+    devices: Sequence[str]
+    dedicated_cpus: str | None
+    migration_uri: str | None
+    migration_address: str | None
+    migration_bandwidth: int
     reserved_memory_mb: int
 
     @property

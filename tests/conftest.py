@@ -7,6 +7,9 @@ from reserver.ledger import migrate
 from tests import services
 from tests.world import World
 
+# Or a client of a libvirtd that a test has killed would start another of its own.
+os.environ["LIBVIRT_AUTOSTART"] = "0"
+
 
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):

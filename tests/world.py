@@ -9,16 +9,14 @@ from pathlib import Path
 from reserver import conf
 from reserver.client import Client
 from reserver.compute.agent import Agent
-from reserver.compute.driver import Refusal
 from reserver.compute.journal import Journal
-from reserver.compute.simulated import SimulatedDriver
 from reserver.errors import Unavailable
 from reserver.ledger import migrate, schema
 from reserver.ledger.database import Database
 from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.specs.host import parse_fleet
-from reserver.model.specs.request import parse_request
+from reserver.model.specs.request import FOREIGN_PROJECT, parse_request
 from reserver.worker.api import methods
 from reserver.worker.execution.runner import Runner
 from reserver.worker.hosts import restore
@@ -27,6 +25,7 @@ from reserver.worker.operations.admission import NewRequest
 from reserver.worker.operations.operations import Loops, Operations
 from reserver.worker.runtime.loop import Loop
 from reserver.worker.runtime.timeouts import Timeouts
+from tests.hypervisor import Hypervisor
 
 _FAST_DISK = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -71,48 +70,6 @@ class _Store:
 
 class Crash(BaseException):
     """The worker's process dies here."""
-
-
-class Hypervisor(SimulatedDriver):
-    """`broken` holds the (host, verb) pairs that fail."""
-
-    def __init__(self):
-        super().__init__(None)
-        self.broken, self.before_acting = set(), None
-
-    def _check(self, verb, order):
-        if self.before_acting:
-            self.before_acting(order)
-        if (order.host, verb) in self.broken:
-            raise Refusal(f"{verb} is broken")
-
-    def prepare(self, order):
-        self._check("prepare", order)
-        super().prepare(order)
-
-    def start(self, order):
-        self._check("start", order)
-        super().start(order)
-
-    def stop(self, order):
-        self._check("stop", order)
-        super().stop(order)
-
-    def drop(self, order):
-        self._check("drop", order)
-        super().drop(order)
-
-    def hosts(self):
-        return []  # it stands for a machine for each host, and none sees another's guests
-
-    def rows(self):
-        return self.db.execute("SELECT * FROM guests").fetchall()
-
-    def wipe(self, host):
-        self.db.execute("DELETE FROM guests WHERE host = ?", (host,))
-
-    def disks(self):
-        return {disk for (disk,) in self.db.execute("SELECT disk FROM disks")}
 
 
 @dataclasses.dataclass(eq=False)
@@ -283,6 +240,7 @@ class World:
         books = {host: self.books[host]}
         self.agents[host] = Agent(host, books, self.journals[host], self.hypervisor, self.upstream)
         self.off.discard(host)
+        self.hypervisor.forget_ended_jobs(host)
         self.agents[host].register()
 
     def back_up(self):
@@ -398,7 +356,9 @@ class World:
         waiting = [r for r in self.admin.list() if r.waiting]
         assert not waiting, waiting
         assert not self.findings(), self.findings()
-        running = {(i.host, i.id, "running") for i in self.admin.instance_list()}
+        own = (each for each in self.admin.instance_list() if each.project != FOREIGN_PROJECT)
+        words = {"paused": "prepared"}
+        running = {(each.host, each.id, words.get(each.state, each.state)) for each in own}
         there = [
             (h, g) for h in self.agents if h not in self.off for g in self.hypervisor.guests(h)
         ]

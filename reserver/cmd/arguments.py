@@ -1,14 +1,17 @@
 """Arguments that several commands take: a request, ids and durations."""
 
 import argparse
+import os
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from reserver.errors import BadInput
 from reserver.importers import files
-from reserver.importers.formats.text import label
+from reserver.importers.formats.text import STDIN, label
 from reserver.model import limits, validation
 from reserver.model.specs.request import parse_request
+
+T = TypeVar("T")
 
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -42,6 +45,20 @@ def amount(text: str) -> tuple[str, int]:
             f"expected one class and a whole number, as in VCPU=2, got {validation.quoted(text)}"
         )
     return match[1], int(match[2])
+
+
+def existing_file(text: str) -> str:
+    """The error leaves the text out, since it may be the secret that the file should hold."""
+    if text != STDIN and not os.path.exists(text):
+        raise argparse.ArgumentTypeError("no file has this name; give a file, and not its contents")
+    return text
+
+
+def tag(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {validation.quoted(text)}")
+    return key, value
 
 
 # Each flag sets the request's field of the same name.
@@ -78,6 +95,17 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     )
     for field, (kind, metavar, text) in _REQUEST_FLAGS.items():
         group.add_argument(f"--{field.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    group.add_argument(
+        "--ssh-key",
+        action="append",
+        type=existing_file,
+        metavar="FILE",
+        help="a file of public keys with which to log in; repeat it for more",
+    )
+    group.add_argument(
+        "--user-data", type=existing_file, metavar="FILE", help="a text file for cloud-init"
+    )
+    add_tags(group, "a label of your own; repeat it for more")
     policy = group.add_mutually_exclusive_group()
     policy.add_argument(
         "--anti-affinity", metavar="GROUP", help="share no host with the group's other members"
@@ -91,13 +119,22 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
     for policy, name in (("anti-affinity", args.anti_affinity), ("affinity", args.affinity)):
         if name is not None:
             flags["group"] = {"name": name, "policy": policy}
+    if [args.file, args.user_data, *(args.ssh_key or ())].count(STDIN) > 1:
+        raise BadInput("only one of --file, --ssh-key and --user-data can read standard input")
+    if args.ssh_key:
+        flags["ssh_keys"] = [key for each in args.ssh_key for key in files.read_ssh_keys(each)]
+    if args.user_data is not None:
+        flags["user_data"] = files.read_user_data(args.user_data)
     request = {} if args.file is None else files.read_request(args.file)
     overrides = {field: value for field, value in flags.items() if value is not None}
     if args.resource:
         from_file = validation.mapping(
             request.get("resources") or {}, "request.resources", limits.CLASSES
         )
-        overrides["resources"] = from_file | amounts(args.resource)
+        overrides["resources"] = from_file | by_name(args.resource)
+    if args.tag:
+        from_file = validation.mapping(request.get("tags") or {}, "request.tags", limits.TAGS)
+        overrides["tags"] = from_file | by_name(args.tag, "--tag")
     request |= overrides
     if args.file is None:
         parse_request(request)
@@ -107,12 +144,12 @@ def request_from(args: argparse.Namespace) -> dict[str, Any]:
     return request
 
 
-def amounts(pairs: list[tuple[str, int]], flag: str = "--resource") -> dict[str, int]:
-    found: dict[str, int] = {}
-    for resource, number in pairs:
-        if resource in found:
-            raise BadInput(f"{flag}: {validation.quoted(resource)} is given twice")
-        found[resource] = number
+def by_name(pairs: list[tuple[str, T]], flag: str = "--resource") -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if name in found:
+            raise BadInput(f"{flag}: {validation.quoted(name)} is given twice")
+        found[name] = value
     return found
 
 
@@ -127,10 +164,12 @@ def add_id(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument("--project", help="look in this project only")
 
 
-def add_resources(parser: argparse._ActionsContainer, help: str, required: bool = False) -> None:
-    parser.add_argument(
-        "--resource", action="append", type=amount, metavar="CLASS=N", required=required, help=help
-    )
+def add_resources(parser: argparse._ActionsContainer, help: str) -> None:
+    parser.add_argument("--resource", action="append", type=amount, metavar="CLASS=N", help=help)
+
+
+def add_tags(parser: argparse._ActionsContainer, help: str) -> None:
+    parser.add_argument("--tag", action="append", type=tag, metavar="KEY=VALUE", help=help)
 
 
 def add_duration(parser: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:

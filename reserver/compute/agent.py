@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from reserver.compute.driver import Driver, GuestInfo, Refusal
 from reserver.compute.executor import OrderExecutor
 from reserver.compute.journal import NO_VERSION, Entry, HostState, Journal
+from reserver.compute.power import PowerSwitch
 from reserver.errors import Unavailable
+from reserver.model.messages.guests import GuestDetails
 from reserver.model.messages.orders import EMBEDDED, Answer, Guest, Order, Report, ReportReply
 from reserver.model.specs.host import Host
 
@@ -51,6 +53,7 @@ class Agent:
         self._specs = specs
         self._journal = journal
         self._driver = driver
+        self._power = PowerSwitch(journal, driver)
         self._reporter = reporter
         # These two choose the hosts of the next periodic report. The journal's lock guards them.
         self._urgent: set[str] = set()
@@ -98,6 +101,15 @@ class Agent:
                 reports = [self._describe(host) for host in chunk if host in self._specs]
             self._send(reports)
 
+    def watch(self) -> None:
+        """Note why a guest has stopped before the hypervisor can forget it, and report soon."""
+        with contextlib.suppress(Refusal, Unavailable), self._journal.locked():
+            if self._driver.has_changed():
+                with self._reading():
+                    for host in self._specs:
+                        self._found(host)
+                self._report_soon(self._specs)
+
     def close(self) -> None:
         with self._journal.locked():
             self._driver.close()
@@ -142,13 +154,19 @@ class Agent:
         return list(reports.values())
 
     def _describe(self, host: str) -> Report:
-        guests = _guests(self._journal.counted(host), self._driver.guests(host))
-        return self._report_of(host, guests)
+        return self._report_of(host, _guests(self._journal.counted(host), self._found(host)))
+
+    def _found(self, host: str) -> list[GuestInfo]:
+        return [
+            each._replace(details=self._power.with_cause(each.claim, each.details))
+            for each in self._driver.guests(host)
+        ]
 
     def _report_of(self, host: str, guests: tuple[Guest, ...]) -> Report:
         journal, load = self._journal, self._driver.load(host)
         epoch, identity = journal.host_state(host).epoch, journal.identity(host)
-        return Report(host, epoch, guests, load, identity=identity, location=journal.location)
+        report = Report(host, epoch, guests, load, identity=identity, location=journal.location)
+        return replace(report, foreign=tuple(self._driver.foreign(host)))
 
     def _send(self, reports: list[Report]) -> None:
         # The lock is not held here, so orders are carried out while the reply is awaited.
@@ -180,7 +198,8 @@ class Agent:
         for claim in claims:
             with self._reading():
                 entry = self._journal.entry(host_state.host, claim)
-                if entry and self._driver.state(host_state.host, claim) == "missing":
+                if entry and self._driver.details(host_state.host, claim).state == "missing":
+                    self._journal.forget_power(claim)
                     self._journal.write(host_state, entry, replace(entry, share=None))
                     self._journal.save([host_state])
 
@@ -241,7 +260,7 @@ class Agent:
     def _rebuild(self, spec: Host) -> Report:
         """Rebuild the host's journal with no epoch, and so with no versions or tombstones."""
         host = spec.name
-        found, counted = self._driver.guests(host), self._journal.counted(host)
+        found, counted = self._found(host), self._journal.counted(host)
         entries = {g.claim: Entry(g.claim, NO_VERSION, g.instance, g.allocations) for g in found}
         # The journal's share wins: a later order may have changed it since the guest was made.
         entries |= {e.claim: Entry(e.claim, NO_VERSION, e.instance, e.share) for e in counted}
@@ -254,7 +273,9 @@ class Agent:
 def _guests(counted: list[Entry], found: list[GuestInfo]) -> tuple[Guest, ...]:
     versions = {each.claim: each.version for each in counted}
     guests = {e.claim: Guest(e.claim, e.instance, "missing", e.version) for e in counted}
-    guests |= {g.claim: Guest(g.claim, g.instance, g.state, versions.get(g.claim)) for g in found}
+    for claim, instance, details, *_ in found:
+        more = None if details == GuestDetails(details.state) else details
+        guests[claim] = Guest(claim, instance, details.state, versions.get(claim), more)
     return tuple(guests.values())
 
 

@@ -77,6 +77,17 @@ def by_instance(entries: Iterable[Entry]) -> tuple[Allocations, dict[str, Alloca
     return used, shares
 
 
+def summed(*several: Allocations) -> Allocations:
+    if len(parts := [each for each in several if each]) == 1:
+        return parts[0]
+    total: Allocations = {}
+    for path, resources in (item for each in parts for item in each.items()):
+        there = total.setdefault(path, {})
+        for resource, amount in resources.items():
+            there[resource] = there.get(resource, 0) + amount
+    return total
+
+
 def _reason(host: Host, path: str, resource: str, free: int, capacity: int) -> str:
     what = f"{max(free, 0)} of {capacity} {resource} free" if capacity else f"no {resource}"
     return f"the agent on {host.name} found {what}" + ("" if path == host.name else f" on {path}")

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from reserver.conf import Settings
 from reserver.errors import BadInput, ReserverError
-from reserver.model.messages.orders import GuestState, Order
+from reserver.model.messages.guests import Description, ForeignGuest, GuestDetails, GuestState
+from reserver.model.messages.orders import Order
 from reserver.model.specs.host import Allocations, Host
 
 # To add a hypervisor, write a HypervisorDriver and list it here under its name among the choices
@@ -39,9 +40,13 @@ class GuestInfo(NamedTuple):
 
     claim: str
     instance: str
-    state: GuestState
+    details: GuestDetails
     allocations: Allocations
     disk: str
+
+    @property
+    def state(self) -> GuestState:
+        return self.details.state
 
 
 class Driver(Protocol):
@@ -54,7 +59,10 @@ class Driver(Protocol):
         """Surround a series of calls. Their effects need not be durable until it ends."""
 
     def check(self, order: Order) -> None:
-        """Refuse unless this host could run a guest on the inherited disk. Change nothing."""
+        """Refuse unless this host could run a guest on the inherited disk. Change nothing.
+
+        With the purpose `receive`, it must also be able to take the guest by migration.
+        """
 
     def prepare(self, order: Order) -> None:
         """Do all that can fail short of running the guest; leave a running one alone.
@@ -69,11 +77,34 @@ class Driver(Protocol):
         """Make sure that the guest neither runs nor locks its disk. May raise InProgress."""
 
     def drop(self, order: Order) -> None:
-        """Remove the guest, if there is one, and its disk if the order says `erase`."""
+        """Remove the guest, if there is one, and its disk if the order says `erase`.
 
-    def state(self, host: str, claim: str) -> GuestState: ...
+        It first ends any migration from this host, and so may raise InProgress.
+        """
+
+    def receive(self, order: Order) -> str:
+        """Get ready for the guest to migrate here, and give the target for its source's driver."""
+
+    def migrate(self, order: Order) -> None:
+        """Send the guest to the order's target. Raise InProgress until that has ended."""
+
+    def end_migration(self, order: Order) -> None:
+        """Abort the guest's migration, if it has one. Raise InProgress until that has ended."""
+
+    def adopt(self, order: Order) -> None:
+        """Make the foreign guest with the order's UUID this claim's, without disturbing it."""
+
+    def details(self, host: str, claim: str) -> GuestDetails:
+        """The cause is only what the hypervisor knows now."""
+
+    def describe(self, host: str, claim: str) -> Description: ...
 
     def guests(self, host: str) -> list[GuestInfo]: ...
+
+    def foreign(self, host: str) -> list[ForeignGuest]: ...
+
+    def has_changed(self) -> bool:
+        """Whether a guest has stopped or paused since the last call, or gone on. It is cheap."""
 
     def hosts(self) -> list[str]:
         """The names of all the hosts that it has guests of."""

@@ -24,10 +24,11 @@ _SCHEMA = (
         host TEXT, counted INTEGER, claim TEXT, version INTEGER NOT NULL,
         instance TEXT NOT NULL, share BLOB, UNIQUE (host, counted, claim)
     )""",
-    # Release 0.1.0 ignores this table, so the file's format has not changed.
+    # Release 0.1.0 ignores the tables below, so the file's format has not changed.
     """CREATE TABLE IF NOT EXISTS identities (
         host TEXT PRIMARY KEY, identity TEXT, next TEXT
     ) WITHOUT ROWID""",
+    "CREATE TABLE IF NOT EXISTS power (claim TEXT UNIQUE, decision TEXT, asked TEXT, cause TEXT)",
 )
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _encode = msgspec.json.Encoder().encode
@@ -41,6 +42,14 @@ class Entry(msgspec.Struct, frozen=True):
     instance: str
     # The resources counted for it. With None it is a tombstone, kept only to reject older orders.
     share: Allocations | None
+
+
+class PowerMemory(msgspec.Struct, frozen=True):
+    """What the agent knows of a guest's power state that its hypervisor does not, or forgets."""
+
+    decision: str | None = None  # the last that was carried out
+    asked: str | None = None  # why the agent is stopping it
+    cause: str | None = None  # why it is stopped
 
 
 @dataclasses.dataclass(slots=True)
@@ -150,6 +159,17 @@ class Journal(SqliteFile):
         )
         host_state.count(new, +1)
         return True
+
+    def power(self, claim: str) -> PowerMemory:
+        query = "SELECT decision, asked, cause FROM power WHERE claim = ?"
+        return PowerMemory(*self.db.execute(query, (claim,)).fetchone() or ())
+
+    def remember(self, claim: str, memory: PowerMemory) -> None:
+        row = (claim, memory.decision, memory.asked, memory.cause)
+        self.db.execute("INSERT OR REPLACE INTO power VALUES (?, ?, ?, ?)", row)
+
+    def forget_power(self, claim: str) -> None:
+        self.db.execute("DELETE FROM power WHERE claim = ?", (claim,))
 
     def reset(self, host: str, entries: Iterable[Entry]) -> None:
         """Clear the host's epoch, and replace all its entries with these."""

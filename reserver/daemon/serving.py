@@ -31,6 +31,7 @@ LOG = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3
 _NOTIFY_SECONDS = 0.2
+_WATCH_SECONDS = 0.5
 _API_THREADS, _REPORT_THREADS, _AGENT_THREADS = 256, 64, 8
 
 
@@ -134,6 +135,11 @@ def run_agent(
     def can_serve(servers: _Servers) -> bool:
         return servers.listening() and not agent.refused
 
+    def watch() -> None:
+        while not stop.wait(_WATCH_SECONDS):
+            agent.watch()
+
+    watching = threads.start("watch", watch)
     keep_trying(agent.register, stop)
     while not stop.is_set():
         if not agent.refused:
@@ -147,6 +153,7 @@ def run_agent(
                 report_while(functools.partial(can_serve, servers))
             servers.stop()
         report_while(lambda: agent.refused)
+    watching.join()
     agent.close()
 
 

@@ -9,6 +9,7 @@ from reserver.importers.formats.text import FilePath, decode, label, prefix_erro
 from reserver.model import limits, validation
 from reserver.model.specs.host import parse_fleet
 from reserver.model.specs.request import parse_request
+from reserver.model.specs.seed import check_ssh_key, check_user_data
 
 # YAML may open with a brace too, but then its first key has no quotes.
 _JSON = re.compile(r'[\[\s]*\{\s*["}/]|\s*\[\s*[\[\]"]')
@@ -38,6 +39,25 @@ def read_requests(path: FilePath) -> list[dict[str, Any]]:
         if not requests:
             raise BadInput("is empty")
     return requests
+
+
+def read_ssh_keys(path: FilePath) -> list[str]:
+    """A .pub file, or any list with a key on each line."""
+    with prefix_errors(label(path)):
+        text = decode(read_bytes(path, limits.REQUEST_BYTES))
+        lines = ((n, line.lstrip("\ufeff").strip()) for n, line in enumerate(text.split("\n"), 1))
+        keys = {number: line for number, line in lines if line and not line.startswith("#")}
+        if not keys:
+            raise BadInput("has no key")
+        for number, key in keys.items():
+            check_ssh_key(key, f"line {number}")
+    return list(keys.values())
+
+
+def read_user_data(path: FilePath) -> str:
+    with prefix_errors(label(path)):
+        check_user_data(text := decode(read_bytes(path, limits.REQUEST_BYTES)), "user data")
+    return text
 
 
 def as_mapping(content: object, example_field: str) -> dict[str, Any]:

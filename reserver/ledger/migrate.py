@@ -45,6 +45,7 @@ def _upgrade(database: Database) -> tuple[str | None, str]:
         _refuse_newer(database, before)
         if before != schema.REVISION:
             if database.file:
+                database.file.touch(mode=0o660)  # A new one will hold user data.
                 _use_wal(database.file)
             database.write(run)
     return before, schema.REVISION

@@ -3,7 +3,7 @@
 import collections
 import functools
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -38,7 +38,7 @@ _ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _UUIDS = sa.select(_h.uuid, _h.id)
 _ROUTES = sa.select(
     *(_h.id, _h.tree, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
-    _h.conflict_until,
+    *(_h.conflict_until, _h.location),
     sa.func.coalesce(schema.agents.c.seen_at, sa.literal_column("0")),
 ).outerjoin_from(schema.hosts, schema.agents, schema.agents.c.id == _h.agent)
 _REVS_AND_SUM = sa.select(
@@ -299,6 +299,10 @@ class Reader:
     def unreported_hosts(self) -> list[str]:
         return sorted(self._ids(sa.select(_h.id).where(_h.unreported)))
 
+    def hosts_with_unknown_guests(self) -> list[HostRecord]:
+        query = _ALL[HostRecord].where(_h.unknown_guests != "[]").order_by(_h.id)
+        return codec.decode(HostRecord, self._connection.execute(query))
+
     def due_notifications(self, now: int, limit: int) -> list[NotificationRecord]:
         c = schema.notifications.c
         query = _ALL[NotificationRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
@@ -373,13 +377,24 @@ class Reader:
         return self._ids(query)
 
     def live_instance_ids(
-        self, after: str | None, limit: int, host: str | None, project: str | None
+        self,
+        after: str | None,
+        limit: int,
+        host: str | None,
+        project: str | None,
+        state: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> list[str]:
+        """With `tags`, a few may be among them whose requests only look as if they match."""
         query = self._oldest_first(schema.instances, after, limit, project)
+        for key, value in (tags or {}).items():
+            pair = f"{codec.text(key)}:{codec.text(value)}"
+            query = query.where(_i.spec.contains(pair, autoescape=True))
         if host:
             there = (_c.host == host, _c.state.not_in(("dropping", "dropped")))
             query = query.where(_i.id.in_(sa.select(_c.instance_id).where(*there)))
-        return self._ids(query.where(_i.state.not_in(("failed", "released"))))
+        live = _i.state.not_in(("failed", "released"))
+        return self._ids(query.where(_i.state == state if state else live))
 
     def named(self, kind: type[R], text: str, project: str | None) -> list[R]:
         """Reservations with this key, or instances with this name: the newest few."""

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0007"
+REVISION = "0008"
 
 metadata = sa.MetaData()
 
@@ -82,6 +82,8 @@ instances = sa.Table(
     _needs("rev", sa.BigInteger),
     _needs("desired_power", _WORD, server_default="running"),
     sa.Column("consumer", _JSON),
+    sa.Column("seed", _JSON),
+    sa.Column("history", _JSON),
     sa.Index("instances_name", "name"),
     sa.Index("instances_project", "project"),
     sa.Index("instances_serial", "serial", "id"),
@@ -117,6 +119,8 @@ claims = sa.Table(
     sa.Column("due_at", sa.BigInteger),
     _needs("resends", sa.Integer),
     sa.Column("error", sa.Text),
+    sa.Column("purpose", _WORD),
+    sa.Column("guest", _JSON),
     sa.UniqueConstraint("instance_id", "number", name="claims_number"),
     sa.Index("claims_host", "host"),
     sa.Index("claims_due_at", "due_at"),

@@ -17,14 +17,15 @@ from reserver.model.storage.records import (
     VersionedRecord,
 )
 
-_NEVER_UPDATED = {"id", "key", "kind", "request", "serial", "created_at", "number"}
+_NEVER_UPDATED = {"id", "key", "kind", "request", "seed", "serial", "created_at", "number"}
 _BIG = sa.BigInteger()
 
 
 def update_row(record: Record, skipped_revs: int) -> dict[str, Any]:
-    """The row for `Statements.update`. It leaves out the request, which may be large."""
+    """The row for `Statements.update`. It leaves out a request or seed, which may be large."""
     row = msgspec.structs.asdict(record)
     row.pop("request", None)
+    row.pop("seed", None)
     if "rev" in row:
         row["was_rev"] = row["rev"] - 1 - skipped_revs
     return row

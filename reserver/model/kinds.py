@@ -15,15 +15,17 @@ class Kind(NamedTuple):
 
 _BOOT_STEPS = ("reserve", "confirm", "commit", "start")
 _MOVE_STEPS = ("reserve", "check", "stop", "confirm", "commit", "start", "drop")
+_LIVE_STEPS = ("reserve", "check", "confirm", "commit", "migrate", "drop")
 
 KINDS = {
     "boot": Kind("boot", _BOOT_STEPS, "booted", creates_instances=True, may_queue=True),
     "move": Kind("move", _MOVE_STEPS, "moved"),
+    "live-move": Kind("move", _LIVE_STEPS, "moved"),
     "resize": Kind("move", _MOVE_STEPS, "resized", changes_size=True),
     # A write of a consumer's allocations through Placement's API: its first, and any later one.
     "allocation": Kind(None, ("allocate",), "allocated", creates_instances=True),
     "reallocation": Kind(None, ("allocate",), "allocated"),
 }
 
-# The kinds that stop a guest and start it under another claim.
-MOVING = frozenset(name for name, kind in KINDS.items() if "stop" in kind.steps)
+# The kinds that hand a guest over to another claim.
+MOVING = frozenset(name for name, kind in KINDS.items() if "drop" in kind.steps)

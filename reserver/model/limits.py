@@ -18,6 +18,11 @@ BATCH = 1000  # requests or ids in one call
 FILE_BYTES = 256 * 2**20
 REQUEST_BYTES = 2**20
 NESTING = 40
+SSH_KEYS = 32
+SSH_KEY_LENGTH = 8192
+USER_DATA_BYTES = 64 * 2**10
+TAGS = 50
+CONSOLE_BYTES = 64 * 2**10  # the end of a console that `instance log` gives
 # These count plain JSON. Escapes can make it seven times as long, which is still below the 16 MiB
 # that RabbitMQ 4 and MariaDB accept by default.
 MESSAGE_BYTES = 2**20

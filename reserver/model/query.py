@@ -57,10 +57,15 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     moving: Sequence[MovingInstance] = ()  # the instances that must move together
     resize: bool = False  # the instance may stay on its host
     pools: Mapping[str, str] = {}  # by class: the pool that a moving instance has it in
+    has_seed: bool = False
 
     @classmethod
     def for_boot(cls, request: Request) -> Self:
-        return cls(request, request.count, request.least, quota=charges.quota_share(request))
+        """What has no bearing on the place is left out, so that like requests are equal."""
+        has_seed, quota = request.seed is not None, charges.quota_share(request)
+        if has_seed or request.tags:
+            request = replace(request.without_seed(), tags={})
+        return cls(request, request.count, request.least, quota=quota, has_seed=has_seed)
 
     @classmethod
     def for_move(
@@ -108,5 +113,5 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 class Rejection(msgspec.Struct, frozen=True):
-    cause: str  # no-capacity, search-limit or quota
+    cause: str  # no-capacity, search-limit, quota or refused
     reason: str

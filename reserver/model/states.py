@@ -46,29 +46,40 @@ CLAIM = Machine(
     {
         "held": {"offer": "offered", "drop": "dropped"},
         "offered": {"answer": "prepared", "drop": "dropping"},
-        "prepared": {"start": "starting", "drop": "dropping"},
+        "prepared": {"start": "starting", "receive": "receiving", "drop": "dropping"},
         "starting": {"answer": "running", "stop": "stopping", "drop": "dropping"},
-        "running": {"stop": "stopping", "drop": "dropping"},
+        # Its guest is the instance's own, whether that is switched on or off.
+        "running": {"stop": "stopping", "send": "sending", "drop": "dropping"},
         "stopping": {"answer": "stopped", "start": "starting", "drop": "dropping"},
         "stopped": {"start": "starting", "drop": "dropping"},
+        "sending": {"locate": "locating", "drop": "dropping"},
+        "receiving": {"locate": "locating", "drop": "dropping"},
+        "locating": {"answer": "located", "drop": "dropping"},
+        "located": {"start": "starting", "drop": "dropping"},
         "dropping": {"answer": "dropped"},
         "dropped": {},
     },
 )
+
+_FOUND = {"answer": "running", "power off": "stopped", "pause": "paused", "crash": "starting"}
+
+
+def _found_from(state: str) -> dict[str, str]:
+    """A host may find a guest in any power state, whichever it had before."""
+    return {event: end for event, end in _FOUND.items() if end != state}
+
 
 # What an instance's hosts last answered. `InstanceRecord.desired_power` is what is asked of them.
 INSTANCE = Machine(
     "instance",
     {
         "held": {"commit": "starting", "import": "running", "release": "released"},
-        "starting": {
-            "answer": "running",
-            "stop": "moving",
-            "fail": "failed",
-            "release": "released",
-        },
-        "running": {"stop": "moving", "fail": "failed", "release": "released"},
-        "moving": {"answer": "running", "return": "starting", "release": "released"},
+        "starting": _found_from("starting")
+        | {"move": "moving", "fail": "failed", "release": "released"},
+        "running": _found_from("running") | {"move": "moving", "release": "released"},
+        "stopped": _found_from("stopped") | {"move": "moving", "release": "released"},
+        "paused": _found_from("paused") | {"move": "moving", "release": "released"},
+        "moving": _found_from("starting") | {"return": "starting", "release": "released"},
         "failed": {"release": "released"},
         "released": {"import": "running"},
     },
@@ -77,3 +88,7 @@ INSTANCE = Machine(
 ENDED = ("committed", "reverted")
 GOALS = ("reserved", "confirmed", "committed")
 GIVEN_UP = ("dropping", "dropped")
+# Of a claim between the commit of a live move and the decision on where its guest is.
+MIGRATING = ("sending", "receiving", "locating", "located")
+# Of a claim whose order is repeated by whoever finds it due, and not only by its flow.
+AWAITING = ("starting", "sending", "locating", "dropping")

@@ -40,6 +40,8 @@ _SLOW = {
     "show_many": 60,
     "evacuate": 120,
     "instance_move": 120,
+    "instance_log": 60,
+    "instance_adopt": 120,
 }
 _CALLS_TO_AN_AGENT = 4
 _CALLS_TO_A_BUS = 256

@@ -4,8 +4,9 @@ import collections
 import getpass
 import os
 import socket
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ from reserver.model.messages.results import (
     Exported,
     Imported,
     ImportedExternal,
+    Instance,
     Moves,
     Replayed,
     Reservation,
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 # A worker keeps a call waiting for at most this long, so that its death is soon noticed.
 _POLL_SECONDS = 3.0
+_SHOW_SECONDS = 0.2
 _REPLAY_CHUNK = 200
 
 
@@ -67,6 +70,19 @@ class Calls:
             if len(page) < limits.BATCH:
                 return found
             markers += (each.get("id") or each["name"] for each in page)
+
+    def on_instances(
+        self, method: str, id: str | Iterable[str], wait: bool, **arguments: Any
+    ) -> Any:
+        """Give one instance or a list, as `id` is. Waiting ends where a host is stuck."""
+        ids = id if isinstance(id, str) else list(id)
+        kind: Any = Instance | list[Instance]
+        reply = self.call(kind, method, id=ids, wait=wait, **arguments)
+        ended = [
+            self._answered(each) if wait else each
+            for each in ([reply] if isinstance(id, str) else reply)
+        ]
+        return ended[0] if isinstance(id, str) else ended
 
     def boot_many(self, requests: list[Any]) -> list[Reservation]:
         ids = self._submit(requests)
@@ -128,6 +144,12 @@ class Calls:
 
         ours = parse_state(self.call(dict[str, Any], "fleet_export", external=True))
         return to_placement.export(ours, url, confirm)
+
+    def _answered(self, instance: Instance) -> Instance:
+        while instance.waiting and not instance.waiting.stuck:
+            time.sleep(_SHOW_SECONDS)
+            instance = self.call(Instance, "instance_show", id=instance.id)
+        return instance
 
     def _submit(self, requests: list[Any]) -> list[str]:
         if not requests:

@@ -12,8 +12,9 @@ import oslo_messaging as messaging
 from reserver.compute.agent import Agent, Reporter
 from reserver.errors import BadInput, ReserverError
 from reserver.model import limits, validation
-from reserver.model.messages.orders import Message, Order, Report
-from reserver.model.specs.host import checked_host
+from reserver.model.messages.guests import Message
+from reserver.model.messages.orders import Order, Report
+from reserver.model.specs.host import Allocations, checked_host
 from reserver.rpc import chunks
 from reserver.rpc.bus import VERSION
 
@@ -142,6 +143,11 @@ def _checked_reports(arguments: dict[str, Any]) -> tuple[str, list[Report]]:
             validation.name(guest.claim, f"{where}.guests.claim")
             validation.name(guest.instance, f"{where}.guests.instance")
             validation.whole(guest.version or 0, f"{where}.guests.version", least=-1)
+        for other in report.foreign:
+            validation.name(other.name, f"{where}.foreign.name")
+            if not (_ID.fullmatch(uuid := other.details.uuid or "") and len(uuid) <= 36):
+                raise BadInput(f"{where}.foreign.uuid: expected an id")
+            _check_amounts(other.details.size, f"{where}.foreign.size")
         for field in ("identity", "next_identity", "location"):
             text = getattr(report, field)
             if text is not None and not (_ID.fullmatch(text) and len(text) <= 36):
@@ -166,11 +172,14 @@ def _checked_orders(arguments: dict[str, Any]) -> list[Order]:
             if (text := getattr(order, field)) is not None:
                 validation.name(text, f"{where}.{field}", limits.IMAGE_LENGTH)
         validation.whole(order.version, f"{where}.version", least=0)
-        at = f"{where}.allocations"
-        for path, resources in order.allocations.items():
-            validation.name(path, at, limits.NAME_LENGTH + limits.PATH_LENGTH)
-            for resource, amount in resources.items():
-                validation.name(resource, at, 255)
-                # Several parts may draw on one provider.
-                validation.whole(amount, at, least=0, most=limits.AMOUNT * limits.ALLOCATION_RATIO)
+        _check_amounts(order.allocations, f"{where}.allocations")
     return orders
+
+
+def _check_amounts(allocations: Allocations, where: str) -> None:
+    for path, resources in allocations.items():
+        validation.name(path, where, limits.NAME_LENGTH + limits.PATH_LENGTH)
+        for resource, amount in resources.items():
+            validation.name(resource, where, 255)
+            # Several parts may draw on one provider.
+            validation.whole(amount, where, least=0, most=limits.AMOUNT * limits.ALLOCATION_RATIO)

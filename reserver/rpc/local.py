@@ -12,6 +12,7 @@ from reserver.errors import Unavailable
 from reserver.ledger.store import Ledger
 from reserver.model.backends import AGENT
 from reserver.model.messages.orders import Answer, Order
+from reserver.model.specs import devices
 from reserver.model.specs.host import Host
 from reserver.model.storage.records import HostRecord, Route
 from reserver.worker.hosts.agent_reports import AgentReports
@@ -59,6 +60,10 @@ class LocalLink:
 
     def report_if_due(self) -> None:
         if (now := self._ledger.monotonic()) - self._reported_at >= self._interval:
+            # Only a registration brings the devices, and no agent starts here to make one.
+            known = self._ledger.read(lambda reader: reader.records(HostRecord, self._specs))
+            trees = ((name, each.tree, self._specs[name].tree) for name, each in known.items())
+            self._agent.register(n for n, old, new in trees if devices.as_found(old, new) != old)
             self.report(list(self._specs))
             self._reported_at = now
 

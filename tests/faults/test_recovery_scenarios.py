@@ -79,22 +79,23 @@ def test_a_guest_runs_once_though_its_host_reboots_before_and_after_the_commit(
 
     world.power_off("a")
     world.restart_agent("a", lose_journal)
-    assert [each.kind for each in world.admin.audit().findings] == ["guest-differs"]
-    world.run(2)
+    world.run(3)
     assert world.guests("a") == ["running"]
+    assert "as after a reboot of its host" in world.admin.show(hold.id).history[-2].detail
     assert world.settled()
 
 
-def test_a_guest_that_cannot_start_after_a_reboot_fails_and_keeps_its_disk(make_world):
+def test_a_guest_that_cannot_start_after_a_reboot_keeps_its_room_and_is_tried_again(make_world):
     world = make_world(flat(4))
     world.client.boot(vcpu(name="vm"))
     world.power_off("a")
     world.hypervisor.broken.add(("a", "start"))
     world.restart_agent("a")
-    world.run(2)
-    failed = world.admin.instance_show("vm")
-    assert (failed.state, failed.reason) == ("failed", "a could not start it: start is broken")
-    assert (world.used(), len(world.hypervisor.disks())) == ({"a": 0}, 1)
-    world.client.instance_release("vm")
-    assert world.hypervisor.disks() == set()
+    world.run(5)
+    assert (world.admin.instance_show("vm").state, world.used()) == ("starting", {"a": 1})
+    assert [each.kind for each in world.findings()] == ["guest-differs"]
+    assert world.admin.list(stuck=True)[0].waiting.last_error == "a: start is broken"
+    world.hypervisor.broken.clear()
+    world.run(15)
+    assert world.guests("a") == ["running"]
     assert world.settled()

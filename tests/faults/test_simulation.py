@@ -22,6 +22,10 @@ def test_the_promises_hold_in_a_storm_of_faults(first):
     assert seen["grow_disk"] > 5
     for each in ("granted", "capacity", "anti-affinity", "affinity", "migrations", "overtaken"):
         assert seen[f"nova {each}"] > 2
+    for each in ("switch", "as_owner", "crash_guest", "adopted", "live-move committed"):
+        assert seen[each] > 2
+    assert seen["migration moved"]
+    assert seen["migration before"] + seen["migration after"]
 
 
 def test_a_seed_replays_the_same_run_in_another_process():

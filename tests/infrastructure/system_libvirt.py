@@ -18,6 +18,7 @@ from tests.integration.compute import libvirt_host
 
 SOURCE = Path(reserver.__file__).parents[1]
 QEMU, AGENT, LIBVIRT_GROUP = 64055, 64056, 64057
+NETWORK = "guests"
 _FILES = {
     "passwd": f"root:x:0:0::/:/bin/sh\nlibvirt-qemu:x:{QEMU}:{QEMU}::/:/bin/false\n"
     f"reserver:x:{AGENT}:{AGENT}::/var/lib/reserver:/bin/false\n",
@@ -25,6 +26,8 @@ _FILES = {
     f"libvirt:x:{LIBVIRT_GROUP}:\n",
     "config/libvirt/libvirtd.conf": 'unix_sock_group = "libvirt"\nunix_sock_rw_perms = "0770"\n'
     'auth_unix_rw = "none"\nauth_unix_ro = "none"\n',
+    f"config/libvirt/qemu/networks/{NETWORK}.xml": f"<network><name>{NETWORK}</name>"
+    "<forward mode='bridge'/><bridge name='br0'/></network>",
     "config/libvirt/qemu.conf": 'user = "libvirt-qemu"\ngroup = "libvirt-qemu"\nmax_core = 0\n'
     'stdio_handler = "file"\ncgroup_controllers = []\nnamespaces = []\nsecurity_driver = "none"\n',
 }
@@ -42,6 +45,7 @@ _MOUNTS = """
     mount -t sysfs -o ro none /sys
     mkdir /var/lib/reserver
     mount --bind state /var/lib/reserver
+    ip link add br0 type bridge
 """
 
 
@@ -53,7 +57,7 @@ class SystemHost(libvirt_host.LibvirtHost):
         self.image_path, self.disk_path = folder / "state/images", folder / "state/disks"
         self.uri = f"qemu+unix:///system?socket={folder}/run/libvirt/libvirt-sock"
         folder.chmod(0o755)
-        for each in ("state/images", "run", "config/libvirt"):
+        for each in ("state/images", "run", "config/libvirt/qemu/networks"):
             (folder / each).mkdir(parents=True)
         for name, text in _FILES.items():
             (folder / name).write_text(text)
@@ -113,4 +117,6 @@ def running():
     if subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode:
         services.missing("needs root, for namespaces")
     with libvirt_host.running(SystemHost) as host:
+        with host.connect() as connection:
+            connection.networkLookupByName(NETWORK).create()
         yield host

@@ -1,10 +1,12 @@
 """Agents that run as the shipped unit has them, under a libvirtd that takes over their files."""
 
 import os
+from xml.etree import ElementTree
 
 import psutil
 import pytest
 
+from tests import keys
 from tests.infrastructure import system_libvirt
 from tests.infrastructure.system_libvirt import AGENT, QEMU
 from tests.integration.cloud import QUICK, running, until
@@ -14,6 +16,7 @@ COMPUTE = {
     "driver": "libvirt",
     "image_path": "/var/lib/reserver/images",
     "disk_path": "/var/lib/reserver/disks",
+    "libvirt_network": system_libvirt.NETWORK,
     "shutdown_timeout": 0,
 }
 
@@ -81,7 +84,7 @@ def test_an_image_boots_again_once_libvirt_has_taken_it_over(client, host, kind,
 
 def test_a_running_guest_is_resized_and_moved(client, host):
     instance = boot(client, image=private(host, host.image("to move")))
-    (disk,) = host.disk_path.iterdir()
+    (disk,) = host.disk_path.glob("*.qcow2")
     assert (disk.stat().st_uid, disk.stat().st_mode & 0o777) == (QEMU, 0o600)
 
     resize = client.instance_resize(instance, {"MEMORY_MB": 96, "DISK_GB": 2})
@@ -96,6 +99,23 @@ def test_a_running_guest_is_resized_and_moved(client, host):
     with host.connect() as connection:
         (domain,) = connection.listAllDomains()
         assert (domain.maxMemory(), domain.blockInfo("vda")[0]) == (96 * 1024, 2 * 2**30)
+
+
+def test_a_guest_reads_its_seed_and_keeps_its_uuid_and_mac_address(client, host):
+    image = private(host, host.talking_image("talking"))
+    id = boot(client, image=image, ssh_keys=[keys.PUBLIC])
+
+    def mac_after(boots):
+        until(lambda: client.instance_log(id).text.count(keys.PUBLIC) == boots)
+        with host.domain(id) as domain:
+            assert domain.isActive()
+            return ElementTree.fromstring(domain.XMLDesc()).find(".//mac").get("address")
+
+    mac = mac_after(boots=1)
+    assert client.instance_move(id).moved[0].to == "b"
+    assert mac_after(boots=2) == mac
+    assert client.instance_resize(id, {"MEMORY_MB": 96}).state == "committed"
+    assert mac_after(boots=3) == mac
 
 
 def test_an_image_that_only_libvirt_can_read_is_checked_like_any_other(client, host):

@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from reserver import conf
+from reserver.errors import Refused
 from reserver.ledger import migrate
 from reserver.worker.service import open_ledger
 from tests import services
 from tests.integration.cloud import QUICK, Cloud, hosts, until
 from tests.placement import inprocess
-from tests.world import pool, vm
+from tests.world import pool, vcpu, vm
 
 COMMIT = "4315942589a87ea54e90e8e62954f980fa5c4cca"
 ROOT = Path(__file__).parents[2]
@@ -99,11 +100,16 @@ def test_its_client_and_agent_boot_move_and_release_and_the_agent_can_be_upgrade
         (pooled,) = client.boot(vm(20, host="a")).instances
         assert (pooled.state, pooled.allocations["nfs"]) == ("running", {"DISK_GB": 20})
         client.instance_release(pooled.id)
+        assert "agent of release 0.1.0" in client.boot(vcpu(user_data="#cloud-config")).reason
+        with pytest.raises(Refused, match="upgrade it"):
+            client.instance_stop("earlier")
 
         agent.stop()
         (upgraded,) = cloud.ready(cloud.compute("new", hosts("a", "b")))
         assert "refused" not in upgraded.log()
         assert (cloud.guests(), client.audit().findings) == (guests, ())
+        assert client.instance_move("earlier", live=True).failed == ()
+        assert client.instance_stop("earlier").state == "stopped"
         client.instance_release("earlier")
         until(lambda: not cloud.guests())
 

@@ -18,6 +18,7 @@ from reserver.model.specs.host import parse_fleet
 from reserver.rpc.embedded import Embedded
 from reserver.rpc.endpoints import AgentEndpoint, ReportEndpoint
 from reserver.worker.api import methods
+from tests import keys
 from tests.world import World, flat, vcpu
 
 HOSTILE = "='\"; DROP TABLE hosts; -- <a>&%s %(x)s :x {0} $(x) \\\x1b[2J\n\u202e"
@@ -38,11 +39,13 @@ REQUESTS = [
     vcpu(name="n", key="k", project="p", count=2, min_count=1, ttl=60, image="i", group=GROUP),
     {"parts": PARTS, "same_subtree": [["p"]], "isolate": True, "traits": ["!CUSTOM_B"]},
     {"flavor": "small", "host": "t", "cell": "c", "zone": "z", "aggregate": "g", "queue_for": 0},
+    vcpu(ssh_keys=[keys.PUBLIC], user_data="#cloud-config", tags={"k": "v"}),
 ]
 # Good values, by the argument's name.
 GOOD = {
     **dict.fromkeys(
-        ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix", "full"), (False, True)
+        ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix", "full", "live", "erase"),
+        (False, True),
     ),
     **dict.fromkeys(("ttl", "first", "limit"), (5,)),
     "request": REQUESTS,
@@ -57,6 +60,8 @@ GOOD = {
     "limits": [{"VCPU": 50, "INSTANCES": 20}],
     "resources": [{"VCPU": 2}],
     "token": ["token"],
+    "flavor": [None, "small"],
+    "tags": [None, {"k": "v"}],
     **dict.fromkeys(("strict", "external", "overwrite"), (False, False, True)),
     "digest": ["0" * 64],
     "url": ["http://placement.example"],

@@ -68,6 +68,11 @@ class Show(_HostCommand):
     def describe(self, out: TextOutput, result: Host) -> None:
         super().describe(out, result)
         charts.provider_tree(out, result.providers)
+        if counted := sorted({name for each in result.providers for name in each.counted_only}):
+            paths = list_names([each.path for each in result.providers if each.counted_only], 3)
+            out.heading("Only counted")
+            why = "the agent has found no device for this, so guests get none"
+            out.paragraph(f"{', '.join(counted)} on {paths}: {why}.", indent=2)
         rows = [
             {
                 "provider": p.path,

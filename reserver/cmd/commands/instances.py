@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from argparse import ArgumentParser
+from collections.abc import Callable
 
 from reserver.cmd import arguments
-from reserver.cmd.command import Args, Command, in_turn
+from reserver.cmd.command import EXIT_NO, EXIT_OK, Args, Command, in_turn, print_note
 from reserver.cmd.output import details
 from reserver.cmd.output.terminal import TextOutput
 from reserver.errors import ReserverError
-from reserver.model.messages.results import Instance
+from reserver.model.messages.results import Console, Instance
 
 
 class List(Command):
@@ -20,12 +21,17 @@ class List(Command):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--host", help="only those on this host")
         parser.add_argument("--project", help="only those of this project")
+        arguments.add_tags(parser, "only those with this tag; if repeated, with all of them")
+        parser.add_argument("--state", help="only those in this state, such as stopped")
 
     def take_action(self, args: Args) -> None:
         note = "No live instance matches."
-        if args.host is None and args.project is None:
+        if not (args.host or args.project or args.tag or args.state):
             note = "No live instances. Start one with: reserver boot --resource VCPU=1"
-        found = self.client.instance_list(host=args.host, project=args.project)
+        filters = {"host": args.host, "project": args.project, "state": args.state}
+        found = self.client.instance_list(
+            tags=arguments.by_name(args.tag or [], "--tag"), **filters
+        )
         self.emit(found, if_empty="" if found else self.unknown_host(args.host) or note)
 
     def describe(self, out: TextOutput, result: list[Instance]) -> None:
@@ -55,7 +61,8 @@ class Show(Command):
 class Release(Command):
     """Delete guests and their disks permanently.
 
-    An instance's share of its host is free once the host has answered.
+    An instance's share of its host is free once the host has answered. The disk
+    of an adopted guest is kept, unless you give --erase.
     For a server or migration of Nova's, this only frees its room, and Nova is
     not told: use it for an allocation that Nova has leaked.
     """
@@ -64,6 +71,7 @@ class Release(Command):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_id(parser, "+")
+        parser.add_argument("--erase", action="store_true", help="remove an adopted disk too")
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> None:
@@ -73,7 +81,7 @@ class Release(Command):
         ]
         # One that is held with others is refused, so it goes first, while nothing has changed.
         ids = [each.id for each in sorted(named, key=self._held_with_others, reverse=True)]
-        release = functools.partial(self.client.instance_release, wait=args.wait)
+        release = functools.partial(self.client.instance_release, wait=args.wait, erase=args.erase)
         released = dict(zip(ids, in_turn(release, ids), strict=True))
         self.emit([released[each.id] for each in named], unwrap=True)
 
@@ -83,3 +91,91 @@ class Release(Command):
 
     def describe(self, out: TextOutput, result: list[Instance]) -> None:
         details.list_instances(out, result)
+
+
+class _OrderCommand(Command):
+    """Gives the hosts an order for each instance, and waits for their answers."""
+
+    view = Instance
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser, "+")
+        arguments.add_no_wait(parser)
+
+    def order(self, call: Callable[..., list[Instance]]) -> int:
+        self.note_if_slow("a host")
+        result = call(self.args.ids, wait=self.args.wait, project=self.args.project)
+        self.emit(result, unwrap=True)
+        self.note_if_simulated()
+        return EXIT_NO if self.args.wait and any(each.waiting for each in result) else EXIT_OK
+
+    def describe(self, out: TextOutput, result: list[Instance]) -> None:
+        details.list_instances(out, result)
+
+
+class Stop(_OrderCommand):
+    """Shut guests down. They keep their disks and their room.
+
+    Exits 3 if a host has not done so. Its order is then repeated until it has.
+    """
+
+    def take_action(self, args: Args) -> int:
+        return self.order(self.client.instance_stop)
+
+
+class Start(_OrderCommand):
+    """Start stopped guests, or resume paused ones.
+
+    Exits 3 if a host has not done so. Its order is then repeated until it has.
+    """
+
+    def take_action(self, args: Args) -> int:
+        return self.order(self.client.instance_start)
+
+
+class Reboot(_OrderCommand):
+    """Shut guests down, and start them again.
+
+    Exits 3 if a host has not done so. Its order is then repeated until it has.
+    """
+
+    def take_action(self, args: Args) -> int:
+        return self.order(self.client.instance_reboot)
+
+
+class Adopt(_OrderCommand):
+    """Take over guests that are on their hosts already.
+
+    They are not restarted. `instance list` shows the guests that Reserver did
+    not make, and `audit` those of its own that a restored ledger does not know.
+
+      reserver instance adopt old-db --project shop
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "ids", nargs="+", metavar="GUEST", help="a guest's name or UUID, or its claim's id"
+        )
+        parser.add_argument("--project", help="the project that gets them")
+        arguments.add_no_wait(parser)
+
+    def take_action(self, args: Args) -> int:
+        return self.order(self.client.instance_adopt)
+
+
+class Log(Command):
+    """Show the end of a guest's serial console."""
+
+    view = Console
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser)
+
+    def take_action(self, args: Args) -> None:
+        result = self.client.instance_log(args.id, project=args.project)
+        self.emit(result)
+        if not result.text:
+            print_note("The guest has written nothing to its serial console.")
+
+    def describe(self, out: TextOutput, result: Console) -> None:
+        out.console(result.text)

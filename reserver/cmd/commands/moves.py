@@ -17,6 +17,7 @@ from reserver.model.messages.results import Moves
 
 _DESTINATION_FLAGS = ("host", "aggregate", "zone", "cell")
 _PLAN_HELP = "say what would move where, and change nothing"
+_LIVE_HELP = "keep the guests running, and leave any that cannot move so"
 
 
 class _MoveCommand(Command):
@@ -24,9 +25,13 @@ class _MoveCommand(Command):
 
     def run_moves(self, call: Callable[..., Moves], names: list[str], **options: object) -> int:
         plan, wait = self.args.plan, self.args.wait
+        if self.args.live and wait and not plan:
+            self.note_if_slow("the guests' memory to be copied")
         try:
             with progress_bar("Planning" if plan else "Moving") as progress:
-                result = call(names, plan=plan, wait=wait, progress=progress, **options)
+                result = call(
+                    names, plan=plan, wait=wait, progress=progress, live=self.args.live, **options
+                )
         except KeyboardInterrupt:
             if not plan:
                 when = "" if self.settings.transport_url else ", at the latest on the next command"
@@ -81,12 +86,13 @@ class _MoveCommand(Command):
 
 
 class Move(_MoveCommand):
-    """Move instances to other hosts; each guest restarts.
+    """Move instances to other hosts, with a restart or live.
 
     Room on the destination is reserved before the guest stops. Exits 3, with a
     reason for each, if some instances are not moved.
 
       reserver instance move web-1 web-2 --zone az2
+      reserver instance move web-1 --live
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -94,6 +100,7 @@ class Move(_MoveCommand):
         for place in _DESTINATION_FLAGS:
             parser.add_argument(f"--{place}", help=f"move them only to this {place}")
         parser.add_argument("--plan", action="store_true", help=_PLAN_HELP)
+        parser.add_argument("--live", action="store_true", help=_LIVE_HELP)
         arguments.add_no_wait(parser)
         parser.set_defaults(hold=False)
 
@@ -105,8 +112,8 @@ class Move(_MoveCommand):
 class Evacuate(_MoveCommand):
     """Disable hosts, and move all their instances elsewhere.
 
-    Each guest restarts. Exits 3, with a reason for each, if some instances are
-    not moved. A silent host must be fenced first.
+    Without --live, each running guest restarts. Exits 3, with a reason for each,
+    if some instances are not moved. A silent host must be fenced first.
 
       reserver evacuate node-01 --plan
       reserver evacuate --rack r7 --hold --ttl 2h
@@ -125,6 +132,7 @@ class Evacuate(_MoveCommand):
             help="reserve every destination, and stop no guest until `reserver commit`",
         )
         arguments.add_duration(parser, "--ttl", "how long --hold lasts", type=arguments.hold_time)
+        parser.add_argument("--live", action="store_true", help=_LIVE_HELP)
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> int:
@@ -155,18 +163,20 @@ class Resize(ReservationCommand):
     the reason, if it keeps its old size.
 
       reserver instance resize web-1 --resource VCPU=8
+      reserver instance resize web-1 --flavor large
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         arguments.add_id(parser)
-        arguments.add_resources(parser, "a new amount, as in VCPU=8; repeatable", required=True)
+        arguments.add_resources(parser, "a new amount, as in VCPU=8; repeatable")
+        parser.add_argument("--flavor", help="the flavor that gives its whole new size")
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> int:
-        resources = arguments.amounts(args.resource)
+        resources = arguments.by_name(args.resource or [])
         self.note_if_slow("a host")
         result = self.client.instance_resize(
-            args.id, resources, wait=args.wait, project=args.project
+            args.id, resources, wait=args.wait, project=args.project, flavor=args.flavor
         )
         self.emit(result)
         self.note_if_simulated()

@@ -48,7 +48,7 @@ class Set(_QuotaCommand):
         )
 
     def take_action(self, args: Args) -> None:
-        quota = self.client.quota_set(args.project, arguments.amounts(args.limits, "CLASS=N"))
+        quota = self.client.quota_set(args.project, arguments.by_name(args.limits, "CLASS=N"))
         for warning in quota.warnings:
             print_note(f"Warning: {warning}.")
         self.emit(quota)

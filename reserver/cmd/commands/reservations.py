@@ -13,6 +13,7 @@ from reserver.cmd.output.terminal import TextOutput
 from reserver.importers import files
 from reserver.model import validation
 from reserver.model.kinds import MOVING
+from reserver.model.messages.move_results import ARRIVING
 from reserver.model.messages.results import Replayed, Reservation
 
 REVERT_STATES = ("reverting", "reverted")
@@ -28,7 +29,7 @@ def exit_status(results: list[Reservation], *, waited: bool = False) -> int:
 
 
 def _missed_goal(result: Reservation) -> bool:
-    unanswered = result.kind in MOVING and any(claim.state == "starting" for claim in result.claims)
+    unanswered = result.kind in MOVING and any(claim.state in ARRIVING for claim in result.claims)
     still_held = result.expires_at is not None and result.state != result.goal
     return unanswered or still_held or bool(details.rollback_reason(result))
 

@@ -28,9 +28,7 @@ def show_reservation(out: TextOutput, reservation: Reservation) -> None:
             "expires": humanize.date_and_time(reservation.expires_at),
         }
     )
-    if reservation.waiting:
-        out.heading("Stuck" if reservation.waiting.stuck else "Waiting")
-        out.fields(_waiting_fields(reservation.waiting))
+    _show_waiting(out, reservation.waiting)
     list_instances(out, reservation.instances, "Instances")
 
 
@@ -102,11 +100,12 @@ def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = 
             "cell": instance.cell,
             "resources": humanize.amounts(totals(instance.allocations)),
             "group": instance.consumer.group if instance.consumer else None,
-            "reason": instance.reason,
+            "addresses": " ".join(instance.addresses),
+            "reason": _instance_reason(instance),
         }
         for instance in sorted(instances, key=_natural_order)
     ]
-    optional = ["project", "cell", "resources", "group"]
+    optional = ["project", "cell", "resources", "group", "addresses"]
     out.table(rows, title, ids=["id", "group"], optional=optional, wrap=["reason"])
 
 
@@ -116,6 +115,8 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
     labels = ("name", "state", "reason", "host", "cell", "project", "reservation")
     fields = {label: getattr(instance, label) for label in labels}
     fields |= {"name": _instance_name(instance), "state": _instance_state(instance)}
+    fields["addresses"] = " ".join(instance.addresses)
+    fields["tags"] = " ".join(f"{key}={value}" for key, value in instance.tags.items())
     if consumer := instance.consumer:
         fields |= {
             "user": consumer.user,
@@ -126,6 +127,7 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
             "migrations": ", ".join(consumer.migrations),
         }
     out.fields(fields)
+    _show_waiting(out, instance.waiting)
     mappings = instance.mappings
     used = sorted({*instance.allocations, *(path for paths in mappings.values() for path in paths)})
     rows = [
@@ -181,6 +183,18 @@ def _instance_state(instance: Instance) -> str:
     unsure = instance.host_status in ("fenced", "silent")
     ended = instance.state in ("failed", "released")
     return instance.state + (f" (host {instance.host_status})" if unsure and not ended else "")
+
+
+def _instance_reason(instance: Instance) -> str | None:
+    if waiting := instance.waiting:
+        return "; ".join(filter(None, [f"waits for {waiting.waits_for}", waiting.last_error]))
+    return instance.reason
+
+
+def _show_waiting(out: TextOutput, waiting: Waiting | None) -> None:
+    if waiting:
+        out.heading("Stuck" if waiting.stuck else "Waiting")
+        out.fields(_waiting_fields(waiting))
 
 
 def _waiting_fields(waiting: Waiting) -> Row:

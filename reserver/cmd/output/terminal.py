@@ -17,6 +17,7 @@ _GAP = "  "
 _SHORT_ID_LENGTH = 8
 _MIN_WRAP_WIDTH = 24
 _BAR = re.compile(r"([·.]*)([■#●|]*)([·.]*)( +(\d+)%| over)?(.*)")
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r+(?=\n)")
 # Control characters, format characters (including bidirectional marks) and line separators.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 # The values of fields and columns with these titles are coloured.
@@ -69,6 +70,10 @@ class TextOutput:
     def command(self, text: str, indent: int) -> None:
         """Add a command without wrapping it, so that it can be pasted."""
         self._lines.append(" " * indent + self._styled(escape(text), "cyan"))
+
+    def console(self, text: str) -> None:
+        """Add a guest's output line for line, without its colours and cursor movements."""
+        self._lines += (escape(each.expandtabs()) for each in _CONTROL.sub("", text).splitlines())
 
     def heading(self, text: str, style: str = "") -> None:
         if self._lines:

@@ -1,9 +1,13 @@
-"""The guests' disks. Each is a qcow2 file, either blank or an overlay on an image."""
+"""The guests' disks. Each is a qcow2 file, either blank or an overlay on an image.
 
+What must follow a guest to another host lies beside its disk, under the same name.
+"""
+
+import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,9 @@ from reserver.compute.libvirt import files
 from reserver.model import validation
 
 GIB = 2**30
+SEED, CONSOLE = ".seed", ".log"
+DEFINITION = ".xml"  # of an adopted guest, whose disks keep their own names
+_ROTATED = (".log.0", ".log.1", ".log.2")  # by virtlogd, the newest first
 
 
 class Disks:
@@ -24,14 +31,13 @@ class Disks:
         self._folder.mkdir(parents=True, exist_ok=True)
         return shutil.disk_usage(self._folder).total // GIB
 
-    def path(self, disk: str) -> Path:
+    def path(self, disk: str, suffix: str = ".qcow2") -> Path:
         if not re.fullmatch(r"\w[\w.-]*", disk, re.ASCII):
             raise Refusal(f"disk {validation.quoted(disk)} is not a plain name", blameless=True)
-        return self._folder / f"{disk}.qcow2"
+        return self._folder / f"{disk}{suffix}"
 
-    def create(self, disk: str, image: str | None, size_gb: int | None) -> None:
+    def create(self, disk: str, image: str | None, size_gb: int | None, seed: bytes) -> None:
         """Create the disk atomically. Its default size is the image's, or 1 GiB with no image."""
-        self._folder.mkdir(parents=True, exist_ok=True)
         size, backing = (size_gb or 1) * GIB, []
         if image is not None:
             source = self._find(image)
@@ -42,19 +48,14 @@ class Disks:
                 raise Refusal(f"image {validation.quoted(image)} needs {needs}", blameless=True)
             # With -u, qemu-img does not open the image, which the agent may be unable to read.
             backing = ["-u", "-b", str(source), "-F", kind]
-        temporary = self._temporary_path(disk)
-        try:
-            temporary.touch(mode=0o600)
+        # The seed comes first, so that whatever has a disk has its seed.
+        self.write(disk, SEED, seed)
+        with self._replacing(disk, ".qcow2") as temporary:
             files.qemu_img("create", "-q", "-f", "qcow2", *backing, str(temporary), str(size))
-            if os.geteuid() == 0:
-                # An unprivileged libvirt cannot take a file over from root.
-                owner = self._folder.stat()
-                os.chown(temporary, owner.st_uid, owner.st_gid)
-            _sync(temporary)
-            temporary.rename(self.path(disk))
-            _sync(self._folder)
-        finally:
-            temporary.unlink(missing_ok=True)
+
+    def write(self, disk: str, suffix: str, content: bytes) -> None:
+        with self._replacing(disk, suffix) as temporary:
+            temporary.write_bytes(content)
 
     def check(self, disk: str, size_gb: int | None) -> None:
         """Refuse unless a guest here could take over the disk, which another may be using."""
@@ -68,11 +69,26 @@ class Disks:
             raise cannot_shrink(-(-info.size // GIB))
 
     def erase(self, disk: str) -> None:
-        self.path(disk).unlink(missing_ok=True)
-        self._temporary_path(disk).unlink(missing_ok=True)
+        for suffix in (".qcow2", ".part", SEED, CONSOLE, *_ROTATED, DEFINITION):
+            self.path(disk, suffix).unlink(missing_ok=True)
 
-    def _temporary_path(self, disk: str) -> Path:
-        return self.path(disk).with_suffix(".part")
+    @contextlib.contextmanager
+    def _replacing(self, disk: str, suffix: str) -> Iterator[Path]:
+        """Give a private file that takes the place of this one, whole or not at all."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        temporary = self.path(disk, ".part")
+        try:
+            temporary.touch(mode=0o600)
+            yield temporary
+            if os.geteuid() == 0:
+                # An unprivileged libvirt cannot take a file over from root.
+                owner = self._folder.stat()
+                os.chown(temporary, owner.st_uid, owner.st_gid)
+            _sync(temporary)
+            temporary.rename(self.path(disk, suffix))
+            _sync(self._folder)
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def _find(self, image: str) -> Path:
         name = f"image {validation.quoted(image)}"

@@ -3,29 +3,47 @@
 import contextlib
 import functools
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
-from xml.etree import ElementTree
 
 import libvirt
-import msgspec
 from msgspec.structs import replace
 
-from reserver.compute.driver import GuestInfo, InProgress, Refusal, missing_disk
+from reserver.compute.driver import GuestInfo, Refusal, missing_disk
+from reserver.compute.libvirt import (
+    devices,
+    files,
+    foreign,
+    guests,
+    migration,
+    numa,
+    seed,
+    shutdown,
+)
 from reserver.compute.libvirt import domain as xml
+from reserver.compute.libvirt.definitions import Definitions
 from reserver.compute.libvirt.disks import GIB, Disks
 from reserver.conf import Settings
+from reserver.errors import BadInput
 from reserver.importers.sources import capabilities
-from reserver.model.messages.orders import GuestState, Order
-from reserver.model.specs.host import Host, Inventory, Provider, totals
+from reserver.model import limits
+from reserver.model.messages.guests import (
+    MIGRATION,
+    MISSING,
+    Description,
+    ForeignGuest,
+    GuestDetails,
+)
+from reserver.model.messages.orders import Order
+from reserver.model.specs.host import Host, Inventory, Provider, renamed_allocations, totals
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-# The time of the first request to shut down is kept in the guest's live metadata, so that it
-# survives a restart of the agent and disappears when the guest stops.
-_ASKED = "urn:reserver:shutdown:1"
-_SHUTTING_DOWN = "the guest is shutting down"
+_NOT_RUNNING = (
+    libvirt.VIR_CONNECT_LIST_DOMAINS_SHUTOFF,
+    libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED | libvirt.VIR_CONNECT_LIST_DOMAINS_OTHER,
+)
 
 
 def _connected(
@@ -62,6 +80,10 @@ class LibvirtDriver:
         libvirt.registerErrorHandler(lambda context, error: None, None)
         self._settings = settings
         self._disks = Disks(settings.disk_path, settings.image_path, lambda: self._connection)
+        self._definitions = Definitions(settings, self._disks)
+        self._migrations = migration.Migrations(settings)
+        self._devices: dict[str, devices.Device] = {}  # as they were discovered
+        self._not_running: list[set[str]] = []
         self._connection: Any = None
 
     @_connected
@@ -72,22 +94,36 @@ class LibvirtDriver:
         with contextlib.suppress(libvirt.libvirtError):
             expand = libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES
             cpu.append(self._connection.baselineCPU(cpu, expand))
-        if capabilities.nodes(text):
+        if nodes := capabilities.nodes(text):
             tree = capabilities.host(name, text, reserved, cpu).tree
         else:
             _, memory_mb, cpus, *_ = self._connection.getInfo()
             memory = Inventory(memory_mb, min(reserved, memory_mb))
             flat = {"VCPU": Inventory(cpus), "MEMORY_MB": memory}
             tree = Provider("", flat, capabilities.cpu_traits(*cpu))
+        tree = numa.with_pcpus(tree, nodes, self._definitions.cpus(self._connection).dedicated)
+        self._devices = devices.allowed(self._connection, self._settings.devices)
+        if self._settings.migration_uri:
+            try:
+                migration.check_uri(self._settings.migration_uri)
+            except Refusal as error:
+                raise BadInput(str(error)) from None
         inventory = tree.inventory | {"DISK_GB": Inventory(self._disks.total_gb())}
-        return Host(name, replace(tree, inventory=inventory), cell=self._settings.cell)
+        tree = devices.in_tree(replace(tree, inventory=inventory), self._devices)
+        return Host(name, tree, cell=self._settings.cell)
 
     def batch(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     @_connected
     def check(self, order: Order) -> None:
-        self._disks.check(order.disk, totals(order.allocations).get("DISK_GB"))
+        if order.purpose == "receive":
+            migration.check_uri(self._settings.migration_uri)
+        if (adopted := self._definitions.adopted(order.disk)) is None:
+            self._disks.check(order.disk, totals(order.allocations).get("DISK_GB"))
+        elif not order.replaces:
+            foreign.check_disks(adopted, self._settings.disk_path)
+        self._definitions.check_devices(self._connection, order)
 
     @_connected
     def prepare(self, order: Order) -> None:
@@ -98,60 +134,119 @@ class LibvirtDriver:
     @_connected
     def start(self, order: Order) -> None:
         domain = self._find(order.claim)
-        if domain is None or not domain.isActive():
+        state = guests.power(domain).state if domain else "missing"
+        if state in ("missing", "stopped"):
             domain = self._boot(order, domain, paused=False)
-        elif _state(domain) == "prepared":
+        elif state == "prepared":
             domain.resume()
         else:
-            self._await_shutdown(domain)
+            shutdown.await_end(domain, self._settings.shutdown_timeout)
         # Grow the disk last. It cannot shrink again if the guest fails to start.
         size = totals(order.allocations).get("DISK_GB", 0) * GIB
-        if order.inherit and size > domain.blockInfo(xml.DISK)[0]:
+        is_own = order.inherit and self._disks.path(order.disk).exists()
+        if is_own and size > domain.blockInfo(xml.DISK)[0]:
             domain.blockResize(xml.DISK, size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
 
     @_connected
     def stop(self, order: Order) -> None:
         if domain := self._find(order.claim):
-            with _may_go_off(domain):
-                if _state(domain) == "running":
-                    self._ask_to_shut_down(domain)
-            _power_off(domain)
+            with guests.may_go_off(domain):
+                if guests.power(domain).state == "running":
+                    shutdown.ask(domain, self._settings.shutdown_timeout)
+            shutdown.power_off(domain)
+            if self._definitions.adopted(order.disk) is not None:  # It may have been edited since.
+                self._definitions.keep_adopted(order.disk, domain)
 
     @_connected
     def drop(self, order: Order) -> None:
+        self.end_migration(order)
         self._remove(order, erase=order.erase)
 
     @_connected
-    def state(self, host: str, claim: str) -> GuestState:
-        domain = self._find(claim)
-        return _state(domain) if domain else "missing"
+    def receive(self, order: Order) -> str:
+        return migration.target(self._settings, self._definitions.expect(self._connection, order))
+
+    @_connected
+    def migrate(self, order: Order) -> None:
+        self._migrations.send(order.claim, self._find(order.claim), order.target or "")
+
+    @_connected
+    def end_migration(self, order: Order) -> None:
+        self._migrations.end(order.claim, self._find(order.claim))
+        self._definitions.stop_expecting(order)
+
+    @_connected
+    def adopt(self, order: Order) -> None:
+        uuid = order.uuid or order.instance
+        domain = guests.with_uuid(self._connection, uuid)
+        if domain is None or ((own := guests.metadata(domain)) and own.claim != order.claim):
+            raise Refusal(f"the host has no foreign domain with the UUID {uuid}")
+        if not domain.isPersistent():
+            self._connection.defineXML(domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE))
+        domain.setAutostart(False)  # After a fence and an evacuation, it would run twice.
+        self._definitions.keep_adopted(order.disk, domain)
+        guests.set_metadata(domain, xml.GuestMetadata.of(order, adopted=uuid))
+
+    @_connected
+    def details(self, host: str, claim: str) -> GuestDetails:
+        with guests.unless_gone():
+            if (domain := self._find(claim)) and (own := guests.metadata(domain)):
+                return self._details(domain, own)
+        return MISSING
+
+    @_connected
+    def describe(self, host: str, claim: str) -> Description:
+        if not ((domain := self._find(claim)) and (own := guests.metadata(domain))):
+            raise Refusal("the guest is missing")
+        root, console = guests.definition(domain), None
+        if (log := root.find("devices/serial/log")) is not None:
+            end = b""
+            for suffix in ("", ".0"):  # virtlogd may have just begun a new file
+                path, most = Path(log.attrib["file"] + suffix), limits.CONSOLE_BYTES - len(end)
+                end = files.read_end(self._connection, path, most, self._settings.disk_path) + end
+            console = end.decode(errors="replace")
+        name = root.findtext("title") or domain.name()
+        return Description(name, own.allocations, own.disk, console)
 
     @_connected
     def guests(self, host: str) -> list[GuestInfo]:
-        return [
-            GuestInfo(own.claim, own.instance, _state(domain), own.allocations, own.disk)
-            for domain in self._connection.listAllDomains()
-            if (own := _metadata(domain)) and own.host == host
-        ]
+        found = []
+        for domain in self._connection.listAllDomains():
+            with guests.unless_gone():
+                if (own := guests.metadata(domain)) and own.host == host:
+                    details = self._details(domain, own)
+                    found.append(
+                        GuestInfo(own.claim, own.instance, details, own.allocations, own.disk)
+                    )
+        return found
+
+    @_connected
+    def foreign(self, host: str) -> list[ForeignGuest]:
+        found = []
+        for domain in self._connection.listAllDomains():
+            with guests.unless_gone():
+                if not guests.metadata(domain):
+                    found.append(
+                        foreign.guest(domain, host, self._settings.disk_path, self._devices)
+                    )
+        return found
+
+    @_connected
+    def has_changed(self) -> bool:
+        before, listed = self._not_running, map(self._connection.listAllDomains, _NOT_RUNNING)
+        self._not_running = [{domain.name() for domain in each} for each in listed]
+        return self._not_running != before
 
     @_connected
     def hosts(self) -> list[str]:
-        return sorted(
-            {own.host for own in map(_metadata, self._connection.listAllDomains()) if own}
-        )
+        every = map(guests.metadata, self._connection.listAllDomains())
+        return sorted({own.host for own in every if own})
 
     @_connected
     def rename(self, host: str, claim: str, new_name: str) -> None:
-        if (domain := self._find(claim)) and (own := _metadata(domain)):
-            kind, element = libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml.renamed(own, new_name)
-            # The live copy comes last, because it is the one that shows whether this is done.
-            domain.setMetadata(
-                kind, element, "reserver", xml.NAMESPACE, libvirt.VIR_DOMAIN_AFFECT_CONFIG
-            )
-            with _may_go_off(domain):
-                domain.setMetadata(
-                    kind, element, "reserver", xml.NAMESPACE, libvirt.VIR_DOMAIN_AFFECT_LIVE
-                )
+        if (domain := self._find(claim)) and (own := guests.metadata(domain)):
+            allocations = renamed_allocations(own.allocations, new_name)
+            guests.set_metadata(domain, replace(own, host=new_name, allocations=allocations))
 
     def load(self, host: str) -> float | None:
         return min(os.getloadavg()[0] / (os.cpu_count() or 1), 1.0)
@@ -162,20 +257,27 @@ class LibvirtDriver:
             with contextlib.suppress(libvirt.libvirtError):
                 connection.close()
 
+    def _details(self, domain: Any, own: xml.GuestMetadata) -> GuestDetails:
+        found = guests.details(domain, own.instance)
+        is_leaving = found.state == "running" and self._migrations.is_sending(own.claim)
+        return replace(found, cause=MIGRATION) if is_leaving else found
+
     def _boot(self, order: Order, domain: Any, *, paused: bool) -> Any:
-        """Start a guest that is shut off or missing."""
+        """Start a guest that is missing, shut off, or kept after a crash."""
         disk = self._disks.path(order.disk)
-        fresh = domain is None and not order.inherit and not disk.exists()
+        exists = disk.exists() or self._definitions.adopted(order.disk) is not None
+        fresh = domain is None and not order.inherit and not exists
         try:
-            if not fresh and not disk.exists():
+            if not fresh and not exists:
                 raise missing_disk(disk)
+            self._definitions.check_devices(self._connection, order)
+            if fresh:
+                size_gb = totals(order.allocations).get("DISK_GB")
+                self._disks.create(order.disk, order.image, size_gb, seed.volume(order))
             if domain is None:
-                host_xml = self._connection.getCapabilities()
-                text = xml.definition(order, disk, host_xml, self._settings.libvirt_network)
-                if fresh:
-                    size_gb = totals(order.allocations).get("DISK_GB")
-                    self._disks.create(order.disk, order.image, size_gb)
-                domain = self._connection.defineXML(text)
+                domain = self._definitions.define(self._connection, order)
+            else:
+                shutdown.power_off(domain)
             domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED if paused else 0)
         except (Refusal, libvirt.libvirtError):
             if paused:
@@ -186,100 +288,15 @@ class LibvirtDriver:
         return domain
 
     def _remove(self, order: Order, *, erase: bool) -> None:
-        if domain := self._find(order.claim):
-            _power_off(domain)
-            # An operator's `virsh managedsave` or snapshot must not block the removal.
-            domain.undefineFlags(
-                libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE
-                | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
-            )
+        adopted = self._definitions.adopted(order.disk)
+        with guests.unless_gone():  # as one that was migrating here is, once it is off
+            if domain := self._find(order.claim):
+                shutdown.power_off(domain)
+                guests.undefine(domain, keep_firmware_variables=adopted is not None and not erase)
         if erase:
+            if adopted is not None:
+                foreign.erase_disks(self._connection, adopted)
             self._disks.erase(order.disk)
 
     def _find(self, claim: str) -> Any:
-        try:
-            return self._connection.lookupByName(xml.PREFIX + claim)
-        except libvirt.libvirtError as error:
-            if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
-                raise
-            return None
-
-    def _ask_to_shut_down(self, domain: Any) -> None:
-        """Raise InProgress until the guest's time is up, since the agent must not wait here."""
-        asked = _shutdown_asked_at(domain)
-        if asked is None:
-            _set_shutdown_asked_at(domain, asked := time.monotonic())
-        if self._has_time(asked):
-            # Ask every time, since a guest that was still booting missed the last request. libvirt
-            # refuses if the guest is suspended or almost gone, and waiting settles both cases.
-            with contextlib.suppress(libvirt.libvirtError):
-                domain.shutdownFlags(libvirt.VIR_DOMAIN_SHUTDOWN_ACPI_POWER_BTN)
-            raise InProgress(_SHUTTING_DOWN)
-
-    def _await_shutdown(self, domain: Any) -> None:
-        """A shutdown cannot be cancelled, so raise InProgress until it ends or times out."""
-        if (asked := _shutdown_asked_at(domain)) is not None:
-            if self._has_time(asked):
-                raise InProgress(_SHUTTING_DOWN)
-            with _may_go_off(domain):
-                _set_shutdown_asked_at(domain, None)
-        # This comes last, because a guest that goes off loses the record of the request.
-        if domain.state()[0] in (libvirt.VIR_DOMAIN_SHUTDOWN, libvirt.VIR_DOMAIN_SHUTOFF):
-            raise InProgress(_SHUTTING_DOWN)
-
-    def _has_time(self, asked: float) -> bool:
-        # Linux has one monotonic clock for all processes, and no guest outlives a reset of it.
-        return 0 <= time.monotonic() - asked < self._settings.shutdown_timeout
-
-
-def _metadata(domain: Any) -> xml.GuestMetadata | None:
-    """The result is None for a domain that is not Reserver's, or that has just gone."""
-    if not domain.name().startswith(xml.PREFIX):
-        return None
-    try:
-        text = domain.metadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml.NAMESPACE)
-        return xml.read_metadata(text)
-    except libvirt.libvirtError as error:
-        not_ours = (libvirt.VIR_ERR_NO_DOMAIN, libvirt.VIR_ERR_NO_DOMAIN_METADATA)
-        if error.get_error_code() not in not_ours:
-            raise
-        return None
-    except msgspec.DecodeError as error:
-        # Skipping it would leave a guest uncounted.
-        raise Refusal(
-            f"the metadata of domain {domain.name()} is broken ({error}); this host sends no "
-            "reports until you repair the metadata or remove the domain"
-        ) from None
-
-
-def _state(domain: Any) -> GuestState:
-    state, _ = domain.state()
-    if state == libvirt.VIR_DOMAIN_SHUTOFF:
-        return "stopped"
-    return "prepared" if state == libvirt.VIR_DOMAIN_PAUSED else "running"
-
-
-def _shutdown_asked_at(domain: Any) -> float | None:
-    text = ElementTree.fromstring(domain.XMLDesc()).findtext(f"metadata/{{{_ASKED}}}asked")
-    return float(text) if text else None
-
-
-def _set_shutdown_asked_at(domain: Any, when: float | None) -> None:
-    element = None if when is None else f"<asked>{when!r}</asked>"
-    kind, live = libvirt.VIR_DOMAIN_METADATA_ELEMENT, libvirt.VIR_DOMAIN_AFFECT_LIVE
-    domain.setMetadata(kind, element, "shutdown", _ASKED, live)
-
-
-def _power_off(domain: Any) -> None:
-    with _may_go_off(domain):
-        domain.destroy()
-
-
-@contextlib.contextmanager
-def _may_go_off(domain: Any) -> Iterator[None]:
-    """A guest can go off between any two calls. Ignore a call that fails for that reason."""
-    try:
-        yield
-    except libvirt.libvirtError:
-        if domain.isActive():
-            raise
+        return guests.find(self._connection, claim)

@@ -1,4 +1,4 @@
-"""What a disk or an image file holds, even once libvirt has taken it from the agent's user.
+"""What a disk, an image or a log holds, even once libvirt has taken it from the agent's user.
 
 A system-mode libvirtd gives a disk to QEMU's user while its guest runs, and an image for good.
 """
@@ -7,6 +7,7 @@ import contextlib
 import json
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -37,6 +38,33 @@ def ask_qemu_img(path: Path, *options: str) -> FileInfo:
 
 
 def ask_libvirt(connection: Any, path: Path, scratch: Path) -> FileInfo:
+    with _as_volume(connection, path, scratch) as volume:
+        found = ElementTree.fromstring(volume.XMLDesc())
+        kind = next(each.attrib["type"] for each in found.iterfind("target/format"))
+        return FileInfo(
+            "raw" if kind == "iso" else kind,
+            int(found.findtext("capacity", "")),
+            found.findtext("backingStore/path"),
+            kind == "qcow2" and _has_data_file(connection, volume),
+        )
+
+
+def read_end(connection: Any, path: Path, most: int, scratch: Path) -> bytes:
+    """The last bytes of a file, or none if it is missing."""
+    if not (size := path.stat().st_size if path.exists() else 0) or not most:
+        return b""
+    start = max(0, size - most)
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(most)
+    except PermissionError:
+        with _as_volume(connection, path, scratch) as volume:
+            return _download(connection, volume, start, size - start)
+
+
+@contextlib.contextmanager
+def _as_volume(connection: Any, path: Path, scratch: Path) -> Iterator[Any]:
     """libvirt reads only the files of a storage pool, so make a temporary one in `scratch`.
 
     It holds just a link to the file. A pool on the file's own folder would read every file there,
@@ -50,24 +78,20 @@ def ask_libvirt(connection: Any, path: Path, scratch: Path) -> FileInfo:
         SubElement(SubElement(definition, "target"), "path").text = str(folder.absolute())
         pool = connection.storagePoolCreateXML(ElementTree.tostring(definition, encoding="unicode"))
         stack.callback(pool.destroy)
-        volume = pool.storageVolLookupByName("file")
-        found = ElementTree.fromstring(volume.XMLDesc())
-        kind = next(each.attrib["type"] for each in found.iterfind("target/format"))
-        return FileInfo(
-            "raw" if kind == "iso" else kind,
-            int(found.findtext("capacity", "")),
-            found.findtext("backingStore/path"),
-            kind == "qcow2" and _has_data_file(connection, volume),
-        )
+        yield pool.storageVolLookupByName("file")
+
+
+def _download(connection: Any, volume: Any, start: int, length: int) -> bytes:
+    stream, chunks = connection.newStream(), []
+    volume.download(stream, start, length)
+    stream.recvAll(lambda _stream, chunk, _: chunks.append(chunk), None)
+    stream.finish()
+    return b"".join(chunks)
 
 
 def _has_data_file(connection: Any, volume: Any) -> bool:
     """libvirt's description of a volume leaves this out, so read it from the header."""
-    stream, chunks = connection.newStream(), []
-    volume.download(stream, 0, _FEATURES + 1)
-    stream.recvAll(lambda _stream, chunk, _: chunks.append(chunk), None)
-    stream.finish()
-    header = b"".join(chunks).ljust(_FEATURES + 1, b"\0")
+    header = _download(connection, volume, 0, _FEATURES + 1).ljust(_FEATURES + 1, b"\0")
     return int.from_bytes(header[_VERSION]) >= 3 and bool(header[_FEATURES] & _DATA_FILE_BIT)
 
 

@@ -12,9 +12,10 @@ from reserver.importers.formats.text import TOO_DEEP, found_at
 from reserver.model import limits
 from reserver.model.validation import quoted
 
-# Unquoted values of these fields are text, whatever they look like. So are keys and list items.
+# Unquoted values of these fields are text, whatever they look like. So are keys, list items
+# and the values of `tags`.
 TEXT_FIELDS = {"name", "key", "project", "image", "flavor", "host", "cell", "zone", "rack"}
-TEXT_FIELDS |= {"aggregate", "Name", "Hypervisor Hostname", "Availability Zone"}
+TEXT_FIELDS |= {"aggregate", "user_data", "Name", "Hypervisor Hostname", "Availability Zone"}
 # Aliases may make a file this many times larger, which lets every host share one template.
 ALIAS_GROWTH = 500
 
@@ -94,6 +95,9 @@ class _Loader(_BaseLoader):
                 _fail(key, f"{quoted(name)} has no value; inside {{ }} write key: value")
             is_typed = text is not None and name not in TEXT_FIELDS
             own[name] = _typed(value.value) if is_typed else self.construct_object(value)
+            if name == "tags" and isinstance(value, yaml.MappingNode):
+                written = ((k.value, v) for k, v in value.value if isinstance(v, yaml.ScalarNode))
+                own[name] = own[name] | {tag: each.value for tag, each in written}
             if name == "<<" and _unquoted(key):
                 inherited = own[name] if isinstance(own[name], list) else [own[name]]
                 if not all(isinstance(each, dict) for each in inherited):

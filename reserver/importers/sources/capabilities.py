@@ -61,9 +61,12 @@ def page_kib(resource: str) -> int | None:
     return int(match[1]) * _KIB_IN[match[2]] if match else None
 
 
+def architecture(xml: str) -> str | None:
+    return _root(xml).findtext("host/cpu/arch")
+
+
 def has_kvm(xml: str) -> bool:
-    root = _root(xml)
-    native = root.findtext("host/cpu/arch")
+    root, native = _root(xml), architecture(xml)
     return any(
         arch.get("name") == native and arch.find("domain[@type='kvm']") is not None
         for arch in root.iterfind("guest/arch")

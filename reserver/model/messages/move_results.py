@@ -2,14 +2,17 @@
 
 from reserver.model.kinds import KINDS
 from reserver.model.messages.results import Moved, Moves, NotMoved, Reservation, Step
-from reserver.model.states import GIVEN_UP
+from reserver.model.states import GIVEN_UP, MIGRATING
+
+# Of a destination's claim, from the commit until its host says that it has the guest.
+ARRIVING = ("starting", *MIGRATING)
 
 
-def job(moves: list[Moved]) -> tuple[Step, ...]:
+def job(kind: str, moves: list[Moved]) -> tuple[Step, ...]:
     """The steps of one reservation, whose instances take each step together."""
     return tuple(
-        Step(op, each.instance, each.from_ if op in ("stop", "drop") else each.to)
-        for op in KINDS["move"].steps
+        Step(op, each.instance, each.from_ if op in ("stop", "migrate", "drop") else each.to)
+        for op in KINDS[kind].steps
         for each in moves
     )
 
@@ -27,17 +30,17 @@ def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
             # A later move or resize may already have replaced the claim.
             left = claim and claim.state in GIVEN_UP and not claim.turned_back and id in live
             replaced = left and reservation.state == "committed"
-            if claim and (replaced or claim.state not in (*GIVEN_UP, "starting")):
+            if claim and (replaced or claim.state not in (*GIVEN_UP, *ARRIVING)):
                 arrived.append(Moved(id, sources[id], claim.host))
             elif reservation.state != "committed" or claim is None:
                 failed.append(NotMoved(id, reservation.reason or "it was released meanwhile"))
-            elif claim.state == "starting":
+            elif claim.state in ARRIVING:
                 stuck = f"{claim.host} has not yet answered: see reserver show {reservation.id}"
                 failed.append(NotMoved(id, stuck))
             else:
                 failed.append(NotMoved(id, f"{claim.host} {claim.error or 'no longer has it'}"))
         if arrived:
             moved += arrived
-            jobs.append(job(arrived))
+            jobs.append(job(reservation.kind, arrived))
             ids.append(reservation.id)
     return Moves(tuple(moved), tuple(failed), tuple(jobs), tuple(ids))

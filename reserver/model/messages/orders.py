@@ -2,21 +2,45 @@
 
 from typing import Literal
 
-import msgspec
-
 from reserver.model.messages.ceilings import Ceilings
+from reserver.model.messages.guests import (
+    Description,
+    ForeignGuest,
+    GuestDetails,
+    GuestState,
+    Message,
+)
 from reserver.model.specs.host import Allocations, Host
+from reserver.model.specs.seed import Seed
 
-# `checked` changes nothing: it asks whether the host could take the claim and reach its disk.
-Wanted = Literal["checked", "prepared", "running", "stopped", "dropped"]
+Wanted = Literal[
+    "checked",  # It changes nothing: could the host take the claim, and reach its disk?
+    "prepared",
+    "running",
+    "stopped",
+    "dropped",
+    # An agent of release 0.1.0 is sent none of the rest.
+    "migrated",  # to the order's target, without being stopped
+    "located",  # End any migration, and only then say whether the guest is here.
+    "described",  # It changes nothing, and has no version.
+]
 NEEDS_ROOM = ("checked", "prepared", "running")
-GuestState = Literal["prepared", "running", "stopped", "missing"]
+# Why an order is sent. Without one, as from a worker of release 0.1.0, it is simply obeyed.
+Purpose = Literal[
+    "start",  # These three are somebody's decision, and overrule what the guest's owner did.
+    "stop",
+    "reboot",
+    "look",  # Change nothing, and say what state the guest is in.
+    "mend",  # Start it, unless it was stopped or paused on purpose.
+    "resume",  # As mend, but what a failed migration has left paused may go on.
+    "move",  # Stop it, unless it was paused on purpose.
+    "adopt",  # Take over the foreign guest that has the order's UUID.
+    "receive",  # It will arrive by migration, so make no guest.
+    "sent",  # Its source no longer runs it.
+]
+DECISIONS = ("start", "stop", "reboot")
 
 EMBEDDED = "embedded"  # the name of the agent that simulates every host in embedded mode
-
-
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Unknown fields are ignored, so that workers and agents can be upgraded in any order."""
 
 
 class Order(Message, frozen=True):
@@ -43,6 +67,14 @@ class Order(Message, frozen=True):
     # The classes that come from a pool, which only the ledger counts. `allocations` has them on the
     # host's root, where an agent of release 0.1.0 looks for the size of the disk.
     pooled: tuple[str, ...] = ()
+    purpose: Purpose | None = None
+    # The same in each repeat of an order, of which only the first may switch the guest on or off.
+    decision: str | None = None
+    seed: Seed | None = None  # only while the disk may have to be made
+    # Only for a guest whose own do not follow from its instance's id.
+    uuid: str | None = None
+    mac: str | None = None
+    target: str | None = None  # with `migrated`: what the destination's agent answered
 
 
 class Answer(Message, frozen=True):
@@ -53,6 +85,11 @@ class Answer(Message, frozen=True):
     reason: str | None = None
     # The request was at fault (its image, say), so the refusal says nothing about the host.
     blameless: bool = False
+    # An agent of release 0.1.0 sends none of the fields below.
+    in_progress: bool = False  # it is `stale` only because the work takes time
+    guest: GuestDetails | None = None  # as it is after the order
+    target: str | None = None  # how a migration reaches this host; only drivers read it
+    description: Description | None = None
 
 
 class Guest(Message, frozen=True):
@@ -62,6 +99,7 @@ class Guest(Message, frozen=True):
     instance: str
     state: GuestState
     version: int | None = None  # of the last order that the agent carried out for it
+    details: GuestDetails | None = None  # An agent of release 0.1.0 sends none.
 
 
 class Report(Message, frozen=True):
@@ -74,6 +112,7 @@ class Report(Message, frozen=True):
     # See rules.identity. An agent of release 0.1.0 sends none of the fields below.
     identity: str | None = None
     location: str | None = None
+    foreign: tuple[ForeignGuest, ...] = ()
     # These three are only in a registration.
     next_identity: str | None = None
     challenge: str | None = None  # from the reply to the last try

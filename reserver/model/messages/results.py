@@ -34,12 +34,28 @@ class Consumer(View, frozen=True):
     migrations: tuple[str, ...]  # for a server, those that hold a host for it
 
 
+# `Waiting.waits_for`, where cancelling or retrying the reservation would overrule a host.
+CONFLICT = "an operator to resolve a conflict between the restored ledger and a host's report"
+
+
+class Waiting(View, frozen=True):
+    """Why a reservation or an instance has not settled, in plain words."""
+
+    waits_for: str
+    since: str
+    owner: str | None
+    last_error: str | None
+    next: str  # what will happen by itself
+    help: str | None  # the command that would help
+    stuck: bool
+
+
 class Instance(View, frozen=True):
     id: str
     name: str
     project: str
     reservation: str
-    state: str  # held, starting, running, moving, failed or released
+    state: str  # held, starting, running, stopped, paused, moving, failed or released
     reason: str | None
     host: str | None
     cell: str | None
@@ -47,6 +63,14 @@ class Instance(View, frozen=True):
     mappings: Mappings
     host_status: str | None = None  # unless it is up, `state` may be out of date
     consumer: Consumer | None = None  # if it is one, `running` means only that it holds room
+    tags: dict[str, str] = {}
+    addresses: tuple[str, ...] = ()
+    waiting: Waiting | None = None  # while its host has yet to stop, start or adopt it
+
+
+class Console(View, frozen=True):
+    instance: str
+    text: str  # the end of what the guest has written to its serial console
 
 
 class Claim(View, frozen=True):
@@ -59,22 +83,6 @@ class Claim(View, frozen=True):
     since: str
     error: str | None
     turned_back: bool = False  # its move was committed, but the guest did not start here
-
-
-# `Waiting.waits_for`, where cancelling or retrying the reservation would overrule a host.
-CONFLICT = "an operator to resolve a conflict between the restored ledger and a host's report"
-
-
-class Waiting(View, frozen=True):
-    """Why a reservation has not settled, in plain words."""
-
-    waits_for: str
-    since: str
-    owner: str | None
-    last_error: str | None
-    next: str  # what will happen by itself
-    help: str | None  # the command that would help
-    stuck: bool
 
 
 class Reservation(View, frozen=True):
@@ -106,6 +114,7 @@ class Provider(View, frozen=True):
     uuid: str | None = None
     name: str | None = None  # in Placement's API, if its host is external
     aggregates: tuple[str, ...] = ()  # its own, beside its host's
+    counted_only: tuple[str, ...] = ()  # its classes for which a guest gets no device
 
 
 class Host(View, frozen=True):
@@ -204,7 +213,7 @@ class NotMoved(View, frozen=True):
 
 
 class Step(View, frozen=True):
-    op: str  # reserve, check, stop, confirm, commit, start or drop
+    op: str  # reserve, check, stop, confirm, commit, start, migrate or drop
     instance: str
     host: str
 

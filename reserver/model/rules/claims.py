@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from reserver.model import ids
+from reserver.model.messages.orders import Purpose
 from reserver.model.query import Selection
 from reserver.model.specs.host import Allocations
-from reserver.model.states import CLAIM, GIVEN_UP
+from reserver.model.states import AWAITING, CLAIM, GIVEN_UP
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -67,10 +68,22 @@ def transition(claim: ClaimRecord, event: str, now: int) -> None:
     """The one way that a claim changes state."""
     claim.state = CLAIM.after(claim.state, event)
     claim.since, claim.resends = now, 0
-    schedule(claim, now if claim.state in ("starting", "dropping") else None)
-    claim.started = claim.started or event == "start"
+    schedule(claim, now if claim.state in AWAITING else None)
+    claim.started = claim.started or event in ("start", "receive")
     if event != "answer":
         claim.version += 1
+
+
+def order(claim: ClaimRecord, purpose: Purpose | None, due_at: int, now: int) -> None:
+    """Give the claim a new order, although it keeps its state."""
+    claim.purpose, claim.since, claim.resends, claim.error = purpose, now, 0, None
+    claim.version += 1
+    schedule(claim, due_at)
+
+
+def current(own: Sequence[ClaimRecord]) -> ClaimRecord:
+    """Of a live instance's claims, the one that has its guest. In a move, that is the source."""
+    return next(each for each in own if each.state not in GIVEN_UP)
 
 
 def schedule(claim: ClaimRecord, due_at: int | None) -> None:

@@ -1,6 +1,9 @@
 """How an operator's commit, cancel or retry ends the quarantine of a disputed claim."""
 
-from reserver.model.rules import claims, quarantine, reconcile, reservations
+from msgspec.structs import replace
+
+from reserver.model.rules import claims, live_moves, quarantine, reconcile, reservations
+from reserver.model.states import MIGRATING
 from reserver.model.storage.records import ClaimRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -81,7 +84,13 @@ def _catch_up(unit: UnitOfWork, instance: InstanceRecord, now: int, by: str) -> 
     new_claims = [
         each for each in reconcile.destinations(unit, instance) if each.state != "dropped"
     ]
-    if any(each.reported_state in quarantine.ACTIVE for each in new_claims):
+    assert instance.move is not None
+    if old.state in MIGRATING:
+        live_moves.give_up(instance, "the ledger was restored")  # and ask where the guest is
+    elif any(each.reported_state in quarantine.ACTIVE for each in new_claims):
+        instance.move = replace(instance.move, live=False)
+        for claim in new_claims:
+            claim.purpose = None
         # The move went on after the backup, so the source must wait for the destination.
         quarantine.lift_unconfirmed(old, now)
         reconcile.stop_source(unit, instance, now)

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 from reserver.model.messages.orders import Report
 from reserver.model.rules import quarantine
+from reserver.model.states import MIGRATING
 from reserver.model.storage.records import ClaimRecord, HostRecord
 
 ANY = "any"  # a host's identity from a fence until the next registration
 
-_MAY_RUN = ("starting", "running", "stopping")
+_MAY_RUN = ("starting", "running", "stopping", *MIGRATING)
 _HAS_GUEST = ("prepared", *_MAY_RUN, "stopped")
 
 
@@ -70,7 +71,8 @@ def lacks_the_guests(host: HostRecord, report: Report, claims: Sequence[ClaimRec
         return False  # no agent has ever had the host
     may_run = [each for each in claims if each.state in _MAY_RUN and not each.quarantine]
     if has_identity(host, report) or awaits_new_name(host):
-        expected = [each for each in claims if each.state in _HAS_GUEST]
+        made = (each for each in claims if (each.state, each.purpose) != ("prepared", "receive"))
+        expected = [each for each in made if each.state in _HAS_GUEST]
     elif here and not report.identity:
         expected = [each for each in may_run if each.state == "running"]  # it has lost its journal
     else:

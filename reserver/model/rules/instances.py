@@ -1,15 +1,56 @@
 """The rules for an instance's state."""
 
 from reserver.model import ids
-from reserver.model.rules import claims, quarantine
+from reserver.model.rules import claims, quarantine, reservations
+from reserver.model.specs.request import Request
 from reserver.model.states import INSTANCE
-from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
+from reserver.model.storage.records import ClaimRecord, Event, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
+
+_MOST_EVENTS = 50
 
 
 def transition(instance: InstanceRecord, event: str) -> None:
     """The one way that an instance changes state."""
     instance.state = INSTANCE.after(instance.state, event)
+
+
+def note(instance: InstanceRecord, now: int, by: str, detail: str, state: str = "") -> None:
+    event = Event(now, state or instance.state, by, detail)
+    instance.history = (*(instance.history or ()), event)[-_MOST_EVENTS:]
+
+
+def end_move(instance: InstanceRecord, old: ClaimRecord, new: ClaimRecord, now: int) -> None:
+    """The new claim has the guest, so the old one goes."""
+    assert instance.move is not None
+    by, spec = instance.move.reservation, instance.move.spec
+    claims.drop(old, now, erase=False, error=f"replaced by {by}")
+    what = "resized" if old.host == new.host else f"moved from {old.host} to {new.host}"
+    note(instance, now, new.host, f"{what} by reservation {by}")
+    instance.spec, instance.move = spec or instance.spec, None
+
+
+def record_existing(
+    unit: UnitOfWork, id: str, name: str, spec: Request, now: int, by: str, detail: str
+) -> InstanceRecord:
+    """An instance for a guest that no boot of ours made, with a reservation for its history."""
+    reservation = reservations.new(ids.new(), "boot", spec, "committed", now, 0)
+    reservation.state, reservation.expires_at, reservation.quiet_since = "committed", None, now
+    reservation.members, reservation.key, reservation.rev = (id,), None, 1
+    reservations.note(reservation, now, by, detail)
+    unit.extra_writes.inserts.append(reservation)
+    unit.claims.setdefault(id, [])
+    new = InstanceRecord(
+        id=id,
+        name=name,
+        project=spec.project,
+        reservation_id=reservation.id,
+        spec=spec,
+        serial=ids.serial(now),
+    )
+    instance = unit.instances.setdefault(id, new)
+    instance.reservation_id, instance.project, instance.spec = reservation.id, spec.project, spec
+    return instance
 
 
 def release(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
@@ -25,7 +66,14 @@ def release(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
             # The host must still be in the fleet when this is written.
             unit.extra_writes.check_version(HostRecord, last.host, unit.routes[last.host].version)
             _erase_kept_disk(last, own, now)
+    if instance.state in ("starting", "stopped", "paused", "moving"):
+        instance.reason = None  # it was about its power
     transition(instance, "release")
+
+
+def allow_erasing(own: list[ClaimRecord]) -> None:
+    for claim in own:
+        claim.keep_disk = False
 
 
 def _erase_kept_disk(last: ClaimRecord, own: list[ClaimRecord], now: int) -> None:

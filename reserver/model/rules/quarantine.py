@@ -7,8 +7,9 @@ Until then its reservation does not expire, and `outbox.may_order` holds back it
 from collections.abc import Iterable
 
 from reserver.model import ids
-from reserver.model.messages.orders import Guest, GuestState
-from reserver.model.states import GIVEN_UP
+from reserver.model.messages.guests import MIGRATION, GuestDetails
+from reserver.model.messages.orders import Guest
+from reserver.model.states import AWAITING, GIVEN_UP
 from reserver.model.storage.records import ClaimRecord
 
 # Why a claim is in quarantine. The values are stored in the ledger.
@@ -20,7 +21,7 @@ NEVER = 2**53  # a due time that never comes, but keeps the claim in lists of wh
 ACTIVE = ("prepared", "running")  # the states in which a guest uses its disk
 
 # What a host may report for a claim, if nothing has happened to it since the backup. A guest that
-# was stopped for a move never agrees, because the move may have ended anywhere.
+# was stopped or sent for a move never agrees, because the move may have ended anywhere.
 _AGREES = {
     "held": ("missing", "prepared"),
     "offered": ("missing", "prepared"),
@@ -43,22 +44,31 @@ def enter(claim: ClaimRecord) -> None:
     if claim.state != "dropped" and claim.backend.reports:
         claim.quarantine, claim.due_at, claim.error = UNREPORTED, NEVER, None
         claim.reported_state = "unknown"
+        if claim.state == "running" and claim.purpose != "adopt":
+            claim.purpose = None  # a later decision may have replaced it
 
 
-def compare(claim: ClaimRecord, guest: GuestState, now: int, fenced: bool, all_in: bool) -> None:
+def compare(
+    claim: ClaimRecord, details: GuestDetails, now: int, fenced: bool, all_in: bool
+) -> None:
     """Compare the claim with its host's report. `all_in` says that every host has reported."""
     if claim.quarantine == DUPLICATED:
         return
+    is_own = claim.state in ("starting", "running")
+    guest = "running" if is_own and details.is_paused else details.state
     claim.reported_state, claim.quarantine = guest, DISPUTED
     never_seen = guest == "missing" and awaits_first_commit(claim)
-    if guest not in _AGREES.get(claim.state, ()):
+    switched_off = is_own and guest == "stopped" and details.on_purpose
+    if details.cause == MIGRATION and guest == "running":
+        claim.quarantine, claim.error = UNREPORTED, "its guest is being migrated"
+    elif guest not in _AGREES.get(claim.state, ()) and not switched_off:
         claim.error = f"the restored ledger says the claim is {claim.state}, "
         claim.error += f"but the guest is {guest}"
     elif fenced and guest in ACTIVE and claim.state not in GIVEN_UP:
         claim.error = f"the restored ledger says the host is fenced, but the guest is {guest}"
     elif never_seen and claim.keep_disk:
         claim.error = "the guest is missing, but a copy of it has run and may have left it a disk"
-    elif never_seen and not all_in:
+    elif (never_seen or switched_off) and not all_in:
         claim.quarantine = UNREPORTED
         claim.error = "its guest may be on a host that has not reported"
     else:
@@ -98,4 +108,4 @@ def _lift(claim: ClaimRecord, now: int, *, guest_exists: bool) -> None:
         # It may have been committed and moved since, so its old disk is not its own to erase.
         claim.disk = ids.new()
     claim.quarantine, claim.error = None, None
-    claim.due_at = now if claim.state in ("starting", "running", "dropping") else None
+    claim.due_at = now if claim.state in (*AWAITING, "running") else None

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from reserver.model.rules import claims, instances, quarantine
-from reserver.model.states import GIVEN_UP
+from reserver.model.messages.orders import DECISIONS
+from reserver.model.rules import claims, instances, live_moves, power, quarantine
+from reserver.model.states import GIVEN_UP, MIGRATING
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 
@@ -13,10 +14,10 @@ def settle(unit: UnitOfWork, now: int) -> None:
     for instance in unit.instances.values():
         if fenced:
             _answer_for_fenced(unit, instance, now)
-        if instance.move and not quarantine.any_in(unit.claims[instance.id]):
+        while instance.move and not quarantine.any_in(unit.claims[instance.id]):
             _advance(unit, instance, now)
-            if fenced:
-                _answer_for_fenced(unit, instance, now)
+            if not (fenced and _answer_for_fenced(unit, instance, now)):
+                break
 
 
 def turn_back(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
@@ -35,7 +36,8 @@ def stop_source(unit: UnitOfWork, instance: InstanceRecord, now: int) -> bool:
         return False
     claims.transition(old, "stop", now)
     old.inherit, old.awaited_by = True, instance.move.reservation
-    instances.transition(instance, "stop")
+    if instance.state != "moving":  # as it is until the last step of a live move is answered
+        instances.transition(instance, "move")
     return True
 
 
@@ -67,8 +69,9 @@ def turned_back(own: list[ClaimRecord]) -> set[str]:
     return failed
 
 
-def _answer_for_fenced(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
+def _answer_for_fenced(unit: UnitOfWork, instance: InstanceRecord, now: int) -> bool:
     """A fenced host is off, so its guests count as stopped and its drops as answered."""
+    answered = False
     for claim in unit.claims[instance.id]:
         route = unit.routes.get(claim.host)
         waits = (claim.due_at or claim.state == "stopping") and not claim.quarantine
@@ -78,30 +81,48 @@ def _answer_for_fenced(unit: UnitOfWork, instance: InstanceRecord, now: int) -> 
         unit.extra_writes.check_version(HostRecord, claim.host, route.version)
         if claim.state == "starting" and claim in destinations(unit, instance):
             claims.drop(claim, now, erase=False, error="was fenced before it started the guest")
-        if claim.state in ("stopping", "dropping"):
+        if claim.state == "sending":
+            live_moves.end_sending(instance, claim, f"{claim.host} was fenced", now)
+        if claim.state == "locating":
+            claim.guest = power.with_hardware(claim, live_moves.FENCED)
+        if claim.state in ("stopping", "locating", "dropping"):
             claim.drop_undelivered = claim.state == "dropping"
             claims.transition(claim, "answer", now)
-        claim.due_at = None
+        claim.due_at, answered = None, True
+    return answered
 
 
 def _advance(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
     assert instance.move is not None
     old, new_claims = source(unit, instance), destinations(unit, instance)
     if not instance.live:
-        for claim in new_claims:
-            claims.drop(claim, now, erase=False)
-        instance.move = None
+        _end_with_instance(unit, instance, now)
         return
-    if any(each.state == "running" for each in new_claims):
-        claims.drop(old, now, erase=False, error=f"replaced by {instance.move.reservation}")
-        instance.spec, instance.move = instance.move.spec or instance.spec, None
+    if arriving := next((each for each in new_claims if each.state in MIGRATING), None):
+        live_moves.advance(instance, old, arriving, unit.routes[arriving.host].fenced, now)
+        if instance.move is None:
+            return
+    if new := next((each for each in new_claims if each.state == "running"), None):
+        instances.end_move(instance, old, new, now)
         return
     if any(each.started and each.state in ("dropping", "dropped") for each in new_claims):
         turn_back(unit, instance, now)
     # A paused guest already locks its disk, so every destination must have answered its drop.
     if instance.move.returning and all(each.state == "dropped" for each in new_claims):
-        if old.state in ("stopping", "stopped"):
+        if old.state in ("stopping", "stopped", "located"):
             claims.transition(old, "start", now)
             instances.transition(instance, "return")
             old.must_restart = True
+            old.purpose = old.purpose if old.purpose in (*DECISIONS, "resume") else "mend"
         instance.move = None
+
+
+def _end_with_instance(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
+    assert instance.move is not None
+    for claim in destinations(unit, instance):
+        claims.drop(claim, now, erase=False)
+        if live_moves.awaits_source(instance, claim, unit.claims[instance.id]):
+            return
+        if instance.move.live and claim.state == "dropping":
+            claims.schedule(claim, now)  # it has been held back
+    instance.move = None

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput
 from reserver.model import limits, validation
+from reserver.model.specs.seed import Seed, check_ssh_key, check_user_data
 
 Resources = dict[str, int]
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 Domain = Literal["host", "rack", "zone", "cell"]
 
 DEFAULT_PROJECT = "default"
+FOREIGN_PROJECT = "(foreign)"  # of the guests that agents find, until they are adopted
 # The fields of a request that say where its instances may be, for as long as they live.
 PLACES = ("cell", "zone", "aggregate")
 
@@ -64,6 +66,16 @@ class Request(Value, frozen=True):
     zone: str | None = None
     aggregate: str | None = None
     allow_flat: bool = False
+    ssh_keys: tuple[str, ...] = ()
+    user_data: str | None = None
+    tags: dict[str, str] = {}
+
+    @property
+    def seed(self) -> Seed | None:
+        return Seed(self.ssh_keys, self.user_data) if self.ssh_keys or self.user_data else None
+
+    def without_seed(self) -> "Request":
+        return replace(self, ssh_keys=(), user_data=None) if self.seed else self
 
     @property
     def least(self) -> int:
@@ -147,6 +159,7 @@ def parse_request(raw: object, where: str = "request") -> Request:
         validation.seconds(request.queue_for, f"{where}.queue_for", zero=True)
     _check_traits(request.traits, f"{where}.traits")
     _check_subtrees(request, where)
+    _check_guest(request, where)
     if request.flavor is None and not request.size():
         raise BadInput(f"{where}.resources: ask for some resource, such as VCPU=1")
     if request.group is not None:
@@ -191,6 +204,24 @@ def _check_subtrees(request: Request, where: str) -> None:
         for name in names:
             if name not in request.parts:
                 raise BadInput(f"{where}.same_subtree: no part is named {validation.quoted(name)}")
+
+
+def _check_guest(request: Request, where: str) -> None:
+    validation.at_most(len(request.ssh_keys), f"{where}.ssh_keys", limits.SSH_KEYS)
+    for index, key in enumerate(request.ssh_keys):
+        check_ssh_key(key, f"{where}.ssh_keys[{index}]")
+    if request.user_data:
+        check_user_data(request.user_data, f"{where}.user_data")
+    check_tags(request.tags, f"{where}.tags")
+
+
+def check_tags(tags: dict[str, str], where: str) -> None:
+    validation.at_most(len(tags), where, limits.TAGS)
+    for key, value in tags.items():
+        if "=" in validation.name(key, f"{where}: a key"):
+            raise BadInput(f"{where}: the key {validation.quoted(key)} must not hold '='")
+        if value:
+            validation.name(value, f"{where}[{validation.quoted(key)}]")
 
 
 def _group(group: Group, where: str) -> Group:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import msgspec
 
 from reserver.model.backends import AGENT, BACKENDS, EXTERNAL, Backend
-from reserver.model.messages.orders import Guest
+from reserver.model.messages.guests import GuestDetails
+from reserver.model.messages.orders import EMBEDDED, Guest, Purpose
 from reserver.model.specs.host import Allocations, ChildUuids, Host, Mappings, Provider
 from reserver.model.specs.request import Group, Request
+from reserver.model.specs.seed import Seed
 
 # Amounts by counter: {scope: {name: amount}}.
 Charges = dict[str, dict[str, int]]
@@ -75,6 +77,11 @@ class Move(msgspec.Struct, frozen=True, omit_defaults=True):
     returning: bool = False
     # The hosts on which the move throttle counts it as in flight.
     throttled_hosts: tuple[str, ...] = msgspec.field(default=(), name="lanes")
+    # See rules.live_moves.
+    live: bool = False
+    target: str | None = None
+    deadline: int = 0
+    failure: str | None = None
 
 
 class Consumer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -95,12 +102,14 @@ class InstanceRecord(Record, kw_only=True):
     name: str
     project: str
     reservation_id: str
-    spec: Request
+    spec: Request  # without its seed, which may be large and never changes
+    seed: Seed | None = None
     state: str = "held"
     desired_power: Literal["running", "stopped"] = "running"  # what its guest is ordered to be
     reason: str | None = None
     move: Move | None = None
     consumer: Consumer | None = None
+    history: tuple[Event, ...] | None = None  # of its power state and its moves
     charges: Charges = {}
     serial: int
     rev: int = 0
@@ -128,7 +137,8 @@ class ClaimRecord(Record, kw_only=True):
     drop_undelivered: bool = False  # it was dropped while its host was fenced, and was not told
     external: bool = False  # another scheduler placed it, possibly on the host of an agent
     quarantine: str | None = None  # see rules.quarantine
-    keep_disk: bool = False  # after a restore another guest may have its disk, so never erase it
+    # It was adopted, or after a restore another guest may have its disk. Only --erase removes it.
+    keep_disk: bool = False
     reported_state: str | None = None  # of its guest after a restore; at first "unknown"
     started: bool = False  # its reservation was committed
     state: str = "held"
@@ -138,10 +148,17 @@ class ClaimRecord(Record, kw_only=True):
     due_at: int | None = None
     resends: int = 0
     error: str | None = None
+    purpose: Purpose | None = None  # of its order, until that is answered
+    guest: GuestDetails | None = None  # as its host last answered
 
     @property
     def backend(self) -> Backend:
         return BACKENDS[EXTERNAL if self.external else AGENT]
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it counts a guest that its host's agent found, and that no import has listed."""
+        return self.external and self.guest is not None and self.guest.uuid is not None
 
 
 class VersionedRecord(Record, kw_only=True):
@@ -202,6 +219,7 @@ class HostRecord(VersionedRecord, kw_only=True):
             self.disabled,
             self.backend,
             self.conflict_until,
+            self.location,
         )
 
 
@@ -309,8 +327,14 @@ class Route(msgspec.Struct, frozen=True, gc=False):
     disabled: bool = False
     backend: str = AGENT
     conflict_until: int = 0
+    location: str | None = None
     # When its agent last reported, or 0 if it never has. None for a host that has just been chosen.
     seen_at: int | None = None
+
+    @property
+    def has_old_agent(self) -> bool:
+        """Whether it is of release 0.1.0. An embedded one is always this program's own."""
+        return self.location is None and not (self.agent or EMBEDDED).startswith(EMBEDDED)
 
 
 class Counter(msgspec.Struct, gc=False):

@@ -173,27 +173,34 @@ class Api(HostMethods, InstanceMethods):
         plan: bool = False,
         project: Name | None = None,
         token: Name | None = None,
+        live: bool = False,
     ) -> results.Moves:
         """It answers once every destination is held. The moves go on by themselves."""
         scope = policy.scope(project, strict=True)
         found = self._ledger.read(lambda r: {names.instance_id(r, id, scope): 1 for id in ids})
         within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
-        return self._move([*found], within, None if plan else "committed", token, [])
+        return self._move([*found], within, None if plan else "committed", token, [], live)
 
     def instance_resize(
         self,
         id: Name,
-        resources: Any,
+        resources: Any = None,
         wait: Wait = True,
         project: Name | None = None,
         token: Name | None = None,
+        flavor: Name | None = None,
     ) -> dict[str, Any]:
-        amounts, seconds = parse_resources(resources, "resources"), wait_seconds(wait)
+        amounts = {} if resources is None else parse_resources(resources, "resources")
+        if not (amounts or flavor):
+            raise BadInput(
+                "resources: name a class and its new amount, such as VCPU=8, or a flavor"
+            )
+        size, seconds = self._spec({"flavor": flavor}) if flavor else None, wait_seconds(wait)
         self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
         id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
         new_id, who = ids.derived(id, token) if token else ids.new(), policy.caller.get()
         bulk = self._loops().bulk
-        bulk.moves.resize(id, amounts, new_id, who.request_id, not who.confined)
+        bulk.moves.resize(id, amounts, new_id, who.request_id, not who.confined, size)
         return self._reply(bulk.waiter.wait([new_id], seconds)[0])
 
     def evacuate(
@@ -203,6 +210,7 @@ class Api(HostMethods, InstanceMethods):
         hold: bool = False,
         ttl: Any = None,
         token: Name | None = None,
+        live: bool = False,
     ) -> results.Moves:
         if plan and hold:
             raise BadInput("plan: changes nothing, so it cannot go with hold")
@@ -211,7 +219,7 @@ class Api(HostMethods, InstanceMethods):
         self._loops()  # if no flow can run here, that must show before a host is disabled
         with contextlib.nullcontext() if plan else evacuation.disabled(self._ledger, hosts):
             residents = self._ledger.read(lookup.residents, hosts)
-            return self._move(residents, within, goal, token, hosts)
+            return self._move(residents, within, goal, token, hosts, live)
 
     def quota_set(self, project: Name, limits: Any) -> results.Quota:
         project = validation.name(project, "project")
@@ -252,11 +260,12 @@ class Api(HostMethods, InstanceMethods):
         goal: str | None,
         token: str | None,
         leaving: builtins.list[str],
+        live: bool,
     ) -> results.Moves:
         name, who = policy.own_token(token), policy.caller.get()
         by_operator = bool(leaving) or not who.confined
         return self._loops().bulk.moves.begin(
-            instance_ids, within, goal, name, leaving, who.request_id, by_operator
+            instance_ids, within, goal, name, leaving, who.request_id, by_operator, live
         )
 
     def _explainer(

@@ -22,6 +22,7 @@ _FOR_MEMBERS = {
     *("boot", "reserve", "confirm", "commit", "cancel", "wait", "retry", "extend", "show", "list"),
     *("check", "submit", "wait_many", "show_many", "explain", "capacity", "quota_show"),
     *("instance_list", "instance_show", "instance_release", "instance_resize"),
+    *("instance_stop", "instance_start", "instance_reboot", "instance_log"),
     *("flavor_list", "flavor_show"),
 }
 _IDENTITY = (

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from flows import protocols
 from flows.protocols import Failures, Judge, OpenRecord, Verdict
+from reserver.errors import Unavailable
 from reserver.model import limits, sizes, validation
 from reserver.model.messages.orders import Answer, Order
 from reserver.model.rules import outbox
@@ -22,6 +23,7 @@ LOG = logging.getLogger(__name__)
 
 _ORDERS_IN_A_MESSAGE = 500
 _QUICK_RESENDS = 2  # so many orders of an old epoch are sent again without waiting for cleanup
+_PROGRESS_MS = 500  # until an agent that is at work on an order is asked again
 _STOP_BACK_OFFS = 3  # the pause between orders to stop doubles only so often: the guest is down
 
 
@@ -54,6 +56,11 @@ class PendingOrders:
 
     def reached(self, claim: ClaimRecord) -> bool:
         return isinstance(self.replies.get(claim.id), Answer)
+
+    def progress(self, claim: ClaimRecord) -> str | None:
+        """How far the agent has come, if it is at work on the order."""
+        reply = self.replies.get(claim.id)
+        return self.problem(claim) if isinstance(reply, Answer) and reply.in_progress else None
 
     def problem(self, claim: ClaimRecord) -> str:
         """Why there is no answer."""
@@ -106,6 +113,16 @@ class OrderSender:
         record = self._ledger.open_instance(instance_id)
         self.deliver(record, record.write(self.take_due))
 
+    def ask(self, route: Route, question: Order) -> Answer:
+        """Send an order that changes nothing, once."""
+        pending = PendingOrders([], 0, Signal(self._loop))
+        pending.sent = 1
+        self._outgoing((route, question, pending))
+        pending.complete.wait(self._timeouts.order_seconds)
+        if isinstance(reply := pending.replies.get(question.claim, outbox.NO_ANSWER), str):
+            raise Unavailable(f"host {question.host} cannot be asked now: {reply}")
+        return reply
+
     def take_due(self, unit: UnitOfWork, now: int) -> set[str]:
         return outbox.take_due(unit, now, self._timeouts.lease_ms)
 
@@ -140,7 +157,12 @@ class OrderSender:
             version = claim.version
             if answer := orders.answer(claim):
                 outbox.record_answer(unit, claim, answer, now)
-            if claim.due_at is not None and claim.version == version:
+            if claim.due_at is None or claim.version != version:
+                continue
+            outbox.note_progress(claim, progress := orders.progress(claim))
+            if progress:
+                claim.due_at, claim.resends, claim.error = now + _PROGRESS_MS, 0, None
+            else:
                 stale = answer is None and orders.reached(claim)
                 quick = stale and claim.resends < _QUICK_RESENDS
                 claim.due_at = now if quick else now + self._timeouts.back_off_ms(claim.resends)

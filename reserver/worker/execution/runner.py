@@ -73,7 +73,7 @@ class Runner:
         self.stopping = Signal(loop)
         self._throttle = MoveThrottle(loop, settings.per_host)
         self._engines = functools.cache(_engines)
-        self._sweeping: set[str] = set()
+        self._sweeping: dict[str, Signal] = {}
 
     def lease_ms(self) -> int:
         return self.timeouts.lease_under_load_ms(self.records.write_ms)
@@ -124,7 +124,7 @@ class Runner:
         """One pass of cleanup: start on all that is due, and wait for it."""
         while True:
             started = self.sweep()
-            for ended in started:
+            for ended in list(self._sweeping.values()):  # the periodic sweep may have come first
                 ended.wait()
             if len(started) < _SWEEP_TAKES:
                 break
@@ -172,14 +172,15 @@ class Runner:
                 with contextlib.suppress(NotFound):
                     work(id)
             finally:
-                self._sweeping.discard(id)
+                del self._sweeping[id]
 
         taken = (*self.jobs_in_process, self._sweeping)
         free = [id for id in due if not any(id in each for each in taken)]
         if len(free) > _SWEEP_TAKES:  # each daemon then takes a different part
             free = sorted(free, key=lambda id: ids.derived(self.name, id))[:_SWEEP_TAKES]
-        self._sweeping.update(free)
-        return [self.loop.spawn(run, id) for id in free]
+        started = {id: self.loop.spawn(run, id) for id in free}
+        self._sweeping |= started
+        return list(started.values())
 
     def _resume(self, id: str) -> None:
         def overdue(unit: UnitOfWork, now: int) -> bool:

@@ -121,6 +121,6 @@ def _still_queued(unit: UnitOfWork, now: int) -> bool:
 
 def _waiting(reservation: ReservationRecord) -> _Waiting:
     spec = replace(reservation.spec, key=None, name=None, ttl=None, queue_for=None)
-    shape = spec if spec.group else replace(spec, project="")
-    keys = msgspec.json.encode(spec), msgspec.json.encode(shape)
-    return _Waiting(reservation.rev, PlacementQuery.for_boot(spec), *keys)
+    query = PlacementQuery.for_boot(spec)
+    shape = query if spec.group else replace(query, request=replace(query.request, project=""))
+    return _Waiting(reservation.rev, query, msgspec.json.encode(query), msgspec.json.encode(shape))

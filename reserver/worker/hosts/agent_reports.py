@@ -1,7 +1,7 @@
-"""The ledger's side of an agent's registration and reports. A report frees and fails nothing."""
+"""The ledger's side of an agent's registration and reports. A report ends no claim of ours."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -9,12 +9,13 @@ from reserver.errors import Unavailable
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model.backends import BACKENDS
+from reserver.model.messages.guests import GuestDetails
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
-from reserver.model.rules import claims, identity, outbox, quarantine
+from reserver.model.rules import claims, identity, outbox, power, quarantine
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
-from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
+from reserver.worker.guests import foreign
 from reserver.worker.hosts import registration, unknown_guests
 
 _REPORT_AGE_MS = 1000  # how old a report may well be when it is compared
@@ -81,6 +82,7 @@ class _Comparison:
         known = {each.id: each for each in reader.live_claims(hosts)}
         known |= reader.records(ClaimRecord, {id for _, id in self._guests} - known.keys())
         self._claims = [c for c in known.values() if c.host in hosts and c.backend.reports]
+        self._known = known
         self._unknown_guests: dict[str, list[Guest]] = {name: [] for name in hosts}
         self._gone: dict[str, list[Guest]] = {name: [] for name in hosts}
         unknown = [(h, id) for h, id in self._guests if id not in known or known[id].host != h]
@@ -110,14 +112,14 @@ class _Comparison:
                 orders[claim.host] += outbox.issue(units[claim.instance_id], [claim])
         for claim, guest in to_resend:
             if claim.instance_id in units:
-                self._resend(units[claim.instance_id], working(claim), guest)
+                self._resend(working(claim), guest)
         unreported = set(self._reader.unreported_hosts() if quarantined else ())
         for claim in quarantined:
             if claim.instance_id in units:
                 self._compare(working(claim), unreported)
         # First, so that a copy of an instance outweighs another host's agreement about it.
         write_sets = [self._note_unknown_guests(), *(unit.write_set() for unit in units.values())]
-        write_sets = [each for each in write_sets if each]
+        write_sets = [each for each in (*write_sets, *self._follow_foreign_guests()) if each]
         hosts = (each.host for each in self._reports)
         return write_sets, {host: self._reply_for(host, tuple(orders[host])) for host in hosts}
 
@@ -127,20 +129,22 @@ class _Comparison:
         if claim.due_at is not None:
             # The host is back, so there is no need to wait for the end of the back-off.
             return claim.due_at > self._now and (self._restarted or claim.resends > 0)
-        if claim.drop_undelivered or claim.state == "starting":
-            return True  # a fence had ended the wait
-        return claim.state in ("prepared", "running") and (not guest or guest.state != claim.state)
+        if claim.state == "prepared":
+            return claim.purpose != "receive" and _details(guest).state != "prepared"
+        if claim.state != "running" or claim.purpose:
+            # A fence had ended the wait for these.
+            return claim.drop_undelivered or claim.state in ("starting", "running")
+        return power.differs(claim, _details(guest))
 
-    def _resend(self, unit: UnitOfWork, claim: ClaimRecord, guest: Guest | None) -> None:
-        idle = claim.state == "running" and claim.due_at is None
-        if idle and guest and guest.state == unit.instances[claim.instance_id].desired_power:
-            return
+    def _resend(self, claim: ClaimRecord, guest: Guest | None) -> None:
         # Any other report may have been made before the guest's last order.
         certain = self._restarted or (guest is not None and guest.version == claim.version)
-        if idle and not certain and self._now - claim.since < _REPORT_AGE_MS:
-            return  # if something is wrong, a later report will say so too
-        if certain and claim.due_at is None and claim.state in ("prepared", "running"):
-            claim.error = f"its guest is {guest.state if guest else 'missing'}"
+        if claim.state == "running" and claim.due_at is None and not claim.purpose:
+            if certain or self._now - claim.since >= _REPORT_AGE_MS:  # or a later one will tell
+                claims.order(claim, "look", self._now, self._now)
+            return
+        if certain and claim.due_at is None and claim.state == "prepared":
+            claim.error = f"its guest is {_details(guest).state}"
         claims.schedule(claim, self._now)
 
     def _compare(self, claim: ClaimRecord, unreported: set[str]) -> None:
@@ -148,9 +152,8 @@ class _Comparison:
             self._again.add(claim.host)
             return
         guest, fenced = self._guests.get((claim.host, claim.id)), self._hosts[claim.host].fenced
-        found = guest.state if guest else "missing"
-        quarantine.compare(claim, found, self._now, fenced, all_in=not unreported)
-        if claim.quarantine == quarantine.UNREPORTED and unreported <= self._current:
+        quarantine.compare(claim, _details(guest), self._now, fenced, all_in=not unreported)
+        if claim.quarantine == quarantine.UNREPORTED and unreported and unreported <= self._current:
             self._again.add(claim.host)  # it waits only for these reports to be stored
 
     def _note_unknown_guests(self) -> WriteSet:
@@ -166,11 +169,23 @@ class _Comparison:
         current = [each for each in seen if each[0].id in self._current]
         return unknown_guests.note(self._reader, current) if current else WriteSet()
 
+    def _follow_foreign_guests(self) -> Iterator[WriteSet]:
+        by_host = collections.defaultdict(list)
+        for claim in self._known.values():
+            by_host[claim.host].append(claim)
+        for name, found in ((r.host, r.foreign) for r in self._reports if r.host in self._hosts):
+            if found or any(each.external for each in by_host[name]):
+                yield foreign.follow(self._reader, self._hosts[name], found, by_host[name])
+
     def _reply_for(self, name: str, orders: tuple[Order, ...]) -> ReportReply:
         if host := self._hosts.get(name):
             gone = tuple(each.claim for each in self._gone[name])
             return ReportReply(name, host.epoch, host.fenced, orders, gone, name in self._again)
         return ReportReply(name, None, former_name=self._former_names.get(name))
+
+
+def _details(guest: Guest | None) -> GuestDetails:
+    return (guest.details or GuestDetails(guest.state)) if guest else GuestDetails("missing")
 
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:

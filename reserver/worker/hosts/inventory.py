@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from reserver.errors import Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
@@ -10,7 +12,7 @@ from reserver.model.backends import EXTERNAL
 from reserver.model.messages import results
 from reserver.model.rules import claims as claim_rules
 from reserver.model.rules import external_hosts, identity
-from reserver.model.specs import host_names, losses
+from reserver.model.specs import devices, host_names, losses
 from reserver.model.specs.external_instances import ExternalInstance
 from reserver.model.specs.host import NOVA_DISABLED, Host, own_and_pooled
 from reserver.model.specs.request import Request
@@ -21,6 +23,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.scheduler.state.pools import Pools, Shared, carried_over
+from reserver.worker.guests import foreign
 from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
 from reserver.worker.hosts.rename import refuse_former_names
 from reserver.worker.hosts.sharing import SharingChange
@@ -58,6 +61,7 @@ def import_fleet(
     records = reader.records(HostRecord, (each.name for each in hosts))
     _refuse_external(reader, hosts, records)
     hosts, replaced = provider_uuids.identify(reader, hosts, records)
+    hosts = [_with_devices(each, records.get(each.name)) for each in hosts]
     added = [each for each in hosts if each.name not in records]
     changed = [each for each in hosts if each.name in records and records[each.name].spec() != each]
     refuse_former_names(reader, [h.name for h in added], {h.name for h in hosts})
@@ -70,6 +74,7 @@ def import_fleet(
     if imported is not None:
         concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
     unit, touched = reader.unit_of(concerned | {each.id for each in imported or ()}), 0
+    foreign.forget(unit, set(restructured), reader.now())
     live = [each for each in unit.instances.values() if each.live]
     if imported is not None:
         touched = external_instances.follow(
@@ -133,6 +138,7 @@ def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, res
     unit = unknown_guests.disregard(
         reader, record, {c.instance_id for c in reader.live_claims([name])}
     )
+    foreign.forget(unit, {name}, reader.now())
     there = [each for each in unit.all_claims() if each.host == name]
     if held := [unit.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
         instances = list_names([f"{each.name!r} ({each.id})" for each in held], 10)
@@ -142,12 +148,19 @@ def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, res
     for claim in there:
         claim.drop_undelivered, claim.due_at = False, None  # there is nobody left to tell
     writes = unit.write_set()
+    writes.version_checks.pop((HostRecord, name), None)
     writes.deletes.append(record)
     counters = reader.counters([charges.HOST + name, charges.MOVES + name])
     writes.unused_counters += [
         (scope, counter) for scope, each in counters.items() for counter in each
     ]
     return writes, lookup.host(reader, name, timeouts)
+
+
+def _with_devices(host: Host, record: HostRecord | None) -> Host:
+    """An import leaves the devices that the host's agent has found."""
+    tree = devices.added(host.tree, record.tree) if record and record.agent else host.tree
+    return host if tree is host.tree else replace(host, tree=tree)
 
 
 def _refuse_external(reader: Reader, hosts: list[Host], records: dict[str, HostRecord]) -> None:

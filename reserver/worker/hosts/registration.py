@@ -2,12 +2,16 @@
 
 import collections
 import functools
+import itertools
+
+from msgspec.structs import replace
 
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.backends import EXTERNAL
 from reserver.model.messages.orders import EMBEDDED, Report, ReportReply
 from reserver.model.rules import identity
+from reserver.model.specs import devices
 from reserver.model.specs.host import Host
 from reserver.model.specs.host_names import SimilarNames
 from reserver.model.storage.records import AgentRecord, ClaimRecord, HostRecord
@@ -43,6 +47,7 @@ class _Registration:
             if claim.backend.reports and claim.state != "held":
                 self._claims[claim.host].append(claim)
         self._added: list[Host] = []
+        self._changed: dict[str, Host] = {}
         new = (r.spec for r in reports if r.spec and r.host not in hosts)
         self._names_by_uuid = reader.hosts_by_uuid(each.uuid for each in new if each.uuid)
         self._renamed = reader.renamed_hosts(self._newcomers)
@@ -69,6 +74,8 @@ class _Registration:
         if host:
             self._edited[name] = name in self._newcomers
             host.epoch = ids.new()
+            if report.spec and report.location:
+                self._note_findings(host, report.spec)
             if host.location != report.location:
                 host.conflict, host.conflict_until = None, 0  # it was this agent that waited
         elif report.spec is not None:
@@ -86,9 +93,18 @@ class _Registration:
 
     def write_set(self) -> WriteSet:
         for name, passes in self._edited.items():
-            self._writes.edit(self._hosts[name], alone=passes)
+            if name in self._changed:
+                inventory.update(self._writes, self._hosts[name], self._changed[name], alone=True)
+            else:
+                self._writes.edit(self._hosts[name], alone=passes)
         self._writes.inserts += newer_names.to_record(self._reader, self._added)
         return self._writes
+
+    def _note_findings(self, host: HostRecord, found: Host) -> None:
+        if devices.as_found(host.tree, found.tree) != host.tree:
+            held = (devices.among(each.allocations) for each in self._reader.live_claims([host.id]))
+            tree = devices.as_found(host.tree, found.tree, itertools.chain(*held))
+            self._changed[host.id] = replace(host.spec(), tree=tree)
 
     def _external(self, host: HostRecord | None, report: Report) -> str | None:
         """The external host that has the report's name, or else one of its UUIDs."""

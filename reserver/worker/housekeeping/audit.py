@@ -129,7 +129,8 @@ def _hosts(
                     f"it has a {guest.state} guest that the ledger does not know: "
                     f"claim {guest.claim} of instance {guest.instance}"
                 )
-                yield Finding("unknown-guest", host.id, detail), None
+                adopt = f"reserver instance adopt {guest.claim}"
+                yield Finding("unknown-guest", host.id, detail, help=adopt), None
             scope = charges.HOST + host.id
             for name, capacity in charges.host_counters(host.id, host.spec().capacity()).items():
                 counter = counters[scope].get(name)

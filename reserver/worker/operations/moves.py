@@ -3,25 +3,23 @@
 import functools
 import itertools
 
-import msgspec
-from msgspec.structs import replace
-
-from reserver.errors import BadInput, NotFound, Refused
+from reserver.errors import NotFound, Refused
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.kinds import KINDS
 from reserver.model.messages import move_results, results
 from reserver.model.query import Hints, MovingInstance, PlacementQuery, Rejection
-from reserver.model.rules import reservations
-from reserver.model.specs.request import Request, Resources, parse_request
-from reserver.model.states import GIVEN_UP
-from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord, Move
+from reserver.model.rules import claims, reservations
+from reserver.model.specs import resize
+from reserver.model.specs.request import Request, Resources
+from reserver.model.storage.records import HostRecord, Move
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import host_command
 from reserver.worker.execution.runner import Runner
+from reserver.worker.guests import obstacles
 from reserver.worker.hosts import restore
 from reserver.worker.operations.in_flight import InFlight
-from reserver.worker.queries import diagnosis, lookup
+from reserver.worker.queries import lookup
 from reserver.worker.runtime.loop import on_loop
 from reserver.worker.scheduling import move_planner
 
@@ -47,9 +45,11 @@ class Moves:
         leaving: list[str],
         request_id: str | None = None,
         by_operator: bool = True,
+        live: bool = False,
     ) -> results.Moves:
         """Plan the moves. With a `goal`, also store them, and wait until they hold their room."""
-        arguments = instance_ids, within, goal, token, leaving, request_id, by_operator
+        kind = "live-move" if live else "move"
+        arguments = kind, instance_ids, within, goal, token, leaving, request_id, by_operator
         with self._in_flight.alone({token}):
             # A second run finds the moves that the first has stored, and plans only the rest.
             for _ in range(_MOST_PLANS):
@@ -66,12 +66,14 @@ class Moves:
         id: str,
         request_id: str | None = None,
         by_operator: bool = True,
+        flavor: Request | None = None,
     ) -> None:
         with self._in_flight.alone({id}):
-            self._resize(instance_id, resources, id, request_id, by_operator)
+            self._resize(instance_id, resources, id, request_id, by_operator, flavor)
 
     def _begin(
         self,
+        kind: str,
         instance_ids: list[str],
         within: Request,
         goal: str | None,
@@ -89,11 +91,14 @@ class Moves:
         begun = {id for unit in earlier for id in unit.reservation.members}
         units, blocked = ledger.read(self._read, [id for id in instance_ids if id not in begun])
         queries, exclude = [], dict.fromkeys(leaving, "is being evacuated")
+        of_kind = obstacles.to_move_live if kind == "live-move" else obstacles.to_move_cold
         for id, unit in units.items():
-            if reason := _obstacle(unit, unit.instances[id], blocked, leaving):
+            instance = unit.instances[id]
+            reason = obstacles.to_move(unit, instance, blocked, leaving) or of_kind(unit, instance)
+            if reason:
                 outcomes.append([results.NotMoved(id, reason)])
             else:
-                moving = MovingInstance.of(unit.instances[id], _current_claim(unit, id))
+                moving = MovingInstance.of(instance, claims.current(unit.claims[id]))
                 queries.append(PlacementQuery.for_move([moving], within, exclude))
         to_begin, plan = [], functools.partial(move_planner.plan, queries)
         for query, found in self._runner.selector.rehearse(queries, plan):
@@ -106,10 +111,10 @@ class Moves:
                 outcomes.append((None, moved))
             else:
                 members = [units[each.instance] for each in moved]
-                unit = self._new_unit(next(names), "move", within, goal, members)
+                unit = self._new_unit(next(names), kind, within, goal, members)
                 unit.reservation.request_id, unit.reservation.by_operator = request_id, by_operator
                 to_begin.append((unit, moved))
-        return _answer(outcomes + self._store(to_begin))
+        return _answer(kind, outcomes + self._store(to_begin))
 
     def _resize(
         self,
@@ -118,6 +123,7 @@ class Moves:
         id: str,
         request_id: str | None,
         by_operator: bool,
+        flavor: Request | None,
     ) -> None:
         while not self._records.reservations(id):  # it is there if this call is a repeat
             units, blocked = self._runner.ledger.read(self._read, [instance_id])
@@ -126,10 +132,16 @@ class Moves:
             instance = units[instance_id].instances[instance_id]
             if instance.consumer:
                 raise Refused(f"instance {instance.id} is Nova's: use `openstack server resize`")
-            spec = _resized(instance.spec, resources)
-            if reason := _obstacle(units[instance_id], instance, blocked, []):
-                raise Refused(f"instance {instance.name!r} cannot be resized now: {reason}")
-            unit = self._new_unit(id, "resize", spec, "committed", [units[instance_id]])
+            own, spec = units[instance_id], instance.spec
+            if flavor:
+                boot = self._records.reservations(instance.reservation_id)
+                spec = resize.with_flavor(
+                    spec, flavor, boot.reservation.request.traits if boot else ()
+                )
+            spec = resize.with_amounts(spec, resources)
+            if reason := obstacles.to_resize(own, instance, blocked, spec):
+                raise Refused(f"instance {instance.name!r} cannot be resized: {reason}")
+            unit = self._new_unit(id, "resize", spec, "committed", [own])
             unit.reservation.request_id, unit.reservation.by_operator = request_id, by_operator
             if record := self._records.insert([unit])[0]:
                 self._runner.run(record)
@@ -163,11 +175,12 @@ class Moves:
         reservation.project, reservation.key = instances[0].project, None
         reservation.members = tuple(each.id for each in instances)
         reservations.accept(reservation, now, runner.name, runner.lease_ms())
-        claims = [claim for unit in members for claim in unit.all_claims()]
+        own = [claim for unit in members for claim in unit.all_claims()]
         routes = {host: route for unit in members for host, route in unit.routes.items()}
-        unit = UnitOfWork(reservation, instances, claims, routes)
+        unit = UnitOfWork(reservation, instances, own, routes)
         for instance in instances:
-            instance.move = Move(id, _current_claim(unit, instance.id).number)
+            live = kind == "live-move" and instance.state != "stopped"
+            instance.move = Move(id, claims.current(unit.claims[instance.id]).number, live=live)
         return unit
 
     def _store(self, planned: list[tuple[UnitOfWork, list[results.Moved]]]) -> list[Outcome]:
@@ -203,43 +216,6 @@ def _begun_with(reader: Reader, token: str, step: int) -> list[UnitOfWork]:
     return found
 
 
-def _current_claim(unit: UnitOfWork, instance_id: str) -> ClaimRecord:
-    return next(each for each in unit.claims[instance_id] if each.state not in GIVEN_UP)
-
-
-def _obstacle(
-    unit: UnitOfWork, instance: InstanceRecord, blocked: dict[str, str], leaving: list[str]
-) -> str | None:
-    if not instance.live:
-        return f"it is {instance.state}"
-    if instance.consumer:
-        return "it is Nova's: move it with `openstack server migrate`"
-    if not unit.claims[instance.id][0].backend.takes_orders:
-        return "it was imported: move it with the scheduler that placed it, and import again"
-    if instance.state == "held":
-        return f"it is only held: commit reservation {instance.reservation_id} first"
-    if quarantined := [each for each in unit.claims[instance.id] if each.quarantine]:
-        remedy = (
-            diagnosis.fence_again(unit, quarantined) or "`reserver audit` says what it waits for"
-        )
-        return f"it is in quarantine, because the ledger was restored from a backup: {remedy}"
-    if instance.move and leaving and _current_claim(unit, instance.id).host not in leaving:
-        move = instance.move.reservation
-        return f"it is on its way to the host being evacuated: cancel reservation {move}, or wait"
-    if instance.move:
-        return f"it can have one move at a time, and {instance.move.reservation} has not ended"
-    claim = _current_claim(unit, instance.id)
-    if leaving and claim.host not in leaving:
-        return f"it has meanwhile gone to {claim.host}"
-    if claim.host in blocked:
-        return blocked[claim.host]
-    if claim.state != "running" and not (unit.routes[claim.host].fenced or claim.must_restart):
-        return "it is still starting"
-    if any(c.state == "dropping" and c.id == claim.replaces for c in unit.claims[instance.id]):
-        return "its host has not yet answered the last step of its last resize"
-    return None
-
-
 def _outcome(unit: UnitOfWork) -> Outcome:
     reservation, last = unit.reservation, {each.instance_id: each for each in unit.own_claims()}
     if reservation.state in ("reverting", "reverted") or not last:
@@ -249,31 +225,11 @@ def _outcome(unit: UnitOfWork) -> Outcome:
     return reservation.id, [results.Moved(id, sources[id].host, c.host) for id, c in last.items()]
 
 
-def _answer(outcomes: list[Outcome]) -> results.Moves:
+def _answer(kind: str, outcomes: list[Outcome]) -> results.Moves:
     jobs = [each for each in outcomes if isinstance(each, tuple)]
     return results.Moves(
         moved=tuple(move for _, moved in jobs for move in moved),
         failed=tuple(miss for each in outcomes if isinstance(each, list) for miss in each),
-        jobs=tuple(move_results.job(moved) for _, moved in jobs),
+        jobs=tuple(move_results.job(kind, moved) for _, moved in jobs),
         reservations=tuple(id for id, _ in jobs if id),
     )
-
-
-def _resized(spec: Request, amounts: Resources) -> Request:
-    """Each class changes where the request has it: at the top level, or in its one part."""
-    if not amounts:
-        raise BadInput("resources: name a class and its new amount, such as VCPU=8")
-    resources, parts = dict(spec.resources), dict(spec.parts)
-    for resource, amount in amounts.items():
-        within = [name for name, part in parts.items() if resource in part.resources]
-        if len(within) + (resource in resources) > 1:
-            raise BadInput(f"resources.{resource}: the instance has it in more than one part")
-        if within:
-            part = parts[within[0]]
-            if amount % part.count:
-                raise BadInput(f"resources.{resource}: must divide among {part.count} providers")
-            each = part.resources | {resource: amount // part.count}
-            parts[within[0]] = replace(part, resources=each)
-        else:
-            resources[resource] = amount
-    return parse_request(msgspec.to_builtins(replace(spec, resources=resources, parts=parts)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from reserver.errors import Forbidden, NotFound, Refused, Unavailable
 from reserver.model import limits
 from reserver.model.query import Hints
-from reserver.model.rules import claims, disputes, quarantine, reservations
+from reserver.model.rules import claims, disputes, live_moves, quarantine, reservations
 from reserver.model.specs.request import Request
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import span
@@ -62,6 +62,9 @@ class Reservations:
             by, why = who or self._name, reason or f"{who or 'its caller'} cancelled it"
             reservations.give_up(unit.reservation, "cancelled", why, now, by)
             if unit.reservation.state != "reverting":
+                for instance in unit.moving_instances():
+                    if instance.move and instance.move.live:
+                        live_moves.give_up(instance, why)
                 return False
             self._overrule(unit, now, by)
             return True
@@ -217,7 +220,7 @@ class Reservations:
         for claim in unit.all_claims():
             if claim.quarantine == quarantine.DUPLICATED:
                 cost = disputes.cost_of_cancel(unit)
-                raise Refused(f"{claim.error}: remove that copy, or cancel this{cost}")
+                raise Refused(f"{claim.error}: cancel this{cost}, and then adopt that copy")
         if disputes.would_boot(unit):
             self._refuse_if_hosts_are_unreported()
         self._overrule(unit, now, self._name)

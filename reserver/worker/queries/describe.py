@@ -4,19 +4,24 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from reserver.model.backends import AGENT
 from reserver.model.kinds import KINDS
 from reserver.model.messages import results
 from reserver.model.rules import host_status, reconcile
-from reserver.model.specs.host import Host, totals
+from reserver.model.specs import devices
+from reserver.model.specs.host import Host, Provider, totals
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.events import consumer
-from reserver.model.storage.records import AgentRecord, Counter, HostRecord, InstanceRecord
+from reserver.model.storage.records import AgentRecord, Counter, Event, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import timestamp
 from reserver.scheduler.state.pools import Shared, pool_by_class, without_classes
-from reserver.worker.queries.diagnosis import waits_for
+from reserver.scheduler.state.resource_classes import category_of
+from reserver.worker.queries.diagnosis import waits_for, waits_for_order
 from reserver.worker.runtime.timeouts import Timeouts
+
+_MOST_LATER_EVENTS = 200
 
 
 def reservation(
@@ -54,7 +59,7 @@ def reservation(
             for c in tries
         ),
         history=tuple(
-            results.Event(timestamp(e.at), e.state, e.by, e.detail) for e in record.history
+            results.Event(timestamp(e.at), e.state, e.by, e.detail) for e in _history(unit)
         ),
         waiting=waits_for(unit, now, timeouts),
         name=record.request.name if KINDS[record.kind].creates_instances else None,
@@ -64,6 +69,22 @@ def reservation(
         ),
         request_id=record.request_id,
     )
+
+
+def _history(unit: UnitOfWork) -> Sequence[Event]:
+    """A boot's history goes on with what has happened to its instances."""
+    record, is_gang = unit.reservation, len(unit.instances) > 1
+    later = [
+        Event(e.at, record.state, e.by, f"{each.name}: {e.detail}" if is_gang else e.detail)
+        for each in unit.instances.values()
+        if each.history and each.reservation_id == record.id
+        for e in each.history
+    ]
+    if not later:
+        return record.history
+    ended = next(at for at, each in enumerate(record.history, 1) if each.state == record.state)
+    rest = sorted((*record.history[ended:], *later), key=lambda each: each.at)
+    return (*record.history[:ended], *rest[-_MOST_LATER_EVENTS:])
 
 
 def instance(
@@ -81,8 +102,13 @@ def instance(
     elif record.state == "released" and record.consumer:
         moving = record.consumer.migrations and "its migration holds its host, and it holds nothing"
         reason = reason or moving or "Nova removed its allocations"
+    elif claims and claims[-1].is_foreign:
+        found = "Reserver did not make it, and only counts it until it is adopted"
+        reason = found if record.live else "its host no longer has it"
     elif record.state == "released" and claims and not claims[-1].backend.takes_orders:
         reason = "it was imported, so Reserver freed its room but deleted no guest"
+    elif record.state == "released" and any(each.keep_disk for each in claims):
+        reason = "its disk was kept, because it was adopted or the ledger was restored"
     return results.Instance(
         id=record.id,
         name=record.name,
@@ -96,6 +122,9 @@ def instance(
         mappings=current.mappings if current else {},
         host_status=host_status.of_route(route, now, timeouts.down_ms) if route else None,
         consumer=consumer(record),
+        tags=record.spec.tags,
+        addresses=current.guest.addresses if current and current.guest else (),
+        waiting=waits_for_order(unit, current, now, timeouts) if current else None,
     )
 
 
@@ -179,6 +208,13 @@ def providers(
             uuids.get(path),
             names.get(uuids.get(path) or ""),
             provider.aggregates,
+            _counted_only(record, provider),
         )
         for path, provider in spec.providers()
     )
+
+
+def _counted_only(record: HostRecord, provider: Provider) -> tuple[str, ...]:
+    if record.backend != AGENT or record.is_pool or devices.is_device(provider.name):
+        return ()
+    return tuple(each for each in sorted(provider.inventory) if category_of(each) == "device")

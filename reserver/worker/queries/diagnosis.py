@@ -4,6 +4,7 @@ import re
 
 from reserver.model.kinds import KINDS
 from reserver.model.messages import results
+from reserver.model.messages.orders import DECISIONS
 from reserver.model.rules import disputes, host_status, outbox, quarantine, reservations
 from reserver.model.storage.records import ClaimRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
@@ -18,8 +19,19 @@ _ORDERS = {
     "starting": "start the guest",
     "dropping": "delete the guest, whose resources stay in use until then",
     "dropped": "delete an old guest that was given up while the host was fenced",
-    "running": "bring back a guest that was missing from its last report",
+    "running": "say what state the guest is in",
     "prepared": "bring back a guest that was missing from its last report",
+    "sending": "send the running guest to its destination",
+    "locating": "end the migration, and say whether it has the guest",
+}
+# The same by the order's purpose, for a claim that is starting or running.
+_PURPOSES = {
+    "start": "start the guest",
+    "stop": "stop the guest",
+    "reboot": "reboot the guest",
+    "mend": "make sure that the guest runs, unless it was stopped on purpose",
+    "resume": "make sure that the guest runs, unless it was stopped on purpose",
+    "adopt": "take over the guest",
 }
 
 # Agents refuse in words alone. These two refusals do not end by being retried.
@@ -34,7 +46,9 @@ def has_outcome(unit: UnitOfWork, now: int, timeouts: Timeouts) -> bool:
         unanswered = [each for each in unit.awaited_claims() if each.due_at is not None]
         moves = (each.move.reservation for each in unit.instances.values() if each.move)
         if reservation.id in moves or any(each.state == "starting" for each in unanswered):
-            return now - reservation.since >= timeouts.confirm_ms
+            steps = (each.since for each in unanswered if reservation.kind == "live-move")
+            is_late = now - max([reservation.since, *steps]) >= timeouts.confirm_ms
+            return is_late and not any(_progress(each, now, timeouts) for each in unanswered)
         return not any(c.state == "dropping" and now - c.since < GRACE_MS for c in unanswered)
     if any(
         each.quarantine in (quarantine.DISPUTED, quarantine.DUPLICATED)
@@ -55,6 +69,21 @@ def waits_for(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Waiting
         return for_hosts
     own = _waits_for_decision(unit, now, timeouts)
     return for_hosts if for_hosts and for_hosts.stuck and not own.stuck else own
+
+
+def waits_for_order(
+    unit: UnitOfWork, claim: ClaimRecord, now: int, timeouts: Timeouts
+) -> results.Waiting | None:
+    """What an instance waits for, if its own claim has somebody's order that is unanswered."""
+    if claim.purpose not in (*DECISIONS, "adopt") or claim.state not in ("starting", "running"):
+        return None
+    return _waits_for_hosts(unit, [claim], now, timeouts)
+
+
+def _progress(claim: ClaimRecord, now: int, timeouts: Timeouts) -> str | None:
+    """What its host last said of the order, unless nobody has asked for a while."""
+    is_recent = claim.due_at and now - claim.due_at < timeouts.order_seconds * 1000
+    return claim.guest.progress if claim.guest and is_recent else None
 
 
 def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Waiting:
@@ -120,12 +149,27 @@ def _waits_for_hosts(
     oldest = min(unanswered, key=lambda claim: claim.since)
     same_order = [each for each in unanswered if each.state == oldest.state]
     due = min(each.due_at or now for each in unanswered)
-    late = now - oldest.since >= timeouts.order_seconds * 1000 and oldest.state != "running"
-    what = f"{_hosts(same_order)} to {_ORDERS[oldest.state]}"
+    is_own = oldest.state in ("starting", "running")
+    what = _PURPOSES.get(oldest.purpose or "") if is_own else None
+    what = f"{_hosts(same_order)} to {what or _ORDERS[oldest.state]}"
+    if progress := _progress(oldest, now, timeouts):
+        return results.Waiting(
+            f"{what}: {progress}",
+            timestamp(oldest.since),
+            None,
+            None,
+            _next(unit, oldest),
+            None,
+            False,
+        )
+    is_routine = oldest.state == "running" and oldest.purpose in (None, "look", "mend")
+    late = now - oldest.since >= timeouts.order_seconds * 1000 and not is_routine
     then = f"the order is repeated from {timestamp(due)} until the host obeys it or is fenced"
     advice, command = _remedy(unit, oldest, now, timeouts)
-    if unit.instances[oldest.instance_id].state == "moving":
-        what += ". The instance is down until the host answers"
+    instance = unit.instances[oldest.instance_id]
+    if instance.state == "moving":
+        is_live = (instance.move and instance.move.live) or oldest.purpose in _PURPOSES
+        what += "" if is_live else ". The instance is down until the host answers"
         if not _was_refused(oldest):
             command = host_command("fence", oldest.host)
     return results.Waiting(
@@ -135,8 +179,18 @@ def _waits_for_hosts(
         last_error=oldest.error and f"{oldest.host}: {oldest.error}",
         next=f"{then}; {advice}" if advice else then,
         help=command,
-        stuck=late or any(each.resends for each in unanswered),
+        stuck=late or any(each.resends or each.due_at is None for each in unanswered),
     )
+
+
+def _next(unit: UnitOfWork, claim: ClaimRecord) -> str:
+    """What follows an order that its host is at work on."""
+    if claim.state == "sending" and (move := unit.instances[claim.instance_id].move):
+        cancel = f"`reserver cancel {move.reservation}`"
+        return f"at {timestamp(move.deadline)}, or after {cancel}, the guest stays where it is"
+    if claim.state in ("starting", "running"):
+        return "a guest that does not shut down within [compute] shutdown_timeout is powered off"
+    return "the host is asked again until it has finished"
 
 
 def _remedy(
@@ -148,13 +202,14 @@ def _remedy(
     quiet_ms = timeouts.late_ms if refused else min(now - claim.since, timeouts.late_ms)
     if route and timeouts.down_ms and host_status.silent_for(route, now, quiet_ms - 1):
         return _about_the_agent(claim.host), host_command("show", claim.host)
-    if claim.must_restart and _DISK_IS_MISSING.search(error):
+    has_run = claim.must_restart or claim.state == "running"
+    if has_run and _DISK_IS_MISSING.search(error):
         advice = "put the disk back, or release the instance if its disk is gone for good"
         return advice, f"reserver instance release {claim.instance_id}"
-    if claim.must_restart and _NO_ROOM.search(error):
+    if has_run and _NO_ROOM.search(error):
         advice = "make room on the host, or move the instance"
         return advice, f"reserver instance move {claim.instance_id}"
-    retry = f"reserver retry {unit.reservation.id}"
+    retry = f"reserver retry {unit.reservation_id or claim.awaited_by}"
     return "fix what the last error names before you retry" if refused else None, retry
 
 
@@ -186,13 +241,13 @@ def _waits_after_restore(unit: UnitOfWork, quarantined: list[ClaimRecord]) -> re
             then += f"; {remedy}"
         command = host_command("show", first.host)
     elif first.quarantine == quarantine.DUPLICATED:
-        held = unit.instances[first.instance_id].state == "held"
-        keep = f"cancel {reservation.id}" if held else f"instance release {first.instance_id}"
-        then += (
-            ". Either remove the duplicate guest from its host, keeping its disk, and look at this "
-            "reservation again; or leave the duplicate running outside Reserver's control with "
-            f"`reserver {keep}`{disputes.cost_of_cancel(unit)}"
-        )
+        command = f"reserver instance adopt {first.instance_id}"
+        if unit.instances[first.instance_id].state == "held":
+            then += (
+                f". Cancel the hold{disputes.cost_of_cancel(unit)}, and then keep that copy with "
+                f"`{command}`"
+            )
+            command = f"reserver cancel {unit.instances[first.instance_id].reservation_id}"
     elif disputes.contradicts_fence(unit, first):
         command = host_command("unfence", first.host)
     elif disputes.vanished(unit, first.instance_id):

@@ -75,6 +75,25 @@ def instances(reader: Reader, ids: list[str], timeouts: Timeouts) -> list[result
     return [describe.instance(unit, each, now, timeouts) for each in unit.instances.values()]
 
 
+def instance_page(
+    reader: Reader,
+    after: str | None,
+    limit: int,
+    timeouts: Timeouts,
+    tags: dict[str, str],
+    **filters: Any,
+) -> list[results.Instance]:
+    found: list[results.Instance] = []
+    while len(found) < limit:
+        ids = reader.live_instance_ids(after, limit, tags=tags, **filters)
+        by_id = {each.id: each for each in instances(reader, ids, timeouts)}
+        found += (by_id[id] for id in ids if tags.items() <= by_id[id].tags.items())
+        if len(ids) < limit:
+            break
+        after = ids[-1]
+    return found[:limit]
+
+
 def host_record(reader: Reader, name: str) -> HostRecord:
     return host_records(reader, [name])[0]
 

@@ -13,6 +13,7 @@ class Timeouts:
     ttl_ms: int
     lease_ms: int
     confirm_ms: int
+    live_ms: int
     archive_ms: int
     # How long one order may go unanswered before it is sent again, and counts as stuck.
     order_seconds: float
@@ -27,6 +28,7 @@ class Timeouts:
             ttl_ms=ms(settings.ttl),
             lease_ms=ms(settings.lease),
             confirm_ms=ms(settings.confirm_timeout),
+            live_ms=ms(settings.live_timeout),
             archive_ms=ms(settings.archive_after),
             order_seconds=min(
                 15, max(settings.confirm_timeout / 4, min(1, settings.confirm_timeout))

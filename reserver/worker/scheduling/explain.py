@@ -63,7 +63,10 @@ class ExternalExplainer:
 
 
 def _on_external_hosts(reader: Reader, spec: Request) -> tuple[PlacementQuery, SelectionBatch]:
-    spec, cache = replace(spec, project=""), HostCache(None, EXTERNAL, with_pools=True)
+    spec, cache = (
+        replace(spec.without_seed(), project=""),
+        HostCache(None, EXTERNAL, with_pools=True),
+    )
     cache.refresh(reader, exact=True)
     scheduler, groups = Scheduler(cache.snapshot, spans=False), server_groups.read(reader, [spec])
     query = PlacementQuery(spec, spec.count, spec.least)

@@ -34,6 +34,7 @@ class HostCache:
         self._backend = backend
         self.snapshot = Snapshot()
         self.routes: dict[str, Route] = {}
+        self.old_agents: set[str] = set()  # the hosts whose agents are of release 0.1.0
         self._down_ms = timeouts.down_ms if timeouts else None
         self._late_ms = timeouts.late_ms if timeouts else 0
         self._revs: dict[str, int] = {}
@@ -175,6 +176,8 @@ class HostCache:
         self.snapshot.external.discard(name)
         self.routes[name] = record.route()
         self._served[record.agent].add(name)
+        if self.routes[name].has_old_agent:
+            self.old_agents.add(name)
         if record.fenced or record.disabled:
             self._closed[name] = host_status.status(record.fenced, record.disabled, False)
         if (until := host_status.avoided_until(record)) > now:
@@ -187,6 +190,7 @@ class HostCache:
     def _forget(self, name: str) -> None:
         if route := self.routes.pop(name, None):
             self._served[route.agent].discard(name)
+        self.old_agents.discard(name)
         self._closed.pop(name, None)
         self._avoided.pop(name, None)
         self._conflicts.pop(name, None)

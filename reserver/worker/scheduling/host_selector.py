@@ -153,6 +153,10 @@ class HostSelector:
             if (project := each.query.request.project) in self._with_quota or exact or each.again
         }
 
+        new_batch = functools.partial(
+            SelectionBatch, self._scheduler, cache.routes, old_agents=cache.old_agents
+        )
+
         def read(reader: Reader) -> tuple[SelectionBatch, bool]:
             is_exact = refresh and cache.refresh(reader, exact)
             quotas = reader.counters(charges.PROJECT + each for each in projects)
@@ -161,10 +165,10 @@ class HostSelector:
                 limited = any(each < charges.UNLIMITED for each in ceilings)
                 (self._with_quota.add if limited else self._with_quota.discard)(project)
             groups = self._groups.read(reader, grouped, exact)
-            return SelectionBatch(self._scheduler, cache.routes, groups, quotas), is_exact
+            return new_batch(groups, quotas), is_exact
 
         if not (refresh or grouped or projects):
-            return SelectionBatch(self._scheduler, cache.routes, {}, {}), False
+            return new_batch({}, {}), False
         began = monotonic()
         begun = self._ledger.read(read)
         if refresh:

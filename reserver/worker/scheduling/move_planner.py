@@ -52,7 +52,7 @@ def _hardest_first(queries: list[PlacementQuery], batch: SelectionBatch) -> list
     known: dict[str, tuple[int, float]] = {}
 
     def ease(instance: MovingInstance) -> tuple[int, float]:
-        spec = replace(instance.spec, key=None, name=None, host=None, group=None)
+        spec = replace(instance.spec, key=None, name=None, host=None, group=None, tags={})
         if (key := repr((spec, instance.pools))) not in known:
             share = sum(amount / largest[resource] for resource, amount in spec.size().items())
             query = PlacementQuery(spec, exclude=queries[0].exclude, pools=instance.pools)
@@ -71,6 +71,8 @@ def _staying(query: PlacementQuery, batch: SelectionBatch) -> dict[str, int]:
 
 
 def _place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rejection:
+    if batch.old_agents and not all(each.host in batch.old_agents for each in query.moving):
+        query = batch.without_old_agents(query, "keep the guest's UUID and MAC address")
     rule, staying = query.request.group, _staying(query, batch)
     snapshot, excluded = batch.scheduler.snapshot, dict(query.exclude)
     affine = rule is not None and rule.policy == "affinity"

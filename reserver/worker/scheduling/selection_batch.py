@@ -1,7 +1,7 @@
 """One batch of selections, in which capacity, quota and group policy are decided together."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -24,8 +24,9 @@ class SelectionBatch:
         routes: Mapping[str, Route],
         groups: dict[str, ServerGroup],
         quotas: Counters,
+        old_agents: Collection[str] = (),
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.old_agents = scheduler, old_agents
         self._routes, self._groups, self._quotas = routes, groups, quotas
         self._charged: list[tuple[str, Allocations, int]] = []
 
@@ -41,7 +42,13 @@ class SelectionBatch:
         if group and request.group and (closed := group.closed(request.group)):
             return Rejection("no-capacity", closed)
         members = group.members if group else {}
+        if query.has_seed:
+            query = self.without_old_agents(query, "pass on ssh_keys or user_data")
         return replace(query, count=min(query.count, allowed), members=members)
+
+    def without_old_agents(self, query: PlacementQuery, what: str) -> PlacementQuery:
+        why = f"has an agent of release 0.1.0, which cannot {what}"
+        return replace(query, exclude={**dict.fromkeys(self.old_agents, why), **query.exclude})
 
     def select(self, query: PlacementQuery) -> Selection | Rejection:
         allowed = self.restrict(query)

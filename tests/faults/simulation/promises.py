@@ -53,18 +53,19 @@ class Promises:
         self._found_no_room = set()
         self._rooms = []  # the time of each check, and the room then
         self.racks_changed = False  # which may break a group by rack, through no claim's fault
+        self.excess = collections.Counter()  # by host: what foreign guests took without asking
 
     def check(self, writer=None):
         db = self._world.store.sql
         columns = "id, state, cause, owner, expires_at, request, kind, created_at"
         reservations = rows(db, f"SELECT {columns} FROM reservations")
-        instances = rows(db, "SELECT id, state, spec, move, reservation_id FROM instances")
+        instances = rows(db, "SELECT id, state, spec, move, reservation_id, project FROM instances")
         columns = "id, instance_id, reservation_id, host, state, allocations, disk, started"
-        claims = rows(db, f"SELECT {columns}, unheard FROM claims")
+        claims = rows(db, f"SELECT {columns}, unheard, imported, purpose FROM claims")
         counters = {(s, n): (u, c) for s, n, u, c in db.execute("SELECT * FROM counters")}
         live = {id: i for id, i in instances.items() if i.state not in ("failed", "released")}
         used = self._hosts(counters, claims)
-        self._quota(counters, live)
+        self._quota(counters, {id: i for id, i in live.items() if i.project == "default"})
         self._groups(db, counters, instances, claims)
         self._guests(reservations, instances, claims)
         self._room(db, reservations, used)
@@ -72,6 +73,9 @@ class Promises:
         for each in live.values():
             decided = reservations[each.reservation_id].state in ("committed", "reverted")
             require(not (decided and each.state == "held"), "5: a member was left behind")
+
+    def physical(self):
+        return {p: n + self.excess[p.partition("/")[0]] for p, n in self._capacity.items()}
 
     def _hosts(self, counters, claims):
         shares = {path: collections.defaultdict(list) for path in self._capacity}
@@ -87,7 +91,10 @@ class Promises:
             # Two claims of one instance share room only if they are a resize in place.
             least, most = (sum(map(each, shares[path].values())) for each in (max, sum))
             require(least <= used[path] <= most, f"1: {path} counts {used[path]}, not {least}")
-            require(used[path] <= size or self._optimistic, f"1: {path} is at {used[path]}")
+            require(
+                used[path] <= size + self.excess[host] or self._optimistic,
+                f"1: {path} is at {used[path]}",
+            )
         return used
 
     def _quota(self, counters, live):
@@ -126,7 +133,7 @@ class Promises:
 
     def _guests(self, reservations, instances, claims):
         hypervisor = self._world.hypervisor
-        check_hosts(hypervisor, self._capacity)
+        check_hosts(hypervisor, self.physical())
         for _, id, _, state, *_ in hypervisor.rows():
             claim = claims.get(id)
             require(claim is not None, "2: a guest has no claim")
@@ -138,6 +145,7 @@ class Promises:
         disks = hypervisor.disks()
         for claim in claims.values():
             needed = claim.state in ("running", "stopping", "stopped")
+            needed &= not claim.imported and claim.purpose != "adopt"
             if needed and instances[claim.instance_id].state != "released":
                 require(claim.disk in disks, "a disk was erased that its instance still needs")
 
@@ -149,7 +157,8 @@ class Promises:
         free = {p: n - used[p] for p, n in self._capacity.items() if p.partition("/")[0] in up}
         self._rooms.append((self._world.ms, self.room(free)))
         for each in reservations.values():
-            if each.kind == "boot" and (each.state == "pending" or each.id not in self._before):
+            is_asked = each.kind == "boot" and "project" not in _loads(each.request)
+            if is_asked and (each.state == "pending" or each.id not in self._before):
                 rooms, request = self._rooms[-1:], _loads(each.request)
                 if each.id not in self._before:  # it may be refused before it is first stored
                     first = bisect.bisect_left(self._rooms, each.created_at, key=lambda r: r[0])

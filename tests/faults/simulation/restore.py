@@ -44,7 +44,7 @@ class RestoredStorm(Storm):
         findings = self.admin.audit().findings
         self._no_false_finding(findings, ["unknown-guest", "disputed"])
         for _, id, instance, state, *_ in self.hypervisor.rows():
-            agreed = id in claims and claims[id].state == state
+            agreed = id in claims and claims[id].state in (state, "running")
             listed = any(instance in each.subject + each.detail for each in findings)
             require(agreed or listed, "audit leaves out a guest that the ledger has otherwise")
         self._follow_the_advice()
@@ -53,13 +53,17 @@ class RestoredStorm(Storm):
         """An operator does as `show` says, and then nothing may be left waiting."""
         for host in HOSTS:
             self.admin.host_unfence(host)
-        for _ in range(6):
-            self.run(20)
+        for _ in range(8):
+            self.run(45)
             waiting = self.admin.list(unsettled=True)
-            if not waiting:
+            unknown = [f for f in self.admin.audit().findings if f.kind == "unknown-guest"]
+            running = [each for each in unknown if "a running guest" in each.detail]
+            if not (waiting or running):
                 return
+            for each in running:
+                self._adopt(each.help.split()[-1])
             for each in (each for each in waiting if each.waiting.stuck):
-                _, verb, *id = (each.waiting.help or "- choose").split()
+                _, verb, *id = (each.waiting.help or "- wait").split()
                 self.seen[f"advice {verb}"] += 1
                 error = each.waiting.last_error or ""
                 if "'s disk" in error:  # a release had erased it
@@ -70,14 +74,23 @@ class RestoredStorm(Storm):
                         self._move_or_release(instance.id)
                 elif verb in ("commit", "retry"):
                     getattr(self.client, verb)(*id, wait=False)
+                elif verb == "cancel":
+                    self.client.cancel(*id, wait=False)
+                elif verb == "instance" and id[0] == "adopt":
+                    self._adopt(id[1])
                 elif verb == "instance":
                     self.client.instance_release(id[1], wait=False)
-                elif verb == "choose":  # it has an unknown copy, which is the one to keep
-                    for instance in each.instances:
-                        with contextlib.suppress(Refused):
-                            self.client.instance_release(instance.id, wait=False)
-                    self.client.cancel(each.id, wait=False)
-        raise Broken(f"6: the advice did not settle {waiting[0]}")
+        raise Broken(f"6: the advice did not settle {[*waiting, *running][0]}")
+
+    def _adopt(self, guest):
+        """It leaves running whatever runs."""
+        ran = self._running_disks()
+        with contextlib.suppress(Refused):
+            adopted = self.client.instance_adopt(guest)
+            self.seen["adopted"] += 1
+            self.run(5)
+            own = {row[4] for row in self.hypervisor.rows() if row[2] == adopted.id}
+            require(not ran & own or own & self._running_disks(), "an adoption stopped its guest")
 
     def _move_or_release(self, instance_id):
         if self.client.instance_move(instance_id).failed:

@@ -9,13 +9,15 @@ from unittest import mock
 from flows.engine import Engines
 from reserver.model import ids
 from tests.faults.simulation.clones import ClonedStorm
+from tests.faults.simulation.guests import GuestStorm, RestoredGuestStorm
 from tests.faults.simulation.nova import NovaStorm
 from tests.faults.simulation.pools import PooledStorm
 from tests.faults.simulation.promises import Broken, require
 from tests.faults.simulation.restore import RestoredStorm
 from tests.faults.simulation.storm import Storm
 
-_KINDS = {2: NovaStorm, 4: ClonedStorm, 7: PooledStorm, 9: RestoredStorm}
+_KINDS = {2: NovaStorm, 4: ClonedStorm, 7: PooledStorm, 9: RestoredStorm, 8: RestoredGuestStorm}
+_KINDS |= dict.fromkeys((1, 5), GuestStorm)
 # Compiling a flow takes longer than running a dozen, and an idle engine keeps nothing.
 _engines = functools.cache(Engines)
 

@@ -18,7 +18,7 @@ from tests.faults.simulation.promises import Broken, Promises, require
 from tests.world import Crash, World, vcpu
 
 SETTINGS = {"ttl": 12, "confirm_timeout": 4, "lease": 2, "report_interval": 6}
-SETTINGS |= {"service_down_time": 15, "archive_after": 5, "per_host": 1}
+SETTINGS |= {"service_down_time": 15, "live_timeout": 5, "archive_after": 5, "per_host": 1}
 RACKS = {"a": "r1", "b": "r1", "c": "r2"}
 HOSTS = list(RACKS)
 # The VCPU of each provider.
@@ -62,6 +62,7 @@ class Post:
 
 class Storm(World):
     promises_kind = Promises
+    live_share = 0.2  # of the moves
 
     def __init__(self, seed):
         self.random, self.raging = random.Random(seed), False
@@ -186,7 +187,7 @@ class Storm(World):
             self._begin(act)
 
     def move(self):
-        started = self._ids("instances WHERE state IN ('running', 'starting')")
+        started = self._ids("instances WHERE state IN ('running', 'starting', 'stopped', 'paused')")
         if not started:
             return False
         id, kind = self.random.choice(started), self.random.random()
@@ -197,7 +198,9 @@ class Storm(World):
         leaving = leaving if kind > 0.7 else []
         movers = self.ledger.read(lambda r: lookup.residents(r, leaving)) if leaving else [id]
         goal = self.random.choice(["committed"] * 4 + ["reserved"])
-        return self._begin(lambda b: b.moves.begin(movers, Request(), goal, ids.new(), leaving))
+        how = movers, Request(), goal, ids.new(), leaving
+        live = self.random.random() < self.live_share
+        return self._begin(lambda ops: ops.moves.begin(*how, live=live))
 
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")
@@ -254,7 +257,9 @@ class Storm(World):
         self.random.choice(self.workers).cut_off = True
 
     def break_verb(self):
-        verb = self.random.choice(["prepare", "prepare", "start", "stop", "drop"])
+        verb = self.random.choice(
+            ["prepare", "prepare", "start", "stop", "drop", "migrate", "locate"]
+        )
         self.start_was_broken |= verb == "start"
         self.hypervisor.broken.add((self.random.choice(HOSTS), verb))
 
@@ -352,8 +357,8 @@ class Storm(World):
 
     def await_rest(self):
         unsettled = ("reservations WHERE due_at", "claims WHERE due_at", "instances WHERE move")
-        for _ in range(40):
-            self.run(3)
+        for number in range(40):
+            self.run(3 + number)  # a guest that keeps crashing waits for minutes
             if not any(self._ids(f"{each} IS NOT NULL") for each in unsettled):
                 with contextlib.suppress(AssertionError):
                     if self.settled():
@@ -387,7 +392,7 @@ class Storm(World):
         failed = self._ids("instances WHERE state = 'failed'")
         require(self.start_was_broken or not failed, "an instance was lost")
         kept = self._ids(f"claims WHERE instance_id IN ({', '.join(map(repr, failed))})", "disk")
-        needed = self._ids("claims WHERE state = 'running'", "disk")
+        needed = self._ids("claims WHERE state = 'running' OR keep", "disk")
         require(self.hypervisor.disks() <= {*kept, *needed}, "a disk was leaked")
         require(not self._ids("claims WHERE unheard"), "6: a host never heard of a drop")
         for kind, state, count in self.store.sql.execute(

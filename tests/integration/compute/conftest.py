@@ -1,6 +1,7 @@
 """A test that asks for `m` or `make_machine` runs once on each driver."""
 
 import contextlib
+import importlib.util
 import subprocess
 
 import pytest
@@ -10,6 +11,9 @@ from reserver.compute.driver import open_hypervisor
 from tests.integration.cloud import until
 from tests.integration.compute.libvirt_host import disk_info, running
 from tests.unit.compute import rig
+
+if not importlib.util.find_spec("libvirt"):  # In CI, the other tests here then fail.
+    collect_ignore = ["test_libvirt_devices.py", "test_libvirt_numa.py"]
 
 
 class Libvirt:

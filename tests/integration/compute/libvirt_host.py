@@ -1,5 +1,6 @@
 """A private, unprivileged libvirtd with real QEMU guests."""
 
+import configparser
 import contextlib
 import itertools
 import json
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import psutil
@@ -25,13 +27,14 @@ _OFF_AT_POWER_BUTTON = bytes.fromhex(
     "ba0406 b80020 ef f4"  # power off
 )
 _SUSPEND_TO_RAM = bytes.fromhex("ba0406 b80024 ef f4")
+_PANIC = bytes.fromhex("ba0505 b001 ee f4 ebfd")
 
 
 class LibvirtHost:
-    def __init__(self, folder):
+    def __init__(self, folder, shares_with=None):
         self.folder = folder
-        self.image_path = folder / "images"
-        self.disk_path = folder / "disks"
+        self.image_path = (shares_with or self).folder / "images"
+        self.disk_path = (shares_with or self).folder / "disks"
         self.uri = f"qemu+unix:///session?socket={folder}/run/libvirt/libvirt-sock"
         self._daemon = None
         self._as_user = []
@@ -39,6 +42,8 @@ class LibvirtHost:
             (folder / each).mkdir(parents=True)
         # Without this, libvirtd would start a virtlogd that outlives it.
         (folder / "config/libvirt/qemu.conf").write_text('stdio_handler = "file"\nmax_core = 0\n')
+        # libvirt refuses to migrate between daemons that it takes for one host.
+        (folder / "config/libvirt/libvirtd.conf").write_text(f'host_uuid = "{uuid.uuid4()}"\n')
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
             self._as_user = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"]
@@ -67,6 +72,17 @@ class LibvirtHost:
     def suspending_image(self, name):
         """Make an image whose guest suspends itself as it boots, and return its name."""
         return self._boot_sector(name, _SUSPEND_TO_RAM)
+
+    def talking_image(self, name):
+        """Make an image of the guest in guest.s, and return its name."""
+        built, source = self.folder / "guest", Path(__file__).with_name("guest.s")
+        subprocess.run(["as", "--32", "-o", f"{built}.o", source], check=True)
+        link = ["ld", "-m", "elf_i386", "-Ttext=0x7c00", "-e0x7c00", "--oformat=binary"]
+        subprocess.run([*link, "-o", built, f"{built}.o"], check=True)
+        return self._boot_sector(name, built.read_bytes())
+
+    def panicking_image(self, name):
+        return self._boot_sector(name, _PANIC)
 
     def _boot_sector(self, name, code):
         with (self.image_path / self.image(name, "raw")).open("r+b") as file:
@@ -123,7 +139,27 @@ class LibvirtHost:
             yield went_off
 
     def disks(self):
-        return sorted(path.name for path in self.disk_path.iterdir())
+        """Their files' names. A seed or log counts only if it has outlived its disk."""
+        paths = sorted(self.disk_path.iterdir())
+        beside = [
+            p for p in paths if p.suffix in (".seed", ".log") and p.with_suffix(".qcow2") in paths
+        ]
+        return [each.name for each in paths if each not in beside]
+
+    def compute_options(self):
+        """As `config`, for a Cloud's settings."""
+        parser = configparser.ConfigParser()
+        parser.read_string(self.config())
+        return dict(parser["compute"])
+
+    @contextlib.contextmanager
+    def domain(self, uuid):
+        with self.connect() as connection:
+            yield connection.lookupByUUIDString(uuid)
+
+    @property
+    def pid(self):
+        return int((self.folder / "run/libvirt/libvirtd.pid").read_text())
 
     def start(self):
         import libvirt
@@ -133,6 +169,7 @@ class LibvirtHost:
         environment = {
             "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": str(folder),
+            "LIBVIRT_AUTOSTART": "0",
             "XDG_RUNTIME_DIR": f"{folder}/run",
             "XDG_CONFIG_HOME": f"{folder}/config",
             "XDG_CACHE_HOME": f"{folder}/cache",
@@ -186,7 +223,7 @@ class LibvirtHost:
 
     def kill_guests(self):
         """As a power cut would."""
-        for pid_file in (self.folder / "run").rglob("reserver-*.pid"):
+        for pid_file in (self.folder / "run").glob("libvirt/qemu/**/*.pid"):
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ValueError):
                 process = psutil.Process(int(pid_file.read_text()))
                 # The id may have passed to another process since.

@@ -4,10 +4,12 @@ import itertools
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from reserver.compute import agent as agent_module
 from reserver.compute.driver import Refusal
 from reserver.errors import Unavailable
+from reserver.model import ids
 from reserver.model.messages.ceilings import ceilings_of
 from reserver.model.messages.orders import Guest
 from reserver.model.specs.host import parse_host
@@ -35,7 +37,7 @@ def test_an_order_to_erase_may_be_repeated(m):
 
 
 @pytest.mark.parametrize(
-    ("provider", "resource"), [("h", "VCPU"), ("h/numa63", "VCPU"), ("h/socket0", "PCPU")]
+    ("provider", "resource"), [("h", "VCPU"), ("h/numa63", "VCPU"), ("h/socket0", "VCPU")]
 )
 def test_a_guest_runs_on_the_ledgers_terms_and_no_further(m, provider, resource):
     inventory = {resource: {"total": 4, "allocation_ratio": 1.5}, "MEMORY_MB": 64, "FPGA": 2}
@@ -117,7 +119,8 @@ def test_a_power_cut_is_reported_with_the_version_of_the_last_order(m):
     m.execute("a", "running", 2)
     m.hypervisor.cut_power()
     m.agent.report()
-    assert m.ledger.reported[-1][0].guests == (Guest("a", "i-a", "stopped", 2),)
+    (guest,) = m.ledger.reported[-1][0].guests
+    assert replace(guest, details=None) == Guest("a", ids.derived("a"), "stopped", 2)
 
 
 def test_a_guest_keeps_its_size_when_it_is_started_again(m):
@@ -151,7 +154,7 @@ def test_a_refused_prepare_is_counted_only_if_a_guest_may_exist(m):
     m.driver.prepare = raising(Refusal("no such\nimage", blameless=True))
     answer = m.answer("a", "prepared")
     assert (answer.reason, answer.blameless, m.free()) == ("no such image", True, 4)
-    m.driver.state = raising(Refusal("down"))
+    m.driver.details = raising(Refusal("down"))
     assert (m.execute("b", "prepared"), m.free()) == ("refused", 3)
 
 

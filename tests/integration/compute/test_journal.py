@@ -4,9 +4,11 @@ import contextlib
 import sqlite3
 
 import pytest
+from msgspec.structs import replace
 
 from reserver.compute.journal import Journal
 from reserver.errors import Unavailable
+from reserver.model import ids
 from reserver.model.messages.orders import Guest
 from tests.integration.cloud import hosts, running, until
 from tests.unit.compute import rig
@@ -39,7 +41,8 @@ DAMAGE = {
 def test_a_lost_journal_is_rebuilt_from_the_guests(m):
     m.execute("a", "running", vcpu=3)
     m.lose_journal()
-    assert m.ledger.registered[-1][0].guests == (Guest("a", "i-a", "running"),)
+    (guest,) = m.ledger.registered[-1][0].guests
+    assert replace(guest, details=None) == Guest("a", ids.derived("a"), "running")
     assert (m.guests(), m.free()) == ({"a": "running"}, 1)
 
 

@@ -16,6 +16,7 @@ from reserver.compute.driver import open_hypervisor
 from reserver.compute.journal import Journal
 from reserver.errors import BadInput, Unavailable
 from reserver.importers.sources import capabilities
+from reserver.model import ids
 from reserver.model.messages.orders import Guest
 from tests.integration.cloud import until
 from tests.integration.compute.libvirt_host import disk_info
@@ -115,13 +116,13 @@ def test_it_finds_each_node_of_libvirts_test_host(settings):
 
 def test_a_lost_journal_is_rebuilt_whatever_the_names(machine, settings, libvirt_host):
     name = "</title><x a='&\"> \x00\x1b[31m\n\ufffe é"
-    machine.do("a", "running", name=name, instance=name)
+    machine.do("a", "running", name=name)
     with libvirt_host.connect() as connection:
         title = connection.lookupByName("reserver-a").metadata(1, None)
     assert title == "</title><x a='&\"> \\x00\\x1b[31m\\n\\ufffe é"
 
     reborn = Machine(settings)
-    assert reborn.ledger.registered[0][0].guests == (Guest("a", name, "running"),)
+    assert reborn.ledger.registered[0][0].guests == (Guest("a", ids.derived("a"), "running"),)
     cpus = reborn.node.inventory["VCPU"].capacity
     answer = reborn.execute("b", "prepared", resources=SMALL | {"VCPU": cpus})
     assert f"the agent on h found {cpus - 1} of {cpus} VCPU free" in answer.reason
@@ -158,7 +159,7 @@ def test_a_guest_is_asked_to_shut_down_and_a_start_waits_for_that(settings, libv
     for version, state in enumerate(["stopped", "running"], 2):
         answer = machine.execute("deaf", state, version)
         assert (answer.outcome, answer.reason) == ("stale", "the guest is shutting down")
-    assert machine.guests() == (Guest("deaf", "i-deaf", "running", 3),)
+    assert machine.guests() == (Guest("deaf", ids.derived("deaf"), "running", 3),)
     Machine(settings).do("deaf", "running", 3)  # its time is up, and it still runs
     machine.do("deaf", "running", 3)
 
@@ -216,6 +217,10 @@ def test_a_guest_may_go_off_between_any_two_calls(settings, libvirt_host, wanted
             answer = machine.execute(claim, wanted, 3)
         assert answer.outcome == "done", (went_off, answer.reason)
         expected = {"running": "running", "stopped": "shutoff", "dropped": None}[wanted]
+        if wanted == "running" and answer.guest.state == "stopped":
+            expected = "shutoff"  # It went off once the order was done, and the answer says so.
+        elif wanted == "running" and went_off[0] in ("UUIDString", "interfaceAddresses"):
+            expected = "shutoff"  # Its state had been read by then, so the next report tells.
         assert libvirt_host.states().get(claim) == expected, went_off
         patient.do(claim, "dropped", 4)
         machine.do(claim, "dropped", 4)

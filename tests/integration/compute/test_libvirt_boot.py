@@ -1,7 +1,5 @@
 """Real QEMU guests, booted through the client."""
 
-import configparser
-
 import pytest
 
 from tests.integration.cloud import QUICK, running, until
@@ -9,9 +7,8 @@ from tests.integration.cloud import QUICK, running, until
 
 @pytest.fixture(params=["embedded", "bus"])
 def client(request, libvirt_host, tmp_path):
-    parser, bus = configparser.ConfigParser(), request.param == "bus"
-    parser.read_string(libvirt_host.config())
-    settings = QUICK | {"compute": dict(parser["compute"]), "reservation": {}}
+    bus = request.param == "bus"
+    settings = QUICK | {"compute": libvirt_host.compute_options(), "reservation": {}}
     with running(tmp_path, settings, database="postgresql" if bus else "sqlite", bus=bus) as cloud:
         if bus:
             cloud.ready(cloud.worker(), cloud.start("agent", "reserver-compute"))
@@ -40,6 +37,19 @@ def test_a_guest_is_paused_at_confirm_runs_at_commit_and_is_gone_at_expiry(clien
     assert libvirt_host.states() == {}
     assert libvirt_host.disks() == []
     assert client.audit().findings == ()
+
+
+def test_an_embedded_command_shows_what_happened_since_the_last_one(libvirt_host, tmp_path):
+    settings = {"compute": libvirt_host.compute_options()}
+    with running(tmp_path, settings, database="sqlite", bus=False) as cloud:
+        with cloud.client() as client:
+            id = client.boot({"resources": {"VCPU": 1, "MEMORY_MB": 16}}).instances[0].id
+        for verb, state in (("suspend", "paused"), ("resume", "running"), ("destroy", "stopped")):
+            with libvirt_host.domain(id) as domain:
+                getattr(domain, verb)()
+            with cloud.client() as client:
+                assert client.instance_show(id).state == state
+    libvirt_host.clear()
 
 
 @pytest.mark.parametrize("client", ["embedded"], indirect=True)

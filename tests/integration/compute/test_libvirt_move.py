@@ -1,6 +1,5 @@
 """A real QEMU guest, moved and resized by real daemons."""
 
-import configparser
 import json
 import subprocess
 
@@ -15,10 +14,8 @@ PATTERN = "-P 0x5a 8M 1M"
 @pytest.fixture
 def client(libvirt_host, tmp_path):
     """Hosts `a` and `b` share their disks, and `apart` has its own."""
-    parser = configparser.ConfigParser()
-    parser.read_string(libvirt_host.config())
     # Longer than the test waits, so a guest stops only by shutting itself down.
-    compute = dict(parser["compute"]) | {"shutdown_timeout": 600}
+    compute = libvirt_host.compute_options() | {"shutdown_timeout": 600}
     with running(tmp_path, QUICK | {"compute": compute, "reservation": {}}) as cloud:
         own = {"a": {}, "b": {}, "apart": {"disk_path": tmp_path / "apart"}}
         agents = [
@@ -49,7 +46,7 @@ def test_a_guest_moves_and_grows_with_its_disk_intact(client, libvirt_host):
     boot = client.boot({"resources": resources, "image": image, "host": "a"})
     assert boot.state == "committed", boot.reason
     instance, first = boot.instances[0].id, only_guest()
-    (disk,) = libvirt_host.disk_path.iterdir()
+    (disk,) = libvirt_host.disk_path.glob("*.qcow2")
     # qemu-io from inside the guest's own QEMU, which has the file locked.
     libvirt_host.monitor(first[0], f'qemu-io -d virtio-disk0/virtio-backend "write {PATTERN}"')
 

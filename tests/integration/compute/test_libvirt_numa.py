@@ -2,13 +2,16 @@
 
 import contextlib
 import shutil
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import libvirt
 import pytest
 
 from reserver.compute.driver import Refusal
-from reserver.compute.libvirt.domain import definition
+from reserver.compute.libvirt import domain as xml
+from reserver.compute.libvirt.numa import HostCpus
 from reserver.model.messages.ceilings import ceilings_of
 from reserver.model.specs.host import Inventory, Provider
 from tests import services
@@ -18,16 +21,17 @@ from tests.unit.importers.sources.test_capabilities import SAMPLE
 STRICT = {"mode": "strict"}
 
 
-def written(allocations, **fields):
+def written(allocations, dedicated=(), taken=(), host_xml=SAMPLE, **fields):
     order = rig.Ledger().order("a", "prepared", allocations=allocations, **fields)
-    return definition(order, Path("/disks/a.qcow2"), SAMPLE, None)
+    files = xml.Files(*(Path(f"/disks/a.{each}") for each in ("qcow2", "seed", "log")))
+    cpus = HostCpus(frozenset([0, 1, 2, 3, 5]), frozenset(dedicated), frozenset(taken))
+    return xml.text(xml.placed(xml.new(order, files, host_xml, "default"), order, host_xml, cpus))
 
 
 def parsed(allocations, **fields):
     """The definition, as libvirt gives it back."""
     if not shutil.which("virt-xml-validate"):
         services.missing("needs libvirt's schemas")
-    libvirt = pytest.importorskip("libvirt")
     text = written(allocations, **fields).replace('type="qemu"', 'type="test"')
     with contextlib.closing(libvirt.open("test:///default")) as connection:
         domain = connection.defineXMLFlags(text, libvirt.VIR_DOMAIN_DEFINE_VALIDATE)
@@ -114,3 +118,29 @@ def test_a_node_that_the_machine_lacks_is_the_hosts_fault(allocations, words):
     with pytest.raises(Refusal, match=words) as refusal:
         written(allocations)
     assert not refusal.value.blameless
+
+
+def test_each_dedicated_vcpu_has_a_cpu_that_no_other_guest_or_vcpu_may_use():
+    allocations = {"h/numa2": {"PCPU": 1, "VCPU": 1, "MEMORY_MB": 64}}
+    domain = parsed(allocations, dedicated=[3, 5], taken=[3])
+    assert [each["cpuset"] for each in attributes(domain, "cputune/vcpupin")] == ["5", "1"]
+    floating = parsed({"h": {"VCPU": 2, "MEMORY_MB": 64}}, dedicated=[3, 5])
+    assert floating.find("vcpu").get("cpuset") == "0-2"
+    with pytest.raises(Refusal, match="NUMA node 2 has no CPU left"):
+        written(allocations, dedicated=[3, 5], taken=[3, 5])
+
+
+@pytest.mark.parametrize("kvm", [False, True])
+def test_a_domain_for_aarch64_has_uefi_and_nothing_of_a_pc(kvm, tmp_path):
+    guest = "<guest><arch name='aarch64'><domain type='kvm'/></arch></guest>" * kvm
+    host_xml = SAMPLE.replace("x86_64", "aarch64", 1).replace(
+        "</capabilities>", f"{guest}</capabilities>"
+    )
+    (tmp_path / "domain.xml").write_text(
+        text := written({"h": {"VCPU": 1, "MEMORY_MB": 64}}, host_xml=host_xml)
+    )
+    subprocess.run(["virt-xml-validate", tmp_path / "domain.xml", "domain"], check=True)
+    domain = ElementTree.fromstring(text)
+    assert attributes(domain, "os/type") == [{"arch": "aarch64", "machine": "virt"}]
+    assert (domain.find("os").get("firmware"), domain.find("devices/panic")) == ("efi", None)
+    assert domain.find("cpu").get("mode") == ("host-passthrough" if kvm else "maximum")

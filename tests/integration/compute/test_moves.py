@@ -5,10 +5,11 @@ import itertools
 import pytest
 
 from reserver.compute.driver import InProgress, Refusal
+from reserver.model import ids
 from tests.unit.compute import rig
 from tests.unit.compute.rig import raising
 
-INHERITS = {"instance": "i-a", "disk": "d-a", "inherit": True}
+INHERITS = {"instance": ids.derived("a"), "disk": "d-a", "inherit": True}
 RESIZED = INHERITS | {"replaces": "a"}
 
 

@@ -14,6 +14,7 @@ import threading
 
 from reserver.cmd import daemons
 from reserver.compute import simulated
+from reserver.compute.driver import InProgress
 from reserver.ledger.store import Ledger
 from reserver.model.storage.records import ReservationRecord
 from tests.integration.cloud import until
@@ -29,9 +30,9 @@ _POLLING = threading.Lock()
 class Daemon:
     """`program` is worker, cleanup or compute."""
 
-    def __init__(self, cloud, name, program, *arguments):
+    def __init__(self, cloud, name, program, *arguments, settings=None):
         self._log = cloud.folder / f"{name}.log"
-        line = [name, *map(str, arguments), "--config-file", str(cloud.config())]
+        line = [name, *map(str, arguments), "--config-file", str(cloud.config(settings))]
         self._arguments = (program, line, cloud.folder, self._log)
         self.name = name
         self.start()
@@ -54,7 +55,7 @@ class Daemon:
         return b" is ready" in self._log.read_bytes()[self._log_start :]
 
     def doom(self, instance, moment):
-        (self._log.parent / f"{instance}.{moment}").write_text(str(self._process.pid))
+        doom(self._log.parent, self._process.pid, instance, moment)
 
     def restart_once_killed(self):
         def ended():
@@ -68,6 +69,10 @@ class Daemon:
     def stop(self, number):
         self._process.kill()
         self._process.join()
+
+
+def doom(folder, pid, instance, moment):
+    (folder / f"{instance}.{moment}").write_text(str(pid))
 
 
 def holders(folder, instance):
@@ -128,6 +133,27 @@ def _trap_the_hypervisor(folder):
         setattr(driver, verb, trapped(verb, getattr(driver, verb)))
 
 
+def _trap_libvirt(folder):
+    """Each moment is just after the driver's call of that name, or "copying" in a migration."""
+    from reserver.compute.libvirt.driver import LibvirtDriver
+
+    def trapped(verb, real):
+        def call(self, order):
+            try:
+                result = real(self, order)
+            except InProgress as progress:
+                if "% of its memory" in str(progress):
+                    _spring(folder, order.instance, "copying")
+                raise
+            _spring(folder, order.instance, "arrived" if order.purpose == "sent" else verb)
+            return result
+
+        return call
+
+    for verb in ("check", "receive", "migrate", "end_migration", "drop"):
+        setattr(LibvirtDriver, verb, trapped(verb, getattr(LibvirtDriver, verb)))
+
+
 def _run(program, line, folder, log):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for descriptor in (1, 2):
@@ -136,5 +162,6 @@ def _run(program, line, folder, log):
         del os.environ[name]
     sys.argv = line
     _trap_the_ledger(folder)
-    _trap_the_hypervisor(folder)
+    if program == "compute":
+        (_trap_the_hypervisor if "--simulate" in line else _trap_libvirt)(folder)
     getattr(daemons, program)()

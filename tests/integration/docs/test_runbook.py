@@ -76,6 +76,36 @@ def lost_guest(world):
     world.client.retry("web")
 
 
+def cannot_restart(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.power_off("a")
+    world.hypervisor.broken.add(("a", "start"))
+    world.restart_agent("a")
+    yield
+    world.hypervisor.broken.clear()
+    world.client.retry("web")
+
+
+def unanswered_reboot(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.off.add("a")
+    world.client.instance_reboot("web", wait=False)
+    yield
+    world.restart_agent("a")
+    world.client.retry("web")
+
+
+def silent_in_a_live_move(world):
+    world.client.boot(vcpu(key="web", host="a"))
+    world.hypervisor.before_acting = lambda order: (
+        order.state == "migrated" and world.power_off("b")
+    )
+    world.hypervisor.broken.add(("a", "migrate"))
+    world.client.instance_move("web", live=True, wait=False)
+    yield
+    world.client.host_fence("b")
+
+
 def silent_source(world):
     world.client.boot(vcpu(key="web", host="a"))
     world.power_off("a")
@@ -127,8 +157,11 @@ TROUBLES = [
     silent_before_dropping,
     back_from_a_fence,
     lost_guest,
+    cannot_restart,
+    unanswered_reboot,
     silent_source,
     silent_destination,
+    silent_in_a_live_move,
     unreported,
     another_unreported,
     disputed,

@@ -7,6 +7,7 @@ import uuid
 from reserver.compute.agent import Agent
 from reserver.compute.journal import Journal
 from reserver.compute.simulated import SimulatedDriver
+from reserver.model import ids
 from reserver.model.messages.orders import Order, ReportReply
 from reserver.model.specs.host import Host, Inventory, Provider
 
@@ -37,7 +38,7 @@ class Ledger:
     def order(self, claim, state, version=1, vcpu=1, host="h", **fields):
         usual = {
             "epoch": self.epochs.get(host, "none"),
-            "instance": f"i-{claim}",
+            "instance": ids.derived(claim),
             "name": claim,
             "allocations": {host: {"VCPU": vcpu, "MEMORY_MB": 16}},
             "disk": f"d-{claim}",

@@ -52,3 +52,20 @@ def test_a_guest_shrinks_under_a_lowered_quota(make_world):
     assert world.admin.quota_show().used["VCPU"] == 11
     assert world.client.instance_resize(id, {"VCPU": 4}).cause == "quota"
     assert {each.kind for each in world.findings()} == {"over-ceiling"}
+
+
+def test_a_smaller_disk_is_refused_without_trying_a_host_and_the_history_has_the_rest(make_world):
+    world = make_world([{"name": n, "inventory": {"VCPU": 4, "DISK_GB": 50}} for n in "ab"])
+    booted = world.client.boot({"resources": {"VCPU": 2, "DISK_GB": 20}, "host": "a"})
+    id = booted.instances[0].id
+    refused = world.client.instance_resize(id, {"DISK_GB": 19})
+    assert (refused.cause, refused.claims) == ("refused", ())
+    assert refused.reason == "A disk cannot shrink: DISK_GB must be at least 20."
+
+    resized = world.client.instance_resize(id, {"VCPU": 1})
+    world.run(5)
+    (moved,) = world.client.instance_move(id, live=True).reservations
+    assert [each.detail for each in world.client.show(booted.id).history[-2:]] == [
+        f"resized by reservation {resized.id}",
+        f"moved from a to b by reservation {moved}",
+    ]

@@ -1,0 +1,1 @@
+"""Decisions about guests that exist already: their power, and those that Reserver did not make."""
