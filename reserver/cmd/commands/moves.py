@@ -173,7 +173,8 @@ class Resize(ReservationCommand):
         arguments.add_no_wait(parser)
 
     def take_action(self, args: Args) -> int:
-        resources = arguments.by_name(args.resource or [])
+        if not ((resources := arguments.by_name(args.resource or [])) or args.flavor):
+            raise BadInput("instance resize: give --resource CLASS=N, or --flavor")
         self.note_if_slow("a host")
         result = self.client.instance_resize(
             args.id, resources, wait=args.wait, project=args.project, flavor=args.flavor

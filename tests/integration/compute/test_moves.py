@@ -126,7 +126,7 @@ def test_a_disk_grows_only_when_the_new_guest_runs(m, prepared):
     assert do("a", "running", 3, **sized(2), inherit=True) == 3
 
 
-def test_a_guest_shrinks_in_place_on_an_overfull_host_but_cannot_grow(m):
+def test_a_guest_shrinks_in_place_on_an_overfull_host_but_cannot_grow(m, request):
     m.execute("a", "running", 1, 4)
     m.execute("c", "stopped", 1, 4)
     m.specs["h"] = rig.host(vcpu=2)
@@ -135,4 +135,6 @@ def test_a_guest_shrinks_in_place_on_an_overfull_host_but_cannot_grow(m):
     m.execute("a", "stopped", 2, 4)
     assert m.execute("b", "prepared", 1, 3, **RESIZED) == "done"
     assert m.execute("b", "running", 2, 3, **RESIZED) == "done"
-    assert m.guests() == {"a": "stopped", "b": "running"}
+    # libvirt has one domain for a UUID, so there the new one has replaced the old.
+    replaced = {} if request.node.callspec.params["hypervisor"] == "libvirt" else {"a": "stopped"}
+    assert m.guests() == replaced | {"b": "running"}

@@ -315,7 +315,7 @@ def test_daemons_that_find_a_large_backlog_at_once_take_different_parts_of_it(ma
     daemons = [world.add_worker(sweep_every=None) for _ in range(2)]
     for each in daemons:
         each.runner.sweep()
-    one, other = (each.runner._sweeping for each in daemons)
+    one, other = (set(each.runner._sweeping) for each in daemons)
     assert len(one & other) < len(one) * 0.6
     world.until(daemons[0].begin(lambda _: daemons[0].runner.settle()).done)
     world.run()
