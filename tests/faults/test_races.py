@@ -28,7 +28,11 @@ def test_a_failed_restart_keeps_the_disk_of_a_guest_whose_start_was_never_record
     world.restart_agent("a")
     world.add_worker()
     world.run(20)
-    assert (world.admin.instance_show("vm").state, len(world.hypervisor.disks())) == ("failed", 1)
+    (disk,) = world.hypervisor.disks()
+    assert "start is broken" in world.admin.instance_show("vm").waiting.last_error
+    world.hypervisor.broken.clear()
+    world.run(120)
+    assert (world.admin.instance_show("vm").state, world.hypervisor.disks()) == ("running", {disk})
 
 
 def test_a_release_that_races_the_deletion_of_its_host_settles(make_world):
