@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import oslo_messaging as messaging
@@ -92,8 +92,6 @@ class Server:
     def _start(self) -> None:
         transport = self._broker.transport(to_serve=True)
         server = messaging.get_rpc_server(transport, self._target, [self._intake])
-        # Its own executor starts a thread for each call until it has the most, though all are idle.
-        server._executor_cls = ThreadPoolExecutor
         # oslo.messaging may try for ever to connect, or to declare its queues.
         started = in_background(server.start, self._intake.size + _SPARE_THREADS)
         try:
