@@ -9,6 +9,9 @@ BASE := $(VENV)/.stamp-base
 TOOLS := $(VENV)/.stamp-tools$(LIBVIRT)
 EXTRAS := test,postgresql,mysql,placement$(LIBVIRT:-%=,%)
 
+# The tests start hundreds of processes, each of which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: simulate demo test lint docs sample
 
 demo: $(BASE)
