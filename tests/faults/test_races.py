@@ -29,7 +29,7 @@ def test_a_failed_restart_keeps_the_disk_of_a_guest_whose_start_was_never_record
     world.add_worker()
     world.run(20)
     (disk,) = world.hypervisor.disks()
-    assert "start is broken" in world.admin.instance_show("vm").waiting.last_error
+    assert "start is broken" in world.admin.show("vm").waiting.last_error
     world.hypervisor.broken.clear()
     world.run(120)
     assert (world.admin.instance_show("vm").state, world.hypervisor.disks()) == ("running", {disk})

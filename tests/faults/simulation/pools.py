@@ -62,7 +62,7 @@ class PooledStorm(Storm):
         self._sharing, self._regrouped = {"a", "b"}, False
         super().__init__(seed)
         self._acts += [self.edit_pool, self.grow_disk]
-        self._weights += [self.random.choice([0, 0.7, 2]), 1]
+        self._weights += [self.random.choice([0, 0.7, 2]), 2]
 
     def add_hosts(self, hosts, books=None):
         if hosts:

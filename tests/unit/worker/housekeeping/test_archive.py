@@ -26,8 +26,9 @@ def archive_after(world, days):
 def test_the_live_tables_follow_the_live_load_and_keys_go_with_their_reservations(make_world):
     world = make_world(flat(8, 8))
     world.client.boot(vcpu(name="stays"))
-    gone = world.client.boot(vcpu(key="gone"))
+    world.client.boot(vcpu(key="gone"))
     world.client.instance_move("gone")
+    gone = world.client.show("gone")
     world.client.instance_release("gone")
     world.client.boot(vcpu(99))
     archive_after(world, 6)
