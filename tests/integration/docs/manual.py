@@ -23,7 +23,7 @@ _BLOCK = re.compile(
 _COMMAND = re.compile(
     r"(?:^|(?P<chained>[|&;] +|<\()|(?P<variable>\w+)=\$\(|(?:sudo|watch) (?:-\S+ (?:\S+ )?)*)"
     r"(?P<environment>(?:[A-Z_]+=\S+ +)*)(?:\S*bin/)?"
-    r"(?P<words>reserver(?:-worker|-cleanup|-compute)?(?: [^|)]*|$))"
+    r'(?P<words>reserver(?:-worker|-cleanup|-compute)?(?: (?:"[^"]*"|[^|)])*|$))'
 )
 
 
