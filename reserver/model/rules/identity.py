@@ -69,6 +69,8 @@ def lacks_the_guests(host: HostRecord, report: Report, claims: Sequence[ClaimRec
         return False  # a restored ledger has an old identity, and starts nothing by itself
     if host.agent is None and host.identity is None:
         return False  # no agent has ever had the host
+    # A guest that is yet to be adopted is still reported as foreign, and its order starts nothing.
+    claims = [each for each in claims if (each.state, each.purpose) != ("running", "adopt")]
     may_run = [each for each in claims if each.state in _MAY_RUN and not each.quarantine]
     if has_identity(host, report) or awaits_new_name(host):
         made = (each for each in claims if (each.state, each.purpose) != ("prepared", "receive"))

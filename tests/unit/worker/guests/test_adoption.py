@@ -134,3 +134,16 @@ def test_a_copy_is_not_adopted_while_another_host_may_have_a_newer_one(make_worl
         world.client.instance_adopt("vm")
     with pytest.raises(Refused, match="another guest may be using its disk"):
         world.client.instance_release("vm", erase=True)
+
+
+@pytest.mark.parametrize("lose_journal", [False, True])
+def test_an_agent_that_restarts_before_it_has_adopted_its_only_guest_keeps_its_host(
+    world, lose_journal
+):
+    found(world)
+    world.off.add("a")
+    world.client.instance_adopt("old", wait=False)
+    world.run(1)
+    world.restart_agent("a", lose_journal)
+    world.run(30)
+    assert (world.guests("a"), world.findings(), world.settled()) == (["running"], (), True)

@@ -116,3 +116,14 @@ def test_a_guest_that_is_started_under_a_held_live_evacuation_is_not_stopped(wor
     world.verbs.clear()
     assert "was started after the move was planned" in world.client.commit(id).reason
     assert (runs_on(world), "stop" in world.verbs) == ("a", False)
+
+
+@pytest.mark.parametrize(("host", "how", "end"), [("a", "moved", "b"), ("b", "failed", "a")])
+def test_an_agent_that_comes_back_to_no_guest_at_all_keeps_its_host(world, host, how, end):
+    _, job = begin(world)
+    world.off.add(host)
+    world.hypervisor.end_job(job, how)
+    world.hypervisor.slow = False
+    world.run(5)
+    world.restart_agent(host)
+    assert (runs_on(world), world.findings()) == (end, ())
