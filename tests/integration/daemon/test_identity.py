@@ -37,8 +37,10 @@ def test_a_second_agent_starts_nothing_takes_no_order_and_says_why(cloud):
         )
         for name in ("empty", "copy")
     ]
+    # If the two ask at the same moment, one is told why only at its next try.
+    why = f"{REFUSED} h, and waits: a second agent asks for 'h'"
     for each in others:
-        until(lambda each=each: REFUSED in each.log() or each.is_ready())
+        until(lambda each=each: why in each.log() or each.is_ready())
     for instance in boot.instances[:4]:
         client.instance_release(instance.id)
     until(lambda: len(cloud.guests("h")) == 1)
@@ -47,7 +49,7 @@ def test_a_second_agent_starts_nothing_takes_no_order_and_says_why(cloud):
     assert (finding.kind, finding.subject) == ("agent-conflict", "h")
     assert client.boot({"resources": {"VCPU": 1}, "host": "h"}).state == "reverted"
     for each in others:
-        assert f"{REFUSED} h, and waits: a second agent asks for 'h'" in each.log()
+        assert why in each.log()
         assert not each.is_ready()
         assert each.stop() == 0
         guests = cloud.folder / each.name / "agents/simulated-h/guests.sqlite"
