@@ -21,7 +21,8 @@ PLACEMENT_VENV ?= .venv-placement
 PLACEMENT := $(PLACEMENT_VENV)/.stamp
 export PLACEMENT_VENV
 
-test: lint test-lowest $(PLACEMENT)
+test: $(TOOLS) $(PLACEMENT)
+	$(MAKE) -j 2 --output-sync lint test-lowest
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
 
 # The main paths again, with every dependency at the lowest version that setup.cfg allows.
