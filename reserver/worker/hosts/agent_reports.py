@@ -9,7 +9,7 @@ from reserver.errors import Unavailable
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model.backends import BACKENDS
-from reserver.model.messages.guests import GuestDetails
+from reserver.model.messages.guests import MISSING, GuestDetails
 from reserver.model.messages.orders import Guest, Order, Report, ReportReply
 from reserver.model.rules import claims, identity, outbox, power, quarantine
 from reserver.model.states import GIVEN_UP
@@ -185,7 +185,7 @@ class _Comparison:
 
 
 def _details(guest: Guest | None) -> GuestDetails:
-    return (guest.details or GuestDetails(guest.state)) if guest else GuestDetails("missing")
+    return (guest.details or GuestDetails(guest.state)) if guest else MISSING
 
 
 def _must_halt(claim: ClaimRecord, guest: Guest) -> bool:
