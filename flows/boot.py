@@ -7,8 +7,10 @@ from flows import steps
 from flows.protocols import Lease
 from reserver.model import ids
 from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
-from reserver.model.rules import claims, instances, reservations
-from reserver.model.storage.records import InstanceRecord
+from reserver.model.rules import claims, eviction, instances, reservations
+from reserver.model.specs.term import Term
+from reserver.model.storage import timeline
+from reserver.model.storage.records import InstanceRecord, ReservationRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import list_names
 
@@ -29,13 +31,13 @@ class Reserve(steps.Reserve):
     """Creates the instances on the first try, and on later ones replaces the claims that failed."""
 
     def query(self, unit: UnitOfWork, hints: Hints) -> PlacementQuery | None:
-        request = unit.reservation.spec
-        if unit.reservation.state == "pending":
-            return PlacementQuery.for_boot(request)
-        if unit.reservation.state != "reserved" or not (unplaced := _unplaced(unit)):
+        reservation = unit.reservation
+        if reservation.state == "pending":
+            return _whole(reservation)
+        if reservation.state != "reserved" or not (unplaced := _unplaced(unit)):
             return None
-        least = max(1, request.least - len(unit.live_claims()))
-        rest, tried = PlacementQuery.for_boot(request), steps.already_tried(unit)
+        least = max(1, reservation.spec.least - len(unit.live_claims()))
+        rest, tried = _whole(reservation), steps.already_tried(unit)
         return replace(rest, count=len(unplaced), least=least, quota={}, exclude=tried)
 
     def hold(
@@ -49,7 +51,7 @@ class Reserve(steps.Reserve):
         reservation, first = unit.reservation, unit.reservation.state == "pending"
         if isinstance(found, Rejection):
             if first and now < reservations.queue_end(reservation):
-                reservations.enqueue(reservation, found.reason, now, lease.worker)
+                _enqueue(lease, reservation, found, now)
             elif len(unit.live_claims()) >= reservation.request.least:
                 _release_unplaced(unit, now)
                 reservations.note(reservation, now, lease.worker, "going on with fewer instances")
@@ -58,10 +60,13 @@ class Reserve(steps.Reserve):
             return
         if first:
             _create_instances(unit, len(found.placements), now)
-            if reservation.request.queue_for:  # the hold's time starts when it holds something
+            if _hold_begins_now(reservation):
                 reservation.expires_at = now + lease.timeouts.hold_ms(reservation.request.ttl)
-                reservation.last_error = None
-        claims.hold(unit, _unplaced(unit), found, now)
+            reservation.last_error = None
+        unplaced = _unplaced(unit)
+        claims.hold(unit, unplaced, found, now)
+        if reservation.spec.lifetime or found.slots:
+            eviction.hold_term(reservation, unplaced, found, lease.timeouts.grace_ms, now)
         _release_unplaced(unit, now)
         detail = f"held on {list_names(list(found.routes))}"
         if first and (placed := len(found.placements)) < query.count:
@@ -70,6 +75,30 @@ class Reserve(steps.Reserve):
         if reservation.goal != "reserved":
             unit.pass_state()
             steps.offer(lease, unit, now)
+
+
+def _whole(reservation: ReservationRecord) -> PlacementQuery:
+    query = PlacementQuery.for_boot(request := reservation.spec)
+    if not request.lifetime or _hold_begins_now(reservation):
+        return query
+    return replace(query, term=Term.of_hold(request, reservation.expires_at or 0))
+
+
+def _hold_begins_now(reservation: ReservationRecord) -> bool:
+    """The hold of a request that may queue begins when it holds something, or evicts for it."""
+    evicts = reservation.earmark and reservation.earmark.kind == timeline.EARMARK
+    return reservations.may_wait(reservation) and not evicts
+
+
+def _enqueue(lease: Lease, reservation: ReservationRecord, why: Rejection, now: int) -> None:
+    if not _hold_begins_now(reservation):  # The room that it was making is lost.
+        hold_ms = lease.timeouts.hold_ms(reservation.request.ttl)
+        reservation.earmark, reservation.expires_at = (
+            None,
+            reservations.queue_end(reservation) + hold_ms,
+        )
+    reservation.expected_at = why.expected_at or reservation.expected_at
+    reservations.enqueue(reservation, why.reason, now, lease.worker)
 
 
 def _unplaced(unit: UnitOfWork) -> list[InstanceRecord]:

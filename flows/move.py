@@ -24,7 +24,6 @@ from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
 from reserver.model.text import list_names
 
 _THROTTLE_POLL_SECONDS = 0.25
-_DROP_POLL_SECONDS = 1
 
 
 def flow() -> linear_flow.Flow:
@@ -160,12 +159,7 @@ class StopSource(task.Task):
         lease.write(stop)
         if stopping := _sources(lease.unit, "stopping"):
             sender.send(lease, stopping, judge)
-        # The destination of an earlier try may use the disk until it has answered its drop.
-        pause = 0.02
-        while any(each.state == "dropping" for each in lease.unit.own_claims()):
-            lease.wait(pause)
-            lease.reload()
-            pause = min(pause * 2, _DROP_POLL_SECONDS)
+        steps.wait_for_drops(lease, UnitOfWork.own_claims)
 
 
 class Confirm(_DropsDestinations, steps.Confirm):

@@ -11,7 +11,7 @@ import collections
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,8 +30,16 @@ from flows.protocols import (
 )
 from reserver.errors import NotFound, Unavailable
 from reserver.model.kinds import KINDS
-from reserver.model.query import Hints, PlacementQuery, Rejection, Selection
-from reserver.model.rules import claims, instances, live_moves, outbox, reconcile, reservations
+from reserver.model.query import Hints, PlacementQuery, Rejection, Selection, Wait
+from reserver.model.rules import (
+    claims,
+    eviction,
+    instances,
+    live_moves,
+    outbox,
+    reconcile,
+    reservations,
+)
 from reserver.model.specs.host import root_of
 from reserver.model.storage.records import ClaimRecord, HostRecord
 from reserver.model.storage.unit_of_work import Conflict, UnitOfWork
@@ -41,6 +49,7 @@ LOG = logging.getLogger(__name__)
 
 MOST_FAILED_TRIES = 100  # for one instance
 _MOST_LOST_RACES = 20  # after so many, suspect that a host's counter has drifted
+_POLL_SECONDS = (0.02, 1)  # at first, and at most
 
 
 def suspend_on_outage(method: Callable[..., None]) -> Callable[..., None]:
@@ -93,15 +102,29 @@ class Reserve(task.Task):
     """
 
     @suspend_on_outage
-    def execute(self, lease: Lease, selector: HostSelector, hints: Hints, placed: Signal) -> None:
-        lost_races, drifted = 0, dict[str, str]()
+    def execute(
+        self,
+        lease: Lease,
+        selector: HostSelector,
+        sender: OrderSender,
+        hints: Hints,
+        placed: Signal,
+    ) -> None:
+        lost_races, drifted, pause = 0, dict[str, str](), _POLL_SECONDS[0]
         while query := self.query(lease.unit, hints):
+            query = replace(query, owner=lease.reservation.id, earmark=lease.reservation.earmark)
             if lost_races >= _MOST_LOST_RACES:
                 query = replace(query, exclude={**query.exclude, **drifted})
                 lease.record.wait(min(0.5, lost_races / 1000))
-            found = selector.select(query, hints.exact, again=lost_races > 0)
+            found = selector.select(query, hints.exact or bool(query.earmark), lost_races > 0)
             try:
-                self._store(lease, selector, query, found)
+                if isinstance(found, Wait):
+                    _make_room(lease, selector, sender, found)
+                    placed.set()
+                    lease.wait(pause)
+                    pause = min(pause * 2, _POLL_SECONDS[1])
+                else:
+                    self._store(lease, selector, query, found)
             except Locked as locked:
                 lease.reload()
                 lease.wait(lease.timeouts.lease_ms / 1000, locked.unlocked)
@@ -218,13 +241,25 @@ def commit(lease: Lease, unit: UnitOfWork, now: int) -> None:
             live_moves.begin(instance, source, claim, now, lease.timeouts.live_ms)
         else:
             claims.transition(claim, "start", now)
-        if instance.state == "held":
+        if instance.state in ("held", "evicted"):
+            instance.eviction = instance.eviction if instance.live else None
             instances.transition(instance, "commit")
+            instances.meter(instance, now)
+            eviction.start_lifetime(instance, lease.timeouts.grace_ms, now)
     assert all(each.state != "held" for each in unit.instances.values()), "one has no claim"
     is_live = "migrate" in KINDS[unit.reservation.kind].steps
     detail = "the guests may migrate" if is_live else "the guests may start"
     reservations.transition(unit.reservation, "commit", now, lease.worker, detail)
     lease.due = outbox.take_due(unit, now, lease.timeouts.lease_ms)
+
+
+def wait_for_drops(lease: Lease, claims_of: Callable[[UnitOfWork], Iterable[ClaimRecord]]) -> None:
+    """A claim that was given up may use its disk until its host has answered the drop."""
+    pause = _POLL_SECONDS[0]
+    while any(each.state == "dropping" for each in claims_of(lease.unit)):
+        lease.wait(pause)
+        lease.reload()
+        pause = min(pause * 2, _POLL_SECONDS[1])
 
 
 def already_tried(unit: UnitOfWork) -> dict[str, str]:
@@ -307,6 +342,28 @@ def end_try(
     dropped = [each for each in lease.unit.all_claims() if each.id in due or each.id in failures]
     selector.invalidate(name for c in dropped for name in (c.host, *map(root_of, c.allocations)))
     for instance_id in dict.fromkeys(each.instance_id for each in dropped if each.id in due):
+        sender.deliver_later(instance_id, due)
+
+
+def _make_room(lease: Lease, selector: HostSelector, sender: OrderSender, wait: Wait) -> None:
+    """One write marks the victims and earmarks their room."""
+
+    def store(unit: UnitOfWork, now: int) -> None:
+        reservation = unit.reservation
+        reservation.last_error = wait.reason
+        if wait.earmark:
+            unit.extra_writes, reservation.earmark = wait.guards, wait.earmark
+            # A queued request's deadline has so far included its whole time in the queue.
+            earlier = 0 if reservations.may_wait(reservation) else reservation.expires_at or 0
+            # Nor may a later try outlast the intervals that the rest of its gang have.
+            is_bound = reservation.spec.lifetime and unit.live_claims()
+            reservation.expires_at = earlier if is_bound else max(earlier, wait.deadline)
+            evicts = f"it evicts {list_names(list(wait.due))}, and " if wait.due else ""
+            reservations.note(reservation, now, lease.worker, f"{evicts}{wait.reason}")
+
+    lease.write(store, retry=False)
+    selector.invalidate(wait.earmark.hosts if wait.earmark else ())
+    for instance_id, due in wait.due.items():
         sender.deliver_later(instance_id, due)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import datetime
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -26,10 +27,14 @@ from reserver.model.messages.results import (
     Replayed,
     Reservation,
 )
+from reserver.model.messages.time_results import Booking, Calendar, Maintenance, Usage
+from reserver.model.specs import window
 from reserver.rpc import calls, channels
 
 __all__ = [
     "Audit",
+    "Booking",
+    "Calendar",
     "Capacity",
     "ChangedHost",
     "Client",
@@ -41,14 +46,18 @@ __all__ = [
     "Imported",
     "ImportedExternal",
     "Instance",
+    "Maintenance",
     "Moves",
     "Overview",
     "Quota",
     "Replayed",
     "Reservation",
+    "Usage",
 ]
 
 _Names = str | Iterable[str] | None
+# As text it is ISO 8601, `now` or `+TIME`. Without an offset, it is this machine's local time.
+_When = str | datetime.datetime
 
 
 class Client:
@@ -211,7 +220,7 @@ class Client:
     def instance_start(
         self, id: str | Iterable[str], *, wait: bool = True, project: str | None = None
     ) -> Any:
-        """Start a stopped guest, or resume a paused one."""
+        """Start a stopped guest, resume a paused one, or place an evicted instance again."""
         return self._calls.on_instances(
             "instance_start", id, wait, project=project, token=calls.token()
         )
@@ -229,6 +238,10 @@ class Client:
     ) -> Any:
         """Take over a guest that is on its host already, and give it to `project`."""
         return self._calls.on_instances("instance_adopt", id, wait, project=project)
+
+    def instance_extend(self, id: str, lifetime: float, *, project: str | None = None) -> Instance:
+        """End the instance `lifetime` seconds from now, if its room is not promised to others."""
+        return self._call(Instance, "instance_extend", id=id, lifetime=lifetime, project=project)
 
     def instance_log(self, id: str, *, project: str | None = None) -> Console:
         """Fetch the end of the guest's serial console from its host."""
@@ -291,6 +304,69 @@ class Client:
         """
         arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
         return self._calls.move("evacuate", arguments | _if_set(live=live), wait, progress)
+
+    def booking_create(
+        self,
+        name: str,
+        request: Mapping[str, Any],
+        *,
+        start: _When,
+        end: _When | None = None,
+        duration: float | None = None,
+    ) -> Booking:
+        """Hold `count` slots of the request's size until `end`, or for `duration` seconds.
+
+        `start` may be `earliest`. A refusal is a booking in the state `refused`, not an error.
+        """
+        times = _times(start=start, end=end) | {"duration": duration, "token": calls.token()}
+        return self._call(Booking, "booking_create", name=name, request=_plain(request), **times)
+
+    def booking_list(self, *, project: str | None = None) -> builtins.list[Booking]:
+        """List the bookings by their starts. Those that are over stay until they are archived."""
+        return self._call(list[Booking], "booking_list", project=project)
+
+    def booking_show(self, name: str, *, project: str | None = None) -> Booking:
+        return self._call(Booking, "booking_show", name=name, project=project)
+
+    def booking_extend(self, name: str, *, end: _When, project: str | None = None) -> Booking:
+        """Give it a later end, together with the instances that would have ended with it."""
+        return self._call(Booking, "booking_extend", name=name, project=project, **_times(end=end))
+
+    def booking_cancel(self, name: str, *, project: str | None = None) -> Booking:
+        """Give up its slots, and evict the instances in them."""
+        return self._call(Booking, "booking_cancel", name=name, project=project)
+
+    def maintenance_create(
+        self,
+        name: str,
+        hosts: _Names = None,
+        *,
+        start: _When,
+        end: _When | None = None,
+        duration: float | None = None,
+        rack: str | None = None,
+    ) -> Maintenance:
+        """Keep these hosts, and those in the rack, free of bookings and guests for a window."""
+        times = _times(start=start, end=end) | {"duration": duration, "token": calls.token()}
+        where = {"hosts": _as_list(hosts or ()), "rack": rack}
+        return self._call(Maintenance, "maintenance_create", name=name, **where, **times)
+
+    def maintenance_list(self) -> builtins.list[Maintenance]:
+        return self._call(list[Maintenance], "maintenance_list")
+
+    def maintenance_cancel(self, name: str) -> Maintenance:
+        """Return its hosts at once. Moves that have begun go on."""
+        return self._call(Maintenance, "maintenance_cancel", name=name)
+
+    def calendar(self, *, start: _When | None = None, end: _When | None = None) -> Calendar:
+        """Give the bookings, maintenance and free room of a span, by default of the next week."""
+        return self._call(Calendar, "calendar", **_times(start=start, end=end))
+
+    def usage(
+        self, *, start: _When | None = None, end: _When | None = None, project: str | None = None
+    ) -> builtins.list[Usage]:
+        """Give each project's hours by class within a span, by default within all time."""
+        return self._call(list[Usage], "usage", project=project, **_times(start=start, end=end))
 
     def fleet_import(
         self,
@@ -374,9 +450,23 @@ class Client:
         """Remove an empty host, and return its last state."""
         return self._call(Host, "host_delete", name=name, token=calls.token())
 
-    def quota_set(self, project: str, limits: Mapping[str, int | None]) -> Quota:
-        """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one."""
-        return self._call(Quota, "quota_set", project=project, limits=_plain(limits))
+    def quota_set(
+        self,
+        project: str | None = None,
+        limits: Mapping[str, int | None] | None = None,
+        *,
+        default: bool = False,
+    ) -> Quota:
+        """Set the ceilings of these classes, or of INSTANCES. None or -1 lifts one.
+
+        With `default`, they bind every project that has no limit of its own for that class.
+        """
+        which = _if_set(default=default)
+        return self._call(Quota, "quota_set", project=project, limits=_plain(limits), **which)
+
+    def quota_list(self) -> builtins.list[Quota]:
+        """List the default, and each project that uses anything or has a limit of its own."""
+        return self._call(list[Quota], "quota_list")
 
     def quota_show(self, project: str | None = None) -> Quota:
         return self._call(Quota, "quota_show", project=project)
@@ -409,6 +499,12 @@ class Client:
 def _if_set(**arguments: Any) -> dict[str, Any]:
     """An older worker refuses an argument that it does not know."""
     return {name: value for name, value in arguments.items() if value}
+
+
+def _times(**times: _When | None) -> dict[str, Any]:
+    """A local time is sent with its offset, since the worker may be in another time zone."""
+    texts = {k: v.isoformat() if isinstance(v, datetime.datetime) else v for k, v in times.items()}
+    return {k: window.with_offset(v, k) if isinstance(v, str) else v for k, v in texts.items()}
 
 
 def _as_list(names: str | Iterable[str]) -> list[str]:

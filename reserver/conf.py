@@ -58,6 +58,19 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "confirm_timeout", 60, "Seconds that a host has to answer before another is tried."
         ),
         _seconds("lease", 15, "Seconds from a worker's last write until another may take over."),
+        _seconds(
+            "grace",
+            60,
+            "Seconds that a guest has to shut down when it is evicted, and at most half of its "
+            "lifetime.",
+        ),
+        cfg.FloatOpt(
+            "starve_after",
+            default=600,
+            min=0,
+            max=10 * _YEAR,
+            help="Seconds until the head of the queue earmarks hosts, or 0 for never.",
+        ),
     ],
     "moves": [
         cfg.IntOpt(
@@ -70,6 +83,11 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "live_timeout",
             900,
             "Seconds that a live move may copy for. It is then given up, and the guest runs on.",
+        ),
+        _seconds(
+            "maintenance_lead",
+            3600,
+            "Seconds before a maintenance window that its hosts are emptied.",
         ),
     ],
     "cleanup": [
@@ -258,8 +276,11 @@ class Settings:
     ttl: float
     confirm_timeout: float
     lease: float
+    grace: float
+    starve_after: float
     per_host: int
     live_timeout: float
+    maintenance_lead: float
     archive_after: float
     interval: float
     notifications_enabled: bool

@@ -348,6 +348,19 @@ class World:
         while self.step(latest) or self.ms < latest:
             pass
 
+    def skip(self, seconds):
+        """As `run`, but jump over the time in which the ledger has nothing due."""
+        tables = [name for name, each in schema.metadata.tables.items() if "due_at" in each.c]
+        query = " UNION ALL ".join(f"SELECT min(due_at) FROM {name}" for name in tables)
+        latest = self.ms + int(seconds * 1000)
+        self.run()
+        while self.ms < latest:
+            due = [at for (at,) in self.store.sql.execute(query) if at]
+            self.ms = max(self.ms, min([latest, *due]))
+            self._report()
+            self.run(min(1, max(0, latest - self.ms) / 1000))
+        self.run()
+
     def findings(self):
         return self.admin.audit().findings
 

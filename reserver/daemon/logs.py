@@ -31,6 +31,8 @@ def log_state_change(change: StateChange) -> None:
     """Callers' text goes through %r, so that it cannot forge a line or drive a terminal."""
     record = change.record
     if not isinstance(record, ReservationRecord):
+        if change.event == "evicting" and record.eviction:
+            LOG.info("instance %s is being evicted: reason=%r", record.id, record.eviction.reason)
         line = "instance %s is %s: reservation=%s"
         LOG.debug(line, record.id, record.state, record.reservation_id)
         return

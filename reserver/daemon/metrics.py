@@ -60,6 +60,8 @@ class Outcomes:
         self._ended = counter(registry, "reservations_ended", about, "kind", "state", "cause")
         about = "Instances that this process put in each state."
         self._instances = counter(registry, "instance_changes", about, "state")
+        about = "Instances that this process marked for eviction."
+        self._evictions = counter(registry, "evictions", about, "cause")
         self._boots = prometheus.Histogram(
             "reserver_boot_duration_seconds",
             "From a boot's acceptance to its commit, queueing and a caller's hold included.",
@@ -71,7 +73,10 @@ class Outcomes:
     def __call__(self, change: StateChange) -> None:
         record = change.record
         if not isinstance(record, ReservationRecord):
-            self._instances(record.state).inc()
+            if change.event == "update":
+                self._instances(record.state).inc()
+            elif change.event == "evicting" and record.eviction:
+                self._evictions(record.eviction.cause).inc()
         elif record.state in ENDED:
             self._ended(record.kind, record.state, record.cause or "").inc()
             if record.kind == "boot" and record.state == "committed":

@@ -9,14 +9,16 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from reserver.ledger import codec, locks, schema
+from reserver.ledger import codec, demands, locks, schema
 from reserver.ledger.bulk import UnidentifiedFailure
 from reserver.ledger.database import Database, LockTimeout
+from reserver.ledger.queries.rows import PAGE
 from reserver.ledger.reader import Reader
 from reserver.ledger.statements import Statements, update_row
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
     InstanceRecord,
+    IntervalRecord,
     ProviderRecord,
     Record,
     ReservationRecord,
@@ -120,6 +122,8 @@ def _write(
         if i not in new or new[i].id not in repeats
     }
     _Transaction(statements, reader, rest, identify).run(connection)
+    if unmet := demands.unmet(reader, {i: write_sets[i] for i in rest}):
+        raise _GuardFailed(unmet)
     return list(rest)
 
 
@@ -185,7 +189,18 @@ class _Transaction:
                 if failed := statements.update[kind].run(connection, rows, self._identify):
                     self._fail(lambda writes, f=failed: any((r.id,) in f for r in writes.updates))
             self._delete(connection, kind, deletes[kind])
+        self._replace_intervals(connection)
         self._update_counters(connection)
+
+    def _replace_intervals(self, connection: sa.Connection) -> None:
+        """They need no guard of their own, since their owner's row has one."""
+        rows = {id: row for each in self._write_sets.values() for id, row in each.intervals.items()}
+        ids = sorted(rows)
+        for start in range(0, len(ids), PAGE):
+            among = schema.intervals.c.id.in_(ids[start : start + PAGE])
+            connection.execute(schema.intervals.delete().where(among))
+        new = [row for id in ids if (row := rows[id])]
+        self._statements.insert[IntervalRecord].run(connection, new, self._identify)
 
     def _delete(self, connection: sa.Connection, kind: type[Record], rows: list[Record]) -> None:
         rows = sorted(rows, key=_by_id)
@@ -243,6 +258,9 @@ class _Transaction:
             guarded.update(_guarded(writes))
             for key, delta in writes.deltas.items():
                 deltas[key] += delta
+            for demand in writes.demands:  # Writing these counters locks them.
+                for name in demand.names:
+                    deltas[demand.scope, name] += 0
         keys = sorted(deltas.keys() | ceilings.keys())
         # A host's counters come from its inventory. The others are made when first needed.
         new = [

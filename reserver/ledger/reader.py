@@ -1,15 +1,16 @@
 """Every query. All that one Reader returns is from the same moment."""
 
 import collections
-import functools
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 
 from reserver.errors import NotFound
 from reserver.ledger import codec, schema
+from reserver.ledger.queries.rows import ALL, PAGE, R
+from reserver.ledger.queries.time import TimeQueries
 from reserver.model.backends import EXTERNAL
 from reserver.model.kinds import KINDS
 from reserver.model.specs.host import SHARES, Provider
@@ -18,23 +19,16 @@ from reserver.model.storage.records import (
     AgentRecord,
     ChunkRecord,
     ClaimRecord,
-    Counter,
-    Counters,
     GroupRecord,
     HostRecord,
     InstanceRecord,
     NotificationRecord,
     ProviderRecord,
-    Record,
     ReservationRecord,
 )
 from reserver.model.storage.unit_of_work import UnitOfWork
 
-R = TypeVar("R", bound=Record)
-
-_PAGE = 2000
 _r, _i, _c, _h = schema.reservations.c, schema.instances.c, schema.claims.c, schema.hosts.c
-_ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _UUIDS = sa.select(_h.uuid, _h.id)
 _ROUTES = sa.select(
     *(_h.id, _h.tree, _h.cell, _h.agent, _h.epoch, _h.version, _h.fenced, _h.disabled, _h.backend),
@@ -48,28 +42,23 @@ _REVS_AND_SUM = sa.select(
 _FORMER_NAMES = sa.select(_h.former_name, _h.id)
 _RENAMED = _FORMER_NAMES.where(_h.agent.is_(None))
 _p, _given = schema.providers.c, schema.providers.alias("given")
-_PROVIDERS_BESIDE = _ALL[ProviderRecord].join(_given, _given.c.host == _p.host)
+_PROVIDERS_BESIDE = ALL[ProviderRecord].join(_given, _given.c.host == _p.host)
 _UNGROUPED_CONSUMERS = sa.select(_i.id).where(
     _i.consumer.is_not(None), ~_i.spec.contains('"group":')
 )
-_COUNTERS = sa.select(schema.counters)
 _USED = sa.select(schema.counters.c.name, schema.counters.c.used).where(
     schema.counters.c.scope == sa.bindparam("scope"), schema.counters.c.used != 0
 )
 _KEYS = sa.select(_r.project, _r.key, _r.id)
 _AUTHORS = sa.select(_r.id, _r.serial, _r.owner, _r.history)
+_QUEUED = (
+    sa.select(-_r.priority, _r.serial, _r.id, _r.rev)
+    .where(_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
+    .where(sa.or_(*(_r.kind == name for name, kind in KINDS.items() if kind.may_queue)))
+    .limit(sa.bindparam("most"))
+)
 _CHUNK_IDS = sa.select(schema.chunks.c.id)
-_LIVE_CLAIMS = _ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
-
-
-@functools.cache
-def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Select[Any]:
-    if dialect == "postgresql":
-        # One array, so that the statement's text is the same however many values there are. The
-        # subquery hides its length, which would make the server plan the statement at every call.
-        values = sa.select(sa.bindparam("values", type_=sa.ARRAY(sa.Text))).scalar_subquery()
-        return query.where(column == sa.any_(sa.cast(values, sa.ARRAY(sa.Text))))
-    return query.where(column.in_(sa.bindparam("values", expanding=True)))
+_LIVE_CLAIMS = ALL[ClaimRecord].where((_c.state != "dropped") | _c.drop_undelivered)
 
 
 def _concerned(where: sa.ColumnElement[bool]) -> sa.Select[Any]:
@@ -85,24 +74,7 @@ def _of_external_hosts(column: sa.Column[Any], mentioning: str | None) -> sa.Sel
     return query
 
 
-class Reader:
-    def __init__(self, connection: sa.Connection, now_ms: sa.ColumnElement[int]) -> None:
-        self._connection, self._now_ms = connection, now_ms
-
-    def now(self) -> int:
-        return int(self._connection.execute(sa.select(self._now_ms)).scalar_one())
-
-    def records(self, kind: type[R], ids: Iterable[str]) -> dict[str, R]:
-        rows = self._where(_ALL[kind], schema.TABLES[kind].c.id, ids)
-        return {each.id: each for each in codec.decode(kind, rows)}
-
-    def scan(self, kind: type[R]) -> Iterator[list[R]]:
-        """The whole table, in pages."""
-        id, page = schema.TABLES[kind].c.id, self._page(kind)
-        while page:
-            yield page
-            page = self._page(kind, id > page[-1].id) if len(page) == _PAGE else []
-
+class Reader(TimeQueries):
     def units(self, ids: Iterable[str]) -> dict[str, UnitOfWork]:
         """Reservations, each with its instances and all their claims."""
         found = self.records(ReservationRecord, ids)
@@ -127,7 +99,7 @@ class Reader:
         return {id: (serial, owner, history) for id, serial, owner, history in rows}
 
     def claims_of(self, instance_ids: Iterable[str]) -> list[ClaimRecord]:
-        rows = self._where(_ALL[ClaimRecord], _c.instance_id, instance_ids)
+        rows = self._where(ALL[ClaimRecord], _c.instance_id, instance_ids)
         return sorted(codec.decode(ClaimRecord, rows), key=lambda claim: claim.number)
 
     def live_claims(self, hosts: Iterable[str]) -> list[ClaimRecord]:
@@ -137,31 +109,21 @@ class Reader:
     def claims_on_pool(self, pool: str) -> list[ClaimRecord]:
         """The hosts' claims that draw on it. This reads every claim that is not dropped."""
         naming = _c.allocations.contains(f"{codec.text(pool)}:", autoescape=True)
-        rows = self._connection.execute(_ALL[ClaimRecord].where(_c.state != "dropped", naming))
+        rows = self._connection.execute(ALL[ClaimRecord].where(_c.state != "dropped", naming))
         found = codec.decode(ClaimRecord, rows)
         return [each for each in found if pool in each.allocations and each.host != pool]
 
     def pools(self) -> list[HostRecord]:
-        naming = _ALL[HostRecord].where(_h.tree.contains(SHARES, autoescape=True))
+        naming = ALL[HostRecord].where(_h.tree.contains(SHARES, autoescape=True))
         found = codec.decode(HostRecord, self._connection.execute(naming.order_by(_h.id)))
         return [each for each in found if each.is_pool]
-
-    def counters(self, scopes: Iterable[str] | None = None) -> Counters:
-        found: Counters = collections.defaultdict(dict)
-        if scopes is None:
-            rows = self._connection.execute(_COUNTERS).all()
-        else:
-            rows = self._where(_COUNTERS, schema.counters.c.scope, scopes)
-        for scope, name, used, ceiling in rows:
-            found[scope][name] = Counter(used, ceiling)
-        return found
 
     def used_counters(self, scope: str, names: Iterable[str]) -> dict[str, int]:
         """The use of those of them that have any."""
         return dict(self._where(_USED, schema.counters.c.name, names, scope=scope))
 
     def agents(self) -> dict[str, AgentRecord]:
-        rows = self._connection.execute(_ALL[AgentRecord])
+        rows = self._connection.execute(ALL[AgentRecord])
         return {each.id: each for each in codec.decode(AgentRecord, rows)}
 
     def has_agent_but(self, names: list[str]) -> bool:
@@ -179,7 +141,7 @@ class Reader:
         return self._ids(sa.select(_c.instance_id).where(_c.host == host).distinct())
 
     def unended_reservations(self) -> list[ReservationRecord]:
-        query = _ALL[ReservationRecord].where(_r.due_at.is_not(None))
+        query = ALL[ReservationRecord].where(_r.due_at.is_not(None))
         return codec.decode(ReservationRecord, self._connection.execute(query))
 
     def host_revs(self, since: int | None = None) -> dict[str, int]:
@@ -212,7 +174,7 @@ class Reader:
         return list({each.id: each for each in found}.values())
 
     def providers_of(self, hosts: Iterable[str]) -> list[ProviderRecord]:
-        return codec.decode(ProviderRecord, self._where(_ALL[ProviderRecord], _p.host, hosts))
+        return codec.decode(ProviderRecord, self._where(ALL[ProviderRecord], _p.host, hosts))
 
     def provider_named(self, name: str) -> str | None:
         return next(iter(self._ids(sa.select(_p.id).where(_p.name == name))), None)
@@ -250,7 +212,7 @@ class Reader:
 
     def live_consumers(self, project: str) -> list[InstanceRecord]:
         live = (_i.project == project, _i.consumer.is_not(None), _i.state != "released")
-        rows = self._connection.execute(_ALL[InstanceRecord].where(*live))
+        rows = self._connection.execute(ALL[InstanceRecord].where(*live))
         return codec.decode(InstanceRecord, rows)
 
     def ungrouped_consumers(self, ids: Iterable[str]) -> list[str]:
@@ -261,23 +223,19 @@ class Reader:
         return {id: rack for id, rack in self._connection.execute(query)}  # noqa: C416
 
     def due_reservations(self, now: int, limit: int) -> list[str]:
-        return self._ids(sa.select(_r.id).where(_r.due_at <= now).order_by(_r.due_at).limit(limit))
+        return self.due(ReservationRecord, now, limit)
 
     def reservations_of_request(self, request_id: str) -> list[ReservationRecord]:
         """Oldest first. Of very many, it gives only the last."""
-        query = _ALL[ReservationRecord].where(_r.request_id == request_id)
-        rows = self._connection.execute(query.order_by(_r.serial.desc()).limit(_PAGE))
+        query = ALL[ReservationRecord].where(_r.request_id == request_id)
+        rows = self._connection.execute(query.order_by(_r.serial.desc()).limit(PAGE))
         return codec.decode(ReservationRecord, rows)[::-1]
 
     def queued(self, limit: int) -> list[tuple[str, int]]:
-        """The id and `rev` of those that wait for room, oldest first."""
-        waiting = (_r.due_at.is_not(None), _r.state == "pending", _r.owner.is_(None))
-        may_queue = _r.kind.in_([name for name, kind in KINDS.items() if kind.may_queue])
-        query = sa.select(_r.serial, _r.id, _r.rev).where(*waiting, may_queue).limit(limit)
+        """The id and `rev` of those that wait for room, by priority and then by age."""
         # Sorted here: the database would walk the whole table in that order to find these few.
-        return [
-            (id, rev) for _, id, rev in sorted(map(tuple, self._connection.execute(query).all()))
-        ]
+        rows = sorted(map(tuple, self._connection.execute(_QUEUED, {"most": limit}).all()))
+        return [(id, rev) for *_, id, rev in rows]
 
     def quiet_reservations(self, since: int, limit: int) -> list[str]:
         quiet = sa.select(_r.id).where(_r.quiet_since <= since).order_by(_r.quiet_since)
@@ -287,7 +245,8 @@ class Reader:
         """Those with no member, which none has joined since then."""
         g, c = schema.groups.c, schema.counters.c
         members = sa.exists().where(c.scope == sa.literal(charges.GROUP) + g.id, c.used != 0)
-        return self._page(GroupRecord, g.touched_at <= since, ~members, limit=limit)
+        booked = sa.exists().where(schema.intervals.c.scope == sa.literal(charges.GROUP) + g.id)
+        return self._page(GroupRecord, g.touched_at <= since, ~members, ~booked, limit=limit)
 
     def orphaned_claims(self) -> list[ClaimRecord]:
         orphaned = ~sa.exists().where(_i.id == _c.instance_id)
@@ -300,12 +259,12 @@ class Reader:
         return sorted(self._ids(sa.select(_h.id).where(_h.unreported)))
 
     def hosts_with_unknown_guests(self) -> list[HostRecord]:
-        query = _ALL[HostRecord].where(_h.unknown_guests != "[]").order_by(_h.id)
+        query = ALL[HostRecord].where(_h.unknown_guests != "[]").order_by(_h.id)
         return codec.decode(HostRecord, self._connection.execute(query))
 
     def due_notifications(self, now: int, limit: int) -> list[NotificationRecord]:
         c = schema.notifications.c
-        query = _ALL[NotificationRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
+        query = ALL[NotificationRecord].where(c.due_at <= now).order_by(c.serial).limit(limit)
         return codec.decode(NotificationRecord, self._connection.execute(query))
 
     def chunks(self, ids: Iterable[str]) -> list[ChunkRecord]:
@@ -347,8 +306,7 @@ class Reader:
 
     def due_instances(self, now: int, limit: int) -> list[str]:
         """Instances with an order to send again."""
-        due = sa.select(_c.instance_id).where(_c.due_at <= now).order_by(_c.due_at)
-        return list(dict.fromkeys(self._ids(due.limit(limit))))
+        return self.due(ClaimRecord, now, limit)
 
     def reservation_ids(
         self,
@@ -399,7 +357,7 @@ class Reader:
     def named(self, kind: type[R], text: str, project: str | None) -> list[R]:
         """Reservations with this key, or instances with this name: the newest few."""
         c = schema.TABLES[kind].c
-        query = _ALL[kind].where((c.key if kind is ReservationRecord else c.name) == text)
+        query = ALL[kind].where((c.key if kind is ReservationRecord else c.name) == text)
         if project:
             query = query.where(c.project == project)
         ended = c.state.in_(("released", "reverted"))
@@ -409,7 +367,7 @@ class Reader:
     def unplaced_named(self, name: str, project: str | None) -> list[ReservationRecord]:
         """Boots that asked for this name and have no instance, being queued or rejected."""
         asked = _r.request.contains(f'"name":{codec.text(name)}', autoescape=True)
-        query = _ALL[ReservationRecord].where(_r.members == "[]", asked)
+        query = ALL[ReservationRecord].where(_r.members == "[]", asked)
         if project:
             query = query.where(_r.project == project)
         query = query.order_by(_r.state != "pending", _r.serial.desc()).limit(20)
@@ -458,20 +416,3 @@ class Reader:
             )
 
         return build
-
-    def _page(self, kind: type[R], *where: Any, limit: int = _PAGE) -> list[R]:
-        query = _ALL[kind].where(*where).order_by(schema.TABLES[kind].c.id).limit(limit)
-        return codec.decode(kind, self._connection.execute(query))
-
-    def _ids(self, query: sa.Select[Any]) -> list[str]:
-        return list(self._connection.execute(query).scalars())
-
-    def _where(
-        self, query: sa.Select[Any], column: Any, values: Iterable[str], **given: str
-    ) -> Any:
-        statement, wanted = _among(query, column, self._connection.dialect.name), list(values)
-        rows: list[Any] = []
-        for start in range(0, len(wanted), _PAGE):
-            page = {"values": wanted[start : start + _PAGE], **given}
-            rows += self._connection.execute(statement, page).all()  # iterating fetches row by row
-        return rows

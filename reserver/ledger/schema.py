@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0008"
+REVISION = "0009"
 
 metadata = sa.MetaData()
 
@@ -26,6 +26,22 @@ def _needs(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
 def _versioned() -> list[sa.Column[Any]]:
     version = _needs("shape", sa.BigInteger, key="version")
     return [version, _needs("rev", sa.BigInteger), _needs("touched_at", sa.BigInteger)]
+
+
+def _window(table: str) -> list[sa.schema.SchemaItem]:
+    times = ("opens_at", "starts_at", "ends_at", "created_at")
+    return [
+        sa.Column("id", _ID, primary_key=True),
+        *_versioned(),
+        _needs("name", _NAME),
+        sa.Column("live_name", _ID),
+        *(_needs(each, sa.BigInteger) for each in times),
+        _needs("state", _WORD),
+        sa.Column("due_at", sa.BigInteger),
+        sa.UniqueConstraint("live_name", name=f"{table}_live_name"),
+        sa.Index(f"{table}_due_at", "due_at"),
+        sa.Index(f"{table}_name", "name"),
+    ]
 
 
 reservations = sa.Table(
@@ -55,6 +71,9 @@ reservations = sa.Table(
     sa.Column("quiet_since", sa.BigInteger),
     _needs("rev", sa.BigInteger),
     _needs("by_operator", sa.Boolean, server_default=sa.false()),
+    _needs("priority", sa.Integer, server_default="0"),
+    sa.Column("earmark", _JSON),
+    sa.Column("expected_at", sa.BigInteger),
     sa.UniqueConstraint("key", "project", name="reservations_key"),
     # Whatever has not ended is due some time, so cleanup cannot overlook it.
     sa.CheckConstraint(
@@ -84,6 +103,12 @@ instances = sa.Table(
     sa.Column("consumer", _JSON),
     sa.Column("seed", _JSON),
     sa.Column("history", _JSON),
+    sa.Column("lifetime", _JSON),
+    sa.Column("slot", _JSON),
+    sa.Column("eviction", _JSON),
+    sa.Column("due_at", sa.BigInteger),
+    sa.Column("usage", _JSON),
+    sa.Index("instances_due_at", "due_at"),
     sa.Index("instances_name", "name"),
     sa.Index("instances_project", "project"),
     sa.Index("instances_serial", "serial", "id"),
@@ -167,6 +192,37 @@ groups = sa.Table(
     _needs("rule", _JSON),
 )
 
+bookings = sa.Table(
+    "bookings",
+    metadata,
+    *_window("bookings"),
+    _needs("project", _NAME),
+    _needs("spec", _JSON),
+    _needs("slots", _JSON),
+    sa.Column("reason", sa.Text),
+)
+
+maintenance = sa.Table(
+    "maintenance", metadata, *_window("maintenance"), _needs("hosts", _JSON), _needs("stuck", _JSON)
+)
+
+intervals = sa.Table(
+    "intervals",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("scope", sa.String(210)),
+    _needs("kind", _WORD),
+    _needs("owner", _ID),
+    _needs("term", _JSON),
+    _needs("amounts", _JSON),
+    _needs("times", sa.Integer),
+    sa.Column("slot", sa.String(50)),
+    _needs("opens_at", sa.BigInteger),
+    _needs("leaving", sa.Boolean),
+    sa.Index("intervals_scope", "scope", "kind"),
+    sa.Index("intervals_slot", "slot"),
+)
+
 providers = sa.Table(
     "providers",
     metadata,
@@ -203,6 +259,16 @@ archive = sa.Table(
     _needs("project", _NAME),
     _needs("at", sa.BigInteger),
     _needs("document", _JSON),
+)
+
+past_usage = sa.Table(
+    "past_usage",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    _needs("project", _NAME),
+    _needs("ended_at", sa.BigInteger),
+    _needs("usage", _JSON),
+    sa.Index("past_usage_ended_at", "ended_at"),
 )
 
 notifications = sa.Table(
@@ -277,9 +343,13 @@ TABLES: dict[type[records.Record], sa.Table] = {
     records.ProviderRecord: providers,
     records.RegisteredNameRecord: registered_names,
     records.GroupRecord: groups,
+    records.BookingRecord: bookings,
+    records.MaintenanceRecord: maintenance,
+    records.IntervalRecord: intervals,
     records.FlavorRecord: flavors,
     records.NewerNameRecord: newer_names,
     records.ArchiveRecord: archive,
+    records.UsageRecord: past_usage,
     records.NotificationRecord: notifications,
     records.DaemonRecord: daemons,
     records.AgentRecord: agents,

@@ -22,6 +22,7 @@ KINDS = {
     "move": Kind("move", _MOVE_STEPS, "moved"),
     "live-move": Kind("move", _LIVE_STEPS, "moved"),
     "resize": Kind("move", _MOVE_STEPS, "resized", changes_size=True),
+    "restart": Kind("restart", _BOOT_STEPS, "started"),  # of an evicted instance, on its disk
     # A write of a consumer's allocations through Placement's API: its first, and any later one.
     "allocation": Kind(None, ("allocate",), "allocated", creates_instances=True),
     "reallocation": Kind(None, ("allocate",), "allocated"),

@@ -3,7 +3,7 @@
 A flow writes the query, the host selector adds what the ledger knows, and the scheduler answers it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 import msgspec
@@ -11,8 +11,16 @@ from msgspec.structs import replace
 
 from reserver.model.specs.host import Allocations, Mappings, own_and_pooled
 from reserver.model.specs.request import PLACES, Request, Resources
-from reserver.model.storage import charges
-from reserver.model.storage.records import ClaimRecord, InstanceRecord, Route
+from reserver.model.specs.term import PERMANENT, Term
+from reserver.model.storage import charges, timeline
+from reserver.model.storage.records import (
+    ClaimRecord,
+    Earmark,
+    InstanceRecord,
+    IntervalRecord,
+    Route,
+    TakenSlot,
+)
 from reserver.model.storage.write_set import WriteSet
 
 
@@ -25,11 +33,13 @@ class MovingInstance(msgspec.Struct, frozen=True):
     allocations: Allocations
     domain: str | None
     planned: str | None = None  # the host to try first
+    term: Term = PERMANENT
+    slot: TakenSlot | None = None
 
     @classmethod
     def of(cls, instance: InstanceRecord, source: ClaimRecord, planned: str | None = None) -> Self:
         where = source.host, source.allocations, source.domain
-        return cls(instance.id, instance.spec, *where, planned)
+        return cls(instance.id, instance.spec, *where, planned, instance.term, instance.slot)
 
     @property
     def pools(self) -> dict[str, str]:
@@ -56,8 +66,15 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     quota: Resources = {}  # what each instance adds to its project's use
     moving: Sequence[MovingInstance] = ()  # the instances that must move together
     resize: bool = False  # the instance may stay on its host
+    restart: bool = False  # and all that it has there is its disk
     pools: Mapping[str, str] = {}  # by class: the pool that a moving instance has it in
     has_seed: bool = False
+    term: Term | None = None  # None for that of a hold which begins now
+    owner: str | None = None  # its reservation's id
+    earmark: Earmark | None = None  # its own, which does not count against it
+    replaced: Collection[str] = ()  # the slots whose places it is to take, by `intervals.slot_key`
+    among: Collection[str] | None = None  # the only hosts that it may have
+    avoid: Collection[str] = ()  # hosts to choose only if no other fits
 
     @classmethod
     def for_boot(cls, request: Request) -> Self:
@@ -74,6 +91,21 @@ class PlacementQuery(msgspec.Struct, frozen=True):
         """A move's own cell, zone or aggregate replaces the one that an instance has asked for."""
         moving = [replace(each, spec=_redirected(each.spec, within)) for each in moving]
         return cls(moving[0].spec, exclude=exclude, within=within, moving=moving)
+
+    def others(self, intervals: Sequence[IntervalRecord]) -> Sequence[IntervalRecord]:
+        """The intervals that count against it."""
+        if not (self.earmark or self.replaced):
+            return intervals
+        own_slots = (i for i in intervals if i.kind == timeline.SLOT and i.slot in self.replaced)
+        own = {each.id for each in own_slots}
+        return [each for each in intervals if each.owner != self.owner and each.id not in own]
+
+    def term_at(self, deadline: int) -> Term:
+        """`deadline` is that of a hold which begins now."""
+        if self.term is None and self.moving and not self.restart:
+            terms = {each.term for each in self.moving}
+            return terms.pop() if len(terms) == 1 else PERMANENT
+        return self.term or Term.of_hold(self.request, deadline)
 
 
 def _redirected(spec: Request, within: Request) -> Request:
@@ -105,6 +137,8 @@ class Selection(msgspec.Struct, frozen=True):
     routes: dict[str, Route]
     guards: WriteSet
     pools: tuple[str, ...] = ()  # those that the placements draw on
+    slots: tuple[TakenSlot, ...] = ()  # one for each placement, if they are a booking's
+    booked_until: int | None = None
 
     @property
     def charged(self) -> list[str]:
@@ -115,3 +149,14 @@ class Selection(msgspec.Struct, frozen=True):
 class Rejection(msgspec.Struct, frozen=True):
     cause: str  # no-capacity, search-limit, quota or refused
     reason: str
+    expected_at: int | None = None  # when the answer will change, if that is known
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """The room is the request's, but guests have yet to leave it."""
+
+    reason: str
+    earmark: Earmark | None = None  # a new one, to be stored with the guards
+    deadline: int = 0  # that the reservation then needs
+    guards: WriteSet = msgspec.field(default_factory=WriteSet)  # They mark the victims.
+    due: Mapping[str, set[str]] = {}  # for each victim, the claims to be ordered

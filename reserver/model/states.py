@@ -62,6 +62,7 @@ CLAIM = Machine(
 )
 
 _FOUND = {"answer": "running", "power off": "stopped", "pause": "paused", "crash": "starting"}
+_ENDS = {"evict": "evicted", "release": "released"}
 
 
 def _found_from(state: str) -> dict[str, str]:
@@ -74,12 +75,12 @@ INSTANCE = Machine(
     "instance",
     {
         "held": {"commit": "starting", "import": "running", "release": "released"},
-        "starting": _found_from("starting")
-        | {"move": "moving", "fail": "failed", "release": "released"},
-        "running": _found_from("running") | {"move": "moving", "release": "released"},
-        "stopped": _found_from("stopped") | {"move": "moving", "release": "released"},
-        "paused": _found_from("paused") | {"move": "moving", "release": "released"},
-        "moving": _found_from("starting") | {"return": "starting", "release": "released"},
+        "starting": _found_from("starting") | {"move": "moving", "fail": "failed", **_ENDS},
+        "running": _found_from("running") | {"move": "moving", **_ENDS},
+        "stopped": _found_from("stopped") | {"move": "moving", **_ENDS},
+        "paused": _found_from("paused") | {"move": "moving", **_ENDS},
+        "moving": _found_from("starting") | {"return": "starting", **_ENDS},
+        "evicted": {"commit": "starting", "release": "released"},
         "failed": {"release": "released"},
         "released": {"import": "running"},
     },

@@ -93,19 +93,19 @@ def whole(value: object, where: str, least: int = 1, most: int = limits.AMOUNT) 
     return value
 
 
-def seconds(value: object, where: str, zero: bool = False) -> float:
+def seconds(value: object, where: str, zero: bool = False, most: int = limits.SECONDS) -> float:
     if (
         not isinstance(value, int | float)
         or isinstance(value, bool)
-        or not 0 <= value <= limits.SECONDS
+        or not 0 <= value <= most
         or (value == 0 and not zero)
     ):
         given = quoted(value)
-        if isinstance(value, int | float) and limits.SECONDS < value < 10**12:
+        if isinstance(value, int | float) and most < value < 10**12:
             given = span(value)
         raise BadInput(
             f"{where}: expected a time {'from' if zero else 'above'} 0 and at most "
-            f"{span(limits.SECONDS)} ({limits.SECONDS} seconds), got {given}"
+            f"{span(most)} ({most} seconds), got {given}"
         )
     return float(value)
 

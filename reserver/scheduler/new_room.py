@@ -37,15 +37,19 @@ class Shortfalls:
     def keep_only(self, keys: set[Hashable]) -> None:
         self._known = {key: self._known[key] for key in keys & self._known.keys()}
 
-    def may_fit(self, key: Hashable, query: PlacementQuery, exact: bool) -> bool:
-        """`exact` says that the snapshot holds no charge that is not stored."""
+    def may_fit(
+        self, key: Hashable, query: PlacementQuery, exact: bool, any_gain: bool = False
+    ) -> bool:
+        """`exact` says that the snapshot holds no charge that is not stored. With `any_gain`, the
+        query may get more than the snapshot shows as free.
+        """
         known, request = self._known.get(key), query.request
         if not known or (known.pool_gains, known.members) != (
             self._snapshot.pools.gains,
             query.members,
         ):
             return True
-        if (room := self._since(known.version)) is None:
+        if (room := self._since(known.version)) is None or (room and any_gain):
             return True
         # What a request with `allow_flat` takes for its parts depends on the host.
         size = request.resources if request.allow_flat else request.size()
@@ -69,7 +73,4 @@ class Shortfalls:
         return self._room[version]
 
     def _free(self, row: int) -> tuple[tuple[str, int], ...]:
-        free, total = self._snapshot.free(row), collections.Counter[str]()
-        for (_, resource), slot in self._snapshot.topology_of(row).slots.items():
-            total[resource] += max(0, free[slot])
-        return tuple(total.items())
+        return tuple(self._snapshot.free_by_class(row).items())

@@ -76,6 +76,17 @@ class Scheduler:
             return 0
         return int((self.begin(query).scores().values > OUT).sum())
 
+    def nearest_to_fitting(self, query: PlacementQuery) -> list[str]:
+        """The hosts that would pass the filters if they were empty, by how little they lack now."""
+        with self.snapshot.emptied():
+            attempt = self.begin(query)
+            rows = (attempt.scores().values > OUT).nonzero()[0]
+        lacking: list[float] = []
+        for hosts in attempt.ranking.table.batches(rows):
+            lacking += (1 - hosts.total_free / hosts.shape.totals).clip(0).sum(axis=0).tolist()
+        ranked = sorted(zip(lacking, rows.tolist(), strict=True))
+        return [self.snapshot.hosts[row].name for _, row in ranked]
+
     def begin(self, query: PlacementQuery, may_span: bool = True) -> Attempt:
         """An attempt that has placed nothing yet."""
         attempt = Attempt(self._ranking(query.request), query)

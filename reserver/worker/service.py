@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from reserver.conf import Settings
 from reserver.errors import Unavailable
 from reserver.ledger.database import Database
+from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model.storage.records import BookingRecord, InstanceRecord, MaintenanceRecord
 from reserver.worker.api.methods import Api
 from reserver.worker.housekeeping import archive
 from reserver.worker.runtime.timeouts import Timeouts
@@ -77,10 +79,7 @@ class Service:
 
     def settle(self) -> None:
         """One pass of cleanup, if anything is due."""
-        now = self.ledger.now()
-        if self.ledger.read(
-            lambda r: r.due_reservations(now, 1) or r.due_instances(now, 1) or r.queued(1)
-        ):
+        if self.ledger.read(self._has_work, self.ledger.now()):
             self.start().bulk.settle()
 
     def archive(self) -> bool:
@@ -115,3 +114,13 @@ class Service:
                 runner.drain(until - self.ledger.monotonic())
             runner.loop.stop()
         self.ledger.close()
+
+    def _has_work(self, reader: Reader, now: int) -> bool:
+        timed = (InstanceRecord, BookingRecord, MaintenanceRecord)
+        return bool(
+            reader.due_reservations(now, 1)
+            or reader.due_instances(now, 1)
+            or reader.queued(1)
+            or any(reader.due(kind, now, 1) for kind in timed)
+            or reader.bookings_on_lost_hosts(self._timeouts.heard_since(now))
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -152,7 +153,8 @@ class LibvirtDriver:
         if domain := self._find(order.claim):
             with guests.may_go_off(domain):
                 if guests.power(domain).state == "running":
-                    shutdown.ask(domain, self._settings.shutdown_timeout)
+                    timeout = self._settings.shutdown_timeout if order.may_power_off else math.inf
+                    shutdown.ask(domain, timeout)
             shutdown.power_off(domain)
             if self._definitions.adopted(order.disk) is not None:  # It may have been edited since.
                 self._definitions.keep_adopted(order.disk, domain)

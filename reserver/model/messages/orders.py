@@ -75,6 +75,8 @@ class Order(Message, frozen=True):
     uuid: str | None = None
     mac: str | None = None
     target: str | None = None  # with `migrated`: what the destination's agent answered
+    # With `stopped`. An evicted guest has its grace to shut down, and the drop then ends it.
+    may_power_off: bool = True
 
 
 class Answer(Message, frozen=True):

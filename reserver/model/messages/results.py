@@ -48,6 +48,8 @@ class Waiting(View, frozen=True):
     next: str  # what will happen by itself
     help: str | None  # the command that would help
     stuck: bool
+    position: int | None = None  # in the queue, from 1
+    expected_at: str | None = None
 
 
 class Instance(View, frozen=True):
@@ -55,7 +57,7 @@ class Instance(View, frozen=True):
     name: str
     project: str
     reservation: str
-    state: str  # held, starting, running, stopped, paused, moving, failed or released
+    state: str  # held, starting, running, stopped, paused, moving, evicted, failed or released
     reason: str | None
     host: str | None
     cell: str | None
@@ -66,6 +68,9 @@ class Instance(View, frozen=True):
     tags: dict[str, str] = {}
     addresses: tuple[str, ...] = ()
     waiting: Waiting | None = None  # while its host has yet to stop, start or adopt it
+    ends_at: str | None = None
+    preemptible: bool = False
+    booking: str | None = None  # the name of the one whose slot it has
 
 
 class Console(View, frozen=True):
@@ -232,6 +237,7 @@ class Quota(View, frozen=True):
     limits: Resources  # a class that is not here has no limit
     used: Resources
     warnings: tuple[str, ...] = ()  # about the limits that `quota set` was just given
+    by_default: tuple[str, ...] = ()  # the classes whose limits are those of the default quota
 
 
 class Flavor(View, frozen=True):

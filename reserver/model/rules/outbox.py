@@ -80,6 +80,7 @@ def record_answer(unit: UnitOfWork, claim: ClaimRecord, answer: Answer, now: int
         claims.drop(claim, now, erase=False, error=f"could not start it: {claim.error}")
     else:
         instances.transition(instance, "fail")
+        instances.meter(instance, now)
         instance.reason = f"{claim.host} could not start it: {claim.error}"
         # An earlier start may have worked and lost its answer, so the disk may hold data.
         claims.drop(claim, now, erase=False)
@@ -158,4 +159,5 @@ def _order(unit: UnitOfWork, claim: ClaimRecord) -> Order:
         uuid=hardware.uuid,
         mac=hardware.mac,
         target=instance.move.target if instance.move and state == "migrated" else None,
+        may_power_off=not instance.is_being_evicted,
     )

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from reserver.model.messages.orders import DECISIONS
-from reserver.model.rules import claims, instances, live_moves, power, quarantine
+from reserver.model.rules import claims, eviction, instances, live_moves, power, quarantine
 from reserver.model.states import GIVEN_UP, MIGRATING
 from reserver.model.storage.records import ClaimRecord, HostRecord, InstanceRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
@@ -12,12 +12,19 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 def settle(unit: UnitOfWork, now: int) -> None:
     fenced = any(route.fenced for route in unit.routes.values())
     for instance in unit.instances.values():
-        if fenced:
-            _answer_for_fenced(unit, instance, now)
-        while instance.move and not quarantine.any_in(unit.claims[instance.id]):
-            _advance(unit, instance, now)
-            if not (fenced and _answer_for_fenced(unit, instance, now)):
-                break
+        _settle(unit, instance, fenced, now)
+        if instance.is_being_evicted:
+            eviction.advance(unit, instance, now)
+            _settle(unit, instance, fenced, now)
+
+
+def _settle(unit: UnitOfWork, instance: InstanceRecord, fenced: bool, now: int) -> None:
+    if fenced:
+        _answer_for_fenced(unit, instance, now)
+    while instance.move and not quarantine.any_in(unit.claims[instance.id]):
+        _advance(unit, instance, now)
+        if not (fenced and _answer_for_fenced(unit, instance, now)):
+            break
 
 
 def turn_back(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:

@@ -20,6 +20,7 @@ def new(id: str, kind: str, request: Request, goal: str, now: int, ttl: int) -> 
         kind=kind,
         request=request,
         goal=goal,
+        priority=request.priority,
         serial=ids.serial(now),
         created_at=now,
         since=now,
@@ -42,7 +43,7 @@ def note(reservation: ReservationRecord, now: int, by: str, detail: str) -> None
 def transition(reservation: ReservationRecord, event: str, now: int, by: str, detail: str) -> None:
     """The one way that a reservation changes state."""
     reservation.state = RESERVATION.after(reservation.state, event)
-    reservation.since = now
+    reservation.since, reservation.earmark, reservation.expected_at = now, None, None
     note(reservation, now, by, detail)
     if reservation.state in ENDED:
         reservation.owner = reservation.due_at = reservation.expires_at = None
@@ -53,6 +54,7 @@ def note_held(reservation: ReservationRecord, now: int, by: str, detail: str) ->
     if reservation.state == "pending":
         transition(reservation, "reserve", now, by, detail)
     else:
+        reservation.earmark = None
         note(reservation, now, by, detail)
 
 
@@ -67,6 +69,12 @@ def parked(reservation: ReservationRecord) -> bool:
 def queued(reservation: ReservationRecord) -> bool:
     unowned = reservation.state == "pending" and reservation.owner is None
     return unowned and KINDS[reservation.kind].may_queue
+
+
+def may_wait(reservation: ReservationRecord) -> bool:
+    """Whether its time in the queue counts, as opposed to its hold's."""
+    is_new = reservation.state == "pending" and KINDS[reservation.kind].may_queue
+    return is_new and bool(reservation.request.queue_for)
 
 
 def enqueue(reservation: ReservationRecord, reason: str, now: int, by: str) -> None:
@@ -98,7 +106,8 @@ def give_up_if_futile(unit: UnitOfWork, now: int, by: str) -> None:
         reason = f"the deadline passed while it was {reservation.state}"
         last_error = f"; {reservation.last_error}" if reservation.last_error else ""
         give_up(reservation, "expired", reason + last_error, now, by)
-    if reservation.kind in MOVING and not unit.moving_instances():
+    gone = reservation.kind == "restart" and not unit.restarting_instances()
+    if gone or (reservation.kind in MOVING and not unit.moving_instances()):
         done = KINDS[reservation.kind].done
         reason = f"its instance was released, or failed, before it could be {done}"
         give_up(reservation, "cancelled", reason, now, by)

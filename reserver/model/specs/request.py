@@ -69,6 +69,15 @@ class Request(Value, frozen=True):
     ssh_keys: tuple[str, ...] = ()
     user_data: str | None = None
     tags: dict[str, str] = {}
+    lifetime: float | None = None
+    at_end: Literal["keep", "release"] | None = None  # None is `keep`, or else its booking's
+    priority: int = 0
+    preemptible: bool = False
+    booking: str | None = None
+
+    @property
+    def keeps_disk(self) -> bool:
+        return self.at_end != "release"
 
     @property
     def seed(self) -> Seed | None:
@@ -145,7 +154,7 @@ def parse_request(raw: object, where: str = "request") -> Request:
             for name, part in parts.items()
         }
     request = validation.convert(fields, Request, where)
-    for field in ("key", "name", "project", "flavor", "host", "cell", "zone", "aggregate"):
+    for field in ("key", "name", "project", "flavor", "host", "booking", *PLACES):
         if field in fields:
             validation.name(fields[field], f"{where}.{field}")
     if request.image is not None:
@@ -160,7 +169,8 @@ def parse_request(raw: object, where: str = "request") -> Request:
     _check_traits(request.traits, f"{where}.traits")
     _check_subtrees(request, where)
     _check_guest(request, where)
-    if request.flavor is None and not request.size():
+    _check_term(request, where)
+    if request.flavor is None and request.booking is None and not request.size():
         raise BadInput(f"{where}.resources: ask for some resource, such as VCPU=1")
     if request.group is not None:
         request = replace(request, group=_group(request.group, f"{where}.group"))
@@ -213,6 +223,15 @@ def _check_guest(request: Request, where: str) -> None:
     if request.user_data:
         check_user_data(request.user_data, f"{where}.user_data")
     check_tags(request.tags, f"{where}.tags")
+
+
+def _check_term(request: Request, where: str) -> None:
+    if request.lifetime is not None:
+        validation.seconds(request.lifetime, f"{where}.lifetime", most=limits.HORIZON)
+    if request.priority:
+        validation.whole(request.priority, f"{where}.priority", -limits.PRIORITY, limits.PRIORITY)
+    if request.preemptible and request.booking:
+        raise BadInput(f"{where}.preemptible: an instance in a booking's slot cannot be")
 
 
 def check_tags(tags: dict[str, str], where: str) -> None:

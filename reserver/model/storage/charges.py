@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from reserver.model import ids
-from reserver.model.specs.host import Allocations, own_and_pooled
+from reserver.model.specs.host import Allocations, own_and_pooled, root_of
 from reserver.model.specs.request import Request, Resources
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage.records import Charges, ClaimRecord, Counter, InstanceRecord
@@ -13,7 +13,10 @@ INSTANCES = "INSTANCES"
 
 # Counters are written in the order of their scopes, which puts the hot project rows last.
 GROUP, HOST, MOVES, PROJECT = "group:", "host:", "moves:", "project:"
+SLOTS = "booked:"  # a booking's, each of which holds one instance
+DEFAULT_QUOTA = "quota:default"  # only its ceilings matter
 IN_FLIGHT = "in flight"
+DISK = "DISK_GB"
 
 
 def group_id(request: Request) -> str:
@@ -51,6 +54,26 @@ def quota_share(request: Request) -> Resources:
     return request.size() | {INSTANCES: 1}
 
 
+def on_hosts(allocations: Allocations) -> Charges:
+    """The charges on a host and on its pools."""
+    found: Charges = {}
+    for path, resources in allocations.items():
+        root = root_of(path)
+        found.setdefault(HOST + root, {}).update(host_counters(root, {path: resources}))
+    return found
+
+
+def disk_of(allocations: Allocations) -> Allocations:
+    return {path: {DISK: each[DISK]} for path, each in allocations.items() if DISK in each}
+
+
+def kept_disk(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Allocations:
+    """What an evicted instance still has."""
+    if instance.eviction is None or instance.eviction.kept is None:
+        return {}
+    return disk_of(claims[instance.eviction.kept].allocations)
+
+
 def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charges:
     """A host is charged until it answers the drop. Quota and group slots are freed at once."""
     charges: Charges = {}
@@ -67,13 +90,31 @@ def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charg
             _charge_pools(charges, on_pools, claim.disk, pooled)
         if claim.domain is not None and claim.state not in GIVEN_UP:
             charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
-    if instance.live and instance.consumer is None:  # Nova keeps its own quotas.
+    if instance.slot and (charges or instance.state == "evicted"):
+        charges[SLOTS + instance.slot.booking] = {str(instance.slot.number): 1}
+    if instance.eviction:
+        _charge_eviction(charges, instance, claims)
+    elif instance.live and instance.consumer is None:  # Nova keeps its own quotas.
         share = charges[PROJECT + instance.project] = quota_share(instance.spec)
         if move := instance.move:
             for resource, amount in move.spec.size().items() if move.spec else ():
                 share[resource] = max(amount, share.get(resource, 0))
             charges |= {MOVES + host: {IN_FLIGHT: 1} for host in move.throttled_hosts}
     return charges
+
+
+def _charge_eviction(
+    charges: Charges, instance: InstanceRecord, claims: Sequence[ClaimRecord]
+) -> None:
+    """Its disk stays counted. A claim that starts it again in the same place shares that disk."""
+    for scope, amounts in on_hosts(kept_disk(instance, claims)).items():
+        counters = charges.setdefault(scope, {})
+        counters |= {name: max(n, counters.get(name, 0)) for name, n in amounts.items()}
+    share = quota_share(instance.spec)
+    if instance.state == "evicted" and any(each.state not in GIVEN_UP for each in claims):
+        charges[PROJECT + instance.project] = share
+    elif instance.spec.keeps_disk and DISK in share:
+        charges[PROJECT + instance.project] = {DISK: share[DISK]}
 
 
 def _charge_pools(

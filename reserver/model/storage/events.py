@@ -12,9 +12,10 @@ from reserver.model.storage.records import (
     NotificationRecord,
     ReservationRecord,
 )
+from reserver.model.text import timestamp
 
 # A new field raises the minor number. The major one never changes.
-VERSION = "1.1"
+VERSION = "1.2"
 
 
 def consumer(instance: InstanceRecord) -> results.Consumer | None:
@@ -31,6 +32,7 @@ class StateChange(NamedTuple):
     record: ReservationRecord | InstanceRecord
     old_state: str | None
     claim: ClaimRecord | None = None  # an instance's current one
+    event: str = "update"  # An instance's `ending` and `evicting` leave its state as it is.
 
     def notification(self, now: int) -> NotificationRecord:
         record = self.record
@@ -52,13 +54,15 @@ class StateChange(NamedTuple):
             data["host"] = self.claim and self.claim.host
             data["allocations"] = self.claim.allocations if self.claim else {}
             data["consumer"] = msgspec.to_builtins(consumer(record))
+            data["ends_at"] = record.lifetime and timestamp(record.lifetime.ends_at)
+            data["eviction"] = record.eviction and record.eviction.cause
         payload = {
             "reserver_object.namespace": "reserver",
             "reserver_object.name": f"{what.title()}Payload",
             "reserver_object.version": VERSION,
             "reserver_object.data": data,
         }
-        event = f"{what}.update"
+        event = f"{what}.{self.event}"
         return NotificationRecord(
             id=ids.new(), serial=ids.serial(now), event=event, payload=payload
         )

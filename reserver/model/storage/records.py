@@ -12,8 +12,9 @@ from reserver.model.backends import AGENT, BACKENDS, EXTERNAL, Backend
 from reserver.model.messages.guests import GuestDetails
 from reserver.model.messages.orders import EMBEDDED, Guest, Purpose
 from reserver.model.specs.host import Allocations, ChildUuids, Host, Mappings, Provider
-from reserver.model.specs.request import Group, Request
+from reserver.model.specs.request import Group, Request, Resources
 from reserver.model.specs.seed import Seed
+from reserver.model.specs.term import Term
 
 # Amounts by counter: {scope: {name: amount}}.
 Charges = dict[str, dict[str, int]]
@@ -32,6 +33,15 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     if TYPE_CHECKING:
 
         def __copy__(self) -> Self: ...
+
+
+class Earmark(msgspec.Struct, frozen=True):
+    """Room that is kept for a reservation until it is really free."""
+
+    kind: str  # see `timeline`
+    charges: Charges
+    term: Term
+    hosts: tuple[str, ...]
 
 
 class ReservationRecord(Record, kw_only=True):
@@ -61,6 +71,9 @@ class ReservationRecord(Record, kw_only=True):
     due_at: int | None = None
     # Once it has ended: since when nothing is known to have happened. The archive goes by this.
     quiet_since: int | None = None
+    priority: int = 0  # its request's, by which the queue is sorted
+    earmark: Earmark | None = None
+    expected_at: int | None = None  # while it is queued: when it will start, if that is known
     rev: int = 0
 
     @property
@@ -96,6 +109,38 @@ class Consumer(msgspec.Struct, frozen=True, omit_defaults=True):
     migrations: tuple[str, ...] = ()
 
 
+class Lifetime(msgspec.Struct, frozen=True):
+    ends_at: int
+    grace_ms: int
+    own_end: int  # It is later than `ends_at` if its booking ends first.
+
+    @property
+    def stop_at(self) -> int:
+        return self.ends_at - self.grace_ms
+
+
+class TakenSlot(msgspec.Struct, frozen=True):
+    booking: str  # its id
+    number: int
+
+
+class Eviction(msgspec.Struct, frozen=True, omit_defaults=True):
+    """From when an instance is marked until it is released or runs again."""
+
+    cause: Literal["preempted", "lifetime", "cancelled"]
+    reason: str
+    deadline: int  # for its guest to shut down
+    kept: int | None = None  # once it is evicted: the number of the claim whose disk it keeps
+    restart: str | None = None  # the reservation that is placing it again
+
+
+class Period(msgspec.Struct, frozen=True, array_like=True):
+    """What an instance has had from this moment until its next period."""
+
+    at: int
+    size: Resources
+
+
 class InstanceRecord(Record, kw_only=True):
     """Its `rev` guards its claims too: every write to one of them also writes this row."""
 
@@ -110,13 +155,32 @@ class InstanceRecord(Record, kw_only=True):
     move: Move | None = None
     consumer: Consumer | None = None
     history: tuple[Event, ...] | None = None  # of its power state and its moves
+    lifetime: Lifetime | None = None
+    slot: TakenSlot | None = None
+    eviction: Eviction | None = None
+    due_at: int | None = None  # the next step of its lifetime or eviction
+    usage: tuple[Period, ...] | None = None  # from its commit or adoption
     charges: Charges = {}
     serial: int
     rev: int = 0
 
     @property
     def live(self) -> bool:
-        return self.state not in ("failed", "released")
+        """Whether it has a guest, or is held in order to get one."""
+        return self.state not in ("failed", "released", "evicted")
+
+    @property
+    def is_being_evicted(self) -> bool:
+        return self.eviction is not None and self.live
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its room may come back by itself. Only such an instance has intervals."""
+        return bool(self.lifetime or self.eviction or self.slot or self.spec.preemptible)
+
+    @property
+    def term(self) -> Term:
+        return Term.of(self.spec, self.lifetime.ends_at) if self.lifetime else Term.of(self.spec)
 
 
 class ClaimRecord(Record, kw_only=True):
@@ -228,6 +292,60 @@ class GroupRecord(VersionedRecord, kw_only=True):
     rule: Group
 
 
+class Slot(msgspec.Struct, frozen=True, array_like=True):
+    """Where one of a booking's instances has its room."""
+
+    host: str
+    allocations: Allocations
+    domain: str | None
+
+
+class WindowRecord(VersionedRecord, kw_only=True):
+    """A booking or a maintenance window."""
+
+    name: str
+    live_name: str | None  # It keeps the name unique, and is None once the window is over.
+    opens_at: int  # from when its room is cleared for it
+    starts_at: int
+    ends_at: int
+    state: str = "upcoming"
+    due_at: int | None  # when it is next looked at
+    created_at: int
+
+
+class BookingRecord(WindowRecord, kw_only=True):
+    project: str
+    spec: Request
+    slots: tuple[Slot, ...] = ()
+    reason: str | None = None
+
+    @property
+    def term(self) -> Term:
+        return Term.of(self.spec, self.ends_at, self.starts_at)
+
+
+class MaintenanceRecord(WindowRecord, kw_only=True):
+    hosts: tuple[str, ...]
+    stuck: dict[str, str] = {}  # the instances that could not be moved, and why
+
+
+class IntervalRecord(Record, kw_only=True):
+    """What an instance, booking, earmark or maintenance window has of one scope's counters.
+
+    It follows from its owner's row, and is written with it. See `timeline`.
+    """
+
+    scope: str
+    kind: str
+    owner: str
+    term: Term
+    amounts: dict[str, int] = {}  # by counter name
+    times: int = 1  # A booking has one row for the quota of all its slots.
+    slot: str | None = None  # which slot it is, or which slot the instance is in
+    opens_at: int = 0  # from when nothing else may take its room, even for a while
+    leaving: bool = False  # the instance is being evicted from here, or dropped
+
+
 class ProviderRecord(VersionedRecord, kw_only=True):
     """A node of an external host's tree. Its id is the UUID, which the host maps to a path."""
 
@@ -265,6 +383,14 @@ class ArchiveRecord(Record, kw_only=True):
     project: str
     at: int
     document: dict[str, Any]
+
+
+class UsageRecord(Record, kw_only=True):
+    """What is kept for ever of an instance that has been archived."""
+
+    project: str
+    ended_at: int
+    usage: tuple[Period, ...]
 
 
 class NotificationRecord(Record, kw_only=True):

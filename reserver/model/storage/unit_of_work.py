@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from reserver.model.specs.term import PERMANENT
 from reserver.model.states import GIVEN_UP
-from reserver.model.storage import charges
+from reserver.model.storage import charges, intervals
 from reserver.model.storage.events import StateChange
 from reserver.model.storage.records import (
     ClaimRecord,
     GroupRecord,
     HostRecord,
     InstanceRecord,
+    IntervalRecord,
     Record,
     ReservationRecord,
     Route,
@@ -95,6 +97,17 @@ class UnitOfWork:
         id = self.reservation.id
         return [i for i in self.instances.values() if i.move and i.move.reservation == id]
 
+    def restarting_instances(self) -> list[InstanceRecord]:
+        id = self.reservation.id
+        return [i for i in self.instances.values() if i.eviction and i.eviction.restart == id]
+
+    def announce(self, instance: InstanceRecord, event: str) -> None:
+        """Have the next write, which must change the instance, tell of more than a new state."""
+        copy, own = instance.__copy__(), self.claims[instance.id]
+        copy.rev += 1
+        claim = next((each for each in own if each.state not in GIVEN_UP), None)
+        self.extra_writes.state_changes.append(StateChange(copy, copy.state, claim, event))
+
     def pass_state(self) -> None:
         """Have the present states announced, although the next write will store later ones."""
         records: list[InstanceRecord | ReservationRecord] = [*self.instances.values()]
@@ -106,20 +119,29 @@ class UnitOfWork:
     def write_set(self) -> WriteSet:
         writes, self.extra_writes = self.extra_writes, WriteSet()
         leased, self.leased = self.leased, False
-        stored = self._stored
+        stored, terms = self._stored, set()
         for id, instance in self.instances.items():
             changed = [each for each in self.claims[id] if each != stored.get(each.id)]
             if changed or instance != stored.get(id):
-                self._recharge(instance, writes)
+                if self._recharge(instance, writes) and instance.state != "released":
+                    terms.add(instance.term if instance.is_timed else PERMANENT)
                 instance.rev += 1
                 was = stored.get(id)
+                if instance.is_timed or getattr(was, "is_timed", False):
+                    now_has = intervals.of_instance(instance, self.claims[id])
+                    intervals.write(writes, self._stored_intervals(id), now_has)
                 for record in (instance, *changed):
                     self._write(record, writes)
                 self._note_transition(was, instance, writes)
+        if writes.term and len(terms) == 1:
+            writes.term = terms.pop()
         reservation = self._reservation
         if reservation and ((leased and writes) or reservation != stored.get(reservation.id)):
             reservation.rev += 1
             was = stored.get(reservation.id)
+            if reservation.earmark != getattr(was, "earmark", None):
+                had = intervals.of_reservation(was) if isinstance(was, ReservationRecord) else []
+                intervals.write(writes, had, intervals.of_reservation(reservation))
             self._write(reservation, writes)
             self._note_transition(was, reservation, writes)
         return writes
@@ -131,6 +153,11 @@ class UnitOfWork:
         writes = self.write_set()
         writes.unguarded, writes.state_changes = ("",), []
         return writes
+
+    def _stored_intervals(self, id: str) -> list[IntervalRecord]:
+        was, claims = self._stored.get(id), (self._stored.get(c.id) for c in self.claims[id])
+        own = [each for each in claims if isinstance(each, ClaimRecord)]
+        return intervals.of_instance(was, own) if isinstance(was, InstanceRecord) else []
 
     def _note_transition(
         self, was: Any, record: ReservationRecord | InstanceRecord, writes: WriteSet
@@ -158,10 +185,11 @@ class UnitOfWork:
         (writes.updates if record.id in self._stored else writes.inserts).append(record)
         self._stored[record.id] = record.__copy__()
 
-    def _recharge(self, instance: InstanceRecord, writes: WriteSet) -> None:
+    def _recharge(self, instance: InstanceRecord, writes: WriteSet) -> bool:
+        """Return whether its charges have changed."""
         before, after = instance.charges, charges.charges_of(instance, self.claims[instance.id])
         if after == before:
-            return
+            return False
         writes.charge(before, -1)
         writes.charge(after, +1)
         instance.charges = after
@@ -173,3 +201,4 @@ class UnitOfWork:
             scope = charges.GROUP + (id := charges.group_id(instance.spec))
             if before.get(scope, {}).keys() - after.get(scope, {}).keys():
                 writes.check_version(GroupRecord, id)  # or a member might join the domain it left
+        return True

@@ -3,8 +3,9 @@
 import msgspec
 
 from reserver.model import ids
+from reserver.model.specs.term import PERMANENT, Term
 from reserver.model.storage.events import StateChange
-from reserver.model.storage.records import Charges, Record, VersionedRecord
+from reserver.model.storage.records import Charges, IntervalRecord, Record, VersionedRecord
 
 CounterKey = tuple[str, str]  # scope and name
 RecordKey = tuple[type[VersionedRecord], str]
@@ -21,6 +22,15 @@ class Edit(msgspec.Struct, gc=False):
     record: VersionedRecord
     was_version: int
     was_rev: int | None
+
+
+class Demand(msgspec.Struct, gc=False):
+    """These counters must stay within their ceilings for the whole term."""
+
+    scope: str
+    names: tuple[str, ...]
+    term: Term
+    kind: str | None = None  # of the interval that asks, or None if the counters grow now
 
 
 class WriteSet(msgspec.Struct):
@@ -41,6 +51,11 @@ class WriteSet(msgspec.Struct):
     state_changes: list[StateChange] = []
     # Prefixes of the scopes whose counters this write may raise past their ceilings.
     unguarded: tuple[str, ...] = ()
+    intervals: dict[str, IntervalRecord | None] = {}  # by id; None removes one
+    demands: list[Demand] = []
+    # For how long the positive deltas need their room. None if a booking has already got it.
+    term: Term | None = PERMANENT
+    refusal: str | None = None  # The ledger sets this if a demand was certainly not met.
 
     def __bool__(self) -> bool:
         return bool(
@@ -51,11 +66,13 @@ class WriteSet(msgspec.Struct):
             or self.version_checks
             or self.ceilings
             or self.deltas
+            or self.intervals
         )
 
     def scopes(self) -> set[str]:
         """Those of the counters that it writes."""
-        return {scope for scope, _ in (*self.deltas, *self.ceilings)}
+        demanded = (each.scope for each in self.demands)
+        return {scope for scope, _ in (*self.deltas, *self.ceilings)}.union(demanded)
 
     def charge(self, charges: Charges, sign: int) -> None:
         deltas = self.deltas

@@ -31,6 +31,8 @@ class Attempt:
         # The rows on which a search reached its work limit.
         self.undecided: set[int] = set()
         self._exclusions = exclusions(snapshot, query)
+        avoid = dict.fromkeys(query.avoid, 1)
+        self._avoided = snapshot.by_domain("host", avoid) > 0 if avoid else None
         self._work = 0
         # Hosts in the same state fail in the same way. True means the work limit was reached.
         self._failures: dict[Hashable, bool] = {}
@@ -71,12 +73,15 @@ class Attempt:
         if within is not None:
             masks.append(within)
         preference = self.members.preference() if self.members else None
-        if not masks and preference is None:
+        if not masks and preference is None and self._avoided is None:
             return self.ranking.scores
         values = self.ranking.scores.values
+        if preference is not None or self._avoided is not None:
+            masks.append(values > OUT)
+        if self._avoided is not None:
+            values = np.where(self._avoided & (values > 0), values - 4, values)
         if preference is not None:
             # Not being avoided outranks the preference, which outranks the score.
-            masks.append(values > OUT)
             values = values + 4.0 * (preference + (values > 0) * (preference.max() + 1))
         return Scores(np.where(np.logical_and.reduce(masks), values, OUT))
 

@@ -34,6 +34,9 @@ def scope(snapshot: Snapshot, query: PlacementQuery) -> list[Constraint]:
                 found.append(Constraint(reason, snapshot.in_domain(kind, name), kind == "host"))
         if (name := request.aggregate) is not None:
             found.append(Constraint(f"outside aggregate {name!r}", snapshot.in_aggregate(name)))
+    if query.among is not None:
+        among = snapshot.by_domain("host", dict.fromkeys(query.among, 1)) > 0
+        found.append(Constraint("outside the room that is kept for it", among, True))
     for resource, pool in query.pools.items():
         reason = f"not sharing the pool {pool!r}, which has the instance's {resource}"
         found.append(Constraint(reason, _sharing(snapshot, pool, [resource])))

@@ -102,6 +102,14 @@ class PoolRoom(Pools):
         finally:
             self._capacity = capacity
 
+    @contextlib.contextmanager
+    def emptied(self) -> Iterator[None]:
+        used, self._used = self._used, np.zeros_like(self._used)
+        try:
+            yield
+        finally:
+            self._used = used
+
     def _slot(self, pool: str, resource: str) -> int:
         if pool not in self.slots[resource]:
             self.slots[resource][pool] = len(self.names)

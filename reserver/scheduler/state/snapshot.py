@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reserver.model.specs.host import Allocations, Host, Provider
+from reserver.model.specs.host import Allocations, Host, Provider, root_of
 from reserver.model.specs.request import Domain
 from reserver.scheduler.state.pool_room import PoolRoom
 from reserver.scheduler.state.pools import Shared, pool_by_class
@@ -141,6 +141,26 @@ class Snapshot:
             self.capacity[run] = capacity
             self._touch(row)
 
+    @contextlib.contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Count nothing as in use. Whatever is charged meanwhile is forgotten."""
+        used, self.used = self.used, np.zeros_like(self.used)
+        self.version += len(self.hosts) + 1  # past the log, so that every host counts as changed
+        try:
+            with self.pools.emptied():
+                yield
+        finally:
+            self.used = used
+            self.version += len(self.hosts) + 1
+
+    def note_gain(self, name: str) -> None:
+        """The host or pool may have more room for some request, although no use has fallen."""
+        if (row := self.rows.get(name)) is None:
+            self.pools.gains += 1
+        else:
+            self._touch(row)
+            self.gained_at[row] = self.version
+
     def set_condition(
         self, name: str, status: str, avoided: bool = False, load: float | None = None
     ) -> None:
@@ -152,6 +172,23 @@ class Snapshot:
             if condition[0] != self.status.item(row):
                 self.gained_at[row] = self.version
             self.status[row], self.avoided[row], self.load[row] = condition
+
+    def status_of(self, name: str) -> str:
+        return STATUSES[self.status.item(self.rows[name])] if name in self.rows else "vacant"
+
+    def free_by_class(self, row: int) -> dict[str, int]:
+        free, total = self.free(row), dict[str, int]()
+        for (_, resource), slot in self.topology_of(row).slots.items():
+            total[resource] = total.get(resource, 0) + max(0, free[slot])
+        return total
+
+    def is_overbooked(self, name: str, allocations: Allocations) -> bool:
+        """Whether the host or its pools have less than nothing left of anything that these take."""
+        row = self.rows[name]
+        free, slots = self.free(row), self.topology_of(row).slots
+        below = {p: p[len(name) :] if root_of(p) == name else p for p in allocations}
+        taken = (slots.get((below[p], r)) for p, each in allocations.items() for r in each)
+        return any(slot is None or free[slot] < 0 for slot in taken)
 
     def topology_of(self, row: int) -> Topology:
         return self.topologies[self.topology.item(row)]

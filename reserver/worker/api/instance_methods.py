@@ -9,6 +9,8 @@ from reserver.errors import BadInput, Forbidden, Refused
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import limits, validation
+from reserver.model.ids import derived
+from reserver.model.ids import new as new_id
 from reserver.model.messages import results
 from reserver.model.messages.orders import Purpose
 from reserver.model.rules import claims
@@ -107,7 +109,16 @@ class InstanceMethods:
         project: Name | None = None,
         token: Name | None = None,
     ) -> _OneOrMore:
+        """An evicted instance is placed again, by a reservation of its own."""
         return self._switch("start", id, wait, project, token)
+
+    def instance_extend(
+        self, id: Name, lifetime: Any, project: Name | None = None
+    ) -> results.Instance:
+        seconds = validation.seconds(lifetime, "lifetime", most=limits.HORIZON)
+        id = self._to_change(id, project)[0].id
+        unit = self._loops().quick.lifetimes.extend(id, seconds, policy.caller_name())
+        return describe.instance(unit, unit.instances[id], self._ledger.now(), self._timeouts)
 
     def instance_reboot(
         self,
@@ -162,13 +173,30 @@ class InstanceMethods:
         project: str | None,
         token: str | None,
     ) -> _OneOrMore:
-        seconds, by = wait_seconds(wait, ROUND_SECONDS), policy.caller.get().name or "its caller"
-        named = [each.id for each in self._to_change(id, project)]
-        ids = list(dict.fromkeys(named))
+        seconds, by = wait_seconds(wait, ROUND_SECONDS), policy.caller_name()
+        found = self._to_change(id, project)
+        ids = list({each.id: None for each in found})
+        evicted = {
+            each.id: None for each in found if (each.state, decision) == ("evicted", "start")
+        }
         # If no flow can run here, that must show before anything is stored.
         operations = self._loops().for_count(len(ids)).instances
-        decide_once(self._ledger, token, type(None), switching.switch, ids, decision, by=by)
-        return self._as_asked(id, named, operations.send_orders(ids, seconds))
+        others = [each for each in ids if each not in evicted]
+        decide_once(self._ledger, token, type(None), switching.switch, others, decision, by=by)
+        if evicted:
+            self._restart(list(evicted), token, wait)
+        units = operations.send_orders(ids, seconds)
+        return self._as_asked(id, [each.id for each in found], units)
+
+    def _restart(self, evicted: list[str], token: str | None, wait: Wait) -> None:
+        bulk, request_id = self._loops().bulk, policy.caller.get().request_id
+        new = (
+            bulk.lifetimes.restart(e, derived(e, token or new_id()), request_id) for e in evicted
+        )
+        for unit, _ in bulk.waiter.wait([each for each in new if each], wait_seconds(wait)):
+            if unit.reservation.state in ("reverting", "reverted"):
+                names = ", ".join(repr(each.name) for each in unit.instances.values())
+                raise Refused(f"cannot start instance {names} again: {unit.reservation.reason}")
 
     def _to_change(self, id: str | list[str], project: str | None) -> list[InstanceRecord]:
         """All are looked up first, so that nothing changes if one is mistyped."""

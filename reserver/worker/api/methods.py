@@ -32,6 +32,7 @@ from reserver.worker.api.arguments import (
 from reserver.worker.api.host_methods import HostMethods
 from reserver.worker.api.instance_methods import InstanceMethods
 from reserver.worker.api.receipts import decide_once
+from reserver.worker.api.time_methods import TimeMethods
 from reserver.worker.hosts import evacuation
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from reserver.worker.scheduling.explain import Explainer, ExternalExplainer
 
 
-class Api(HostMethods, InstanceMethods):
+class Api(HostMethods, InstanceMethods, TimeMethods):
     def __init__(
         self,
         ledger: Ledger,
@@ -221,10 +222,20 @@ class Api(HostMethods, InstanceMethods):
             residents = self._ledger.read(lookup.residents, hosts)
             return self._move(residents, within, goal, token, hosts, live)
 
-    def quota_set(self, project: Name, limits: Any) -> results.Quota:
-        project = validation.name(project, "project")
+    def quota_set(
+        self, project: Name | None = None, limits: Any = None, default: bool = False
+    ) -> results.Quota:
+        if default and policy.caller.get().confined:
+            raise Forbidden("default: only an operator may set the default quota")
+        if default == (project is not None):
+            raise BadInput("project: name either a project or the default quota")
+        project = None if default else validation.name(project, "project")
         warnings = self._ledger.decide(quotas.set_limits, project, limits)
-        return msgspec.structs.replace(self.quota_show(project), warnings=warnings)
+        return msgspec.structs.replace(self._ledger.read(quotas.quota, project), warnings=warnings)
+
+    def quota_list(self, project: Name | None = None) -> builtins.list[results.Quota]:
+        """A caller who is confined to a project gets only that."""
+        return [self.quota_show(project)] if project else self._ledger.read(quotas.quotas)
 
     def quota_show(self, project: Name | None = None) -> results.Quota:
         return self._ledger.read(quotas.quota, project or DEFAULT_PROJECT)
@@ -275,7 +286,11 @@ class Api(HostMethods, InstanceMethods):
 
         if external and policy.caller.get().confined:  # each such call reads every host
             raise Forbidden("external: only an operator may ask about Nova's hosts")
-        return ExternalExplainer(self._ledger) if external else choose(self._loops()).explainer
+        return (
+            ExternalExplainer(self._ledger, self._timeouts)
+            if external
+            else choose(self._loops()).explainer
+        )
 
     def _spec(self, raw: Any) -> Request:
         """The request with its flavor applied, whether or not its key has been used."""
@@ -311,6 +326,8 @@ class Api(HostMethods, InstanceMethods):
 
     def _reply(self, outcome: Outcome, warnings: Sequence[str] = ()) -> dict[str, Any]:
         result = describe.reservation(outcome.unit, self._ledger.now(), self._timeouts, warnings)
+        if lookup.may_be_queued(result):
+            (result,) = self._ledger.read(lookup.with_positions, [result])
         return msgspec.structs.asdict(result) | {"done": outcome.done}
 
 
@@ -323,6 +340,7 @@ def call(api: Api, context: dict[str, Any], method: str, arguments: dict[str, An
     project, confined = api.policy.project_of(context, method)
     policy.caller.set(policy.Caller.of(context, project, confined))
     arguments = checked(function, arguments)
+    api.policy.check_priority(context, project, arguments)
     if project:
         arguments = policy.scoped(arguments, takes(function, "project"), project, confined)
     return msgspec.to_builtins(function(api, **arguments))

@@ -16,14 +16,15 @@ from reserver.model.specs.request import DEFAULT_PROJECT
 from reserver.worker.queries import names
 
 _ADMIN = "role:admin or is_admin:True"
-ANY_PROJECT = "any_project"
+ANY_PROJECT, PRIORITY = "any_project", "priority"
 # The rule of each call that a project's members may make. Every other needs the admin role.
 _FOR_MEMBERS = {
     *("boot", "reserve", "confirm", "commit", "cancel", "wait", "retry", "extend", "show", "list"),
     *("check", "submit", "wait_many", "show_many", "explain", "capacity", "quota_show"),
     *("instance_list", "instance_show", "instance_release", "instance_resize"),
     *("instance_stop", "instance_start", "instance_reboot", "instance_log"),
-    *("flavor_list", "flavor_show"),
+    *("flavor_list", "flavor_show", "instance_extend", "calendar", "usage"),
+    *("booking_create", "booking_list", "booking_show", "booking_extend", "booking_cancel"),
 }
 _IDENTITY = (
     *("project_id", "project", "tenant", "project_name", "domain_id", "domain", "system_scope"),
@@ -58,6 +59,10 @@ def scope(project: str | None, strict: bool) -> names.Scope:
     return names.Scope(project, caller.get().project or DEFAULT_PROJECT, strict)
 
 
+def caller_name() -> str:
+    return caller.get().name or "its caller"
+
+
 def may_change(target: names.Target) -> names.Target:
     if target.reservation.by_operator and caller.get().confined:
         raise Forbidden(
@@ -74,7 +79,9 @@ def own_token(token: str | None) -> str:
 
 
 def default_rules(methods: Sequence[str]) -> dict[str, str]:
-    rules = {name: "@" if name in _FOR_MEMBERS else _ADMIN for name in (*methods, ANY_PROJECT)}
+    rules = {
+        name: "@" if name in _FOR_MEMBERS else _ADMIN for name in (*methods, ANY_PROJECT, PRIORITY)
+    }
     return {f"reserver:{name}": rule for name, rule in rules.items()}
 
 
@@ -85,8 +92,7 @@ class Policy:
 
     def project_of(self, context: dict[str, Any], method: str) -> tuple[str | None, bool]:
         """The caller's project, and whether it is confined to that. Raises if it may not call."""
-        # A blank project is a service's mistake, and must not make its user the operator.
-        if all(context.get(each) in (None, []) for each in _IDENTITY):
+        if _is_anonymous(context):
             return None, False  # it names nobody: the operator's own command line, say
         project = context.get("project_id") or context.get("project") or context.get("tenant")
         project = validation.name(project, "context.project_id") if project else None
@@ -97,6 +103,17 @@ class Policy:
         if confined and project is None:
             raise Forbidden(f"{method}: the request context names no project")
         return project, confined
+
+    def check_priority(
+        self, context: dict[str, Any], project: str | None, arguments: dict[str, Any]
+    ) -> None:
+        """A priority above 0 puts a request before other projects', so it has a rule of its own."""
+        requests = arguments.get("requests") or [arguments.get("request")]
+        given = (each.get("priority") for each in requests if isinstance(each, dict))
+        if not any(isinstance(each, int) and each > 0 for each in given) or _is_anonymous(context):
+            return
+        if not self._allows(PRIORITY, context, project, context.get("roles") or []):
+            raise Forbidden("priority: the policy allows none above 0; by default that needs admin")
 
     def _allows(
         self, rule: str, context: dict[str, Any], project: str | None, roles: list[str]
@@ -127,6 +144,11 @@ class Policy:
             if name.startswith("reserver:"):
                 raise ValueError(f"unknown rule {name}{validation.suggestion(name, defaults)}")
         return enforcer
+
+
+def _is_anonymous(context: dict[str, Any]) -> bool:
+    """A blank project is a service's mistake, and must not make its user the operator."""
+    return all(context.get(each) in (None, []) for each in _IDENTITY)
 
 
 def open_enforcer(options: cfg.ConfigOpts, defaults: Iterable[Any]) -> Any:

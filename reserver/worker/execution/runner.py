@@ -11,6 +11,7 @@ from typing import NamedTuple
 from flows.engine import Engines
 from reserver.conf import Settings
 from reserver.errors import NotFound, Unavailable
+from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids, limits
 from reserver.model.kinds import KINDS
@@ -44,6 +45,13 @@ class Job(NamedTuple):
     ended: Signal
 
 
+class Timer(NamedTuple):
+    """Work that falls due by the clock."""
+
+    due: Callable[[Reader, int, int], list[str]]  # ids, given the time and a limit
+    work: Callable[[str], None]
+
+
 class Runner:
     """Each loop of a worker, a cleanup daemon or an embedded command has one."""
 
@@ -71,6 +79,10 @@ class Runner:
         # The states of the last few whose flows ended here with nothing left to wait for.
         self.ended: collections.OrderedDict[str, str] = collections.OrderedDict()
         self.stopping = Signal(loop)
+        self.timers = [
+            Timer(Reader.due_reservations, self._resume),
+            Timer(Reader.due_instances, self.sender.resend),
+        ]
         self._throttle = MoveThrottle(loop, settings.per_host)
         self._engines = functools.cache(_engines)
         self._sweeping: dict[str, Signal] = {}
@@ -96,13 +108,11 @@ class Runner:
         return self.run(record) if record.write(take) else None
 
     def sweep(self) -> list[Signal]:
-        """Start on what is due: expired leases, expired holds and unanswered orders."""
+        """Start on what is due, such as expired leases, expired holds and unanswered orders."""
         now = self.ledger.now()
         limit = _SWEEP_READS + len(self._sweeping)
-        overdue, unanswered = self.ledger.read(
-            lambda r: (r.due_reservations(now, limit), r.due_instances(now, limit))
-        )
-        return self._take_up(overdue, self._resume) + self._take_up(unanswered, self.sender.resend)
+        due = self.ledger.read(lambda r: [(t.due(r, now, limit), t.work) for t in self.timers])
+        return [started for ids, work in due for started in self._take_up(ids, work)]
 
     def keep_sweeping(self, seconds: float) -> None:
         while not self.stopping.is_set:

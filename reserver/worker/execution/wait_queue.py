@@ -1,19 +1,21 @@
 """Requests that wait for room. They are parked, with no owner, and any worker may wake them."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from reserver.ledger.reader import Reader
 from reserver.model import limits
-from reserver.model.query import PlacementQuery, Rejection
+from reserver.model.query import Placement, PlacementQuery, Rejection
 from reserver.model.rules import reservations
 from reserver.model.storage.records import ReservationRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.scheduler.new_room import Shortfalls
+from reserver.worker.execution.queue_head import Queued, QueueHead
 from reserver.worker.runtime.batched_ledger import OpenRecord
 from reserver.worker.runtime.loop import Signal
+from reserver.worker.scheduling import preemption, slots
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 if TYPE_CHECKING:
@@ -23,19 +25,13 @@ if TYPE_CHECKING:
 _PAUSE_RATIO = 10
 
 
-class _Waiting(NamedTuple):
-    rev: int
-    query: PlacementQuery
-    alike: bytes  # the same for requests that get the same answer
-    shape: bytes  # the same for those that need the same room, whatever their quotas
-
-
 class WaitQueue:
     def __init__(self, runner: "Runner") -> None:
         self._runner = runner
         self._looking: Signal | None = None
         self._next_look = 0.0
-        self._waiting: dict[str, _Waiting] = {}  # by id, oldest first
+        self._waiting: dict[str, Queued] = {}  # by id, in the queue's order
+        self._head = QueueHead(runner)
         self._shortfalls: Shortfalls | None = None
 
     @property
@@ -49,7 +45,7 @@ class WaitQueue:
         loop.post(lambda: loop.spawn(self.wake))
 
     def wake(self, *, now: bool = False) -> list["Job"]:
-        """Start the flows of those that fit, oldest first, and wait until they hold their room."""
+        """Start the flows of those that fit, in order, and wait until they hold their room."""
         loop = self._runner.loop
         if self._looking:
             self._looking.wait()
@@ -70,6 +66,8 @@ class WaitQueue:
         if not waiting:
             self._shortfalls = None
             return []
+        if self._head.tend(waiting):
+            self._waiting = waiting = runner.ledger.read(self._read)
         distinct = {each.alike: each.query for each in waiting.values()}
         fitting = runner.selector.rehearse([*distinct.values()], self._fitting)
         jobs = []
@@ -81,7 +79,7 @@ class WaitQueue:
             job.placed.wait()
         return jobs
 
-    def _read(self, reader: Reader) -> dict[str, _Waiting]:
+    def _read(self, reader: Reader) -> dict[str, Queued]:
         """Only the requests that are new or changed are read whole."""
         queued, known = reader.queued(limits.QUEUED), self._waiting
         new = (id for id, rev in queued if id not in known or known[id].rev != rev)
@@ -98,14 +96,20 @@ class WaitQueue:
         shortfalls.keep_only({each.shape for each in self._waiting.values()})
         not_allowed: set[bytes] = set()  # by quota or group
         without_room: set[bytes] = set()
-        for id, (_, query, alike, shape) in self._waiting.items():
+        for id, (_, query, alike, shape, *_) in self._waiting.items():
             if alike in not_allowed or shape in without_room:
                 continue
-            if isinstance(allowed := batch.restrict(query), Rejection):
+            if query.request.booking:
+                in_slot = slots.select(query, batch)
+                if isinstance(in_slot, Rejection) and in_slot.cause == "no-capacity":
+                    not_allowed.add(alike)
+                else:
+                    fitting.append(id)
+            elif isinstance(allowed := batch.restrict(query), Rejection):
                 not_allowed.add(alike)
-            elif not shortfalls.may_fit(shape, allowed, exact=not fitting):
+            elif not shortfalls.may_fit(shape, allowed, not fitting, _sees_more(query, batch)):
                 without_room.add(shape)
-            elif isinstance(found := batch.fit_or_shortfall(allowed), int):
+            elif isinstance(found := _fit(allowed, batch), int):
                 without_room.add(shape)
                 if not fitting:  # whose flows might not take that room after all
                     shortfalls.note(shape, allowed, found)
@@ -115,12 +119,30 @@ class WaitQueue:
         return fitting
 
 
+def _sees_more(query: PlacementQuery, batch: SelectionBatch) -> bool:
+    """Whether it may get room that the snapshot shows as taken."""
+    request, timelines = query.request, batch.timelines
+    is_special = query.earmark or request.lifetime or request.preemptible or not request.keeps_disk
+    return bool(timelines.yielding or (timelines.promised and is_special))
+
+
+def _fit(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | int:
+    found = batch.fit_or_shortfall(query)
+    if isinstance(found, int) and batch.timelines.yielding:
+        return preemption.fit_by_evicting(query, batch) or found
+    return found
+
+
 def _still_queued(unit: UnitOfWork, now: int) -> bool:
     return reservations.queued(unit.reservation)
 
 
-def _waiting(reservation: ReservationRecord) -> _Waiting:
-    spec = replace(reservation.spec, key=None, name=None, ttl=None, queue_for=None)
-    query = PlacementQuery.for_boot(spec)
+def _waiting(reservation: ReservationRecord) -> Queued:
+    spec = reservation.spec
+    ttl = spec.ttl if spec.lifetime else None  # Its interval includes its hold.
+    query = PlacementQuery.for_boot(replace(spec, key=None, name=None, ttl=ttl, queue_for=None))
+    if reservation.earmark:
+        query = replace(query, owner=reservation.id, earmark=reservation.earmark)
     shape = query if spec.group else replace(query, request=replace(query.request, project=""))
-    return _Waiting(reservation.rev, query, msgspec.json.encode(query), msgspec.json.encode(shape))
+    keys = msgspec.json.encode(query), msgspec.json.encode(shape)
+    return Queued(reservation.rev, query, *keys, reservation.created_at, reservation.expected_at)

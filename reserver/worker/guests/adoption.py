@@ -195,13 +195,14 @@ class _Adoption:
         claim.id, claim.disk, claim.mappings, claim.guest = id, id, mappings, guest
         claim.external, claim.inherit, claim.keep_disk = False, True, True
         claim.domain = host.spec().domain(group.domain) if group else None
-        if instance.state in ("held", "released", "failed"):
-            if instance.state == "failed":
+        if instance.state in ("held", "released", "failed", "evicted"):
+            if instance.state in ("failed", "evicted"):
                 instances.transition(instance, "release")
             instances.transition(instance, "import")
         instance.move = None  # Its flow then finds that there is nothing left to move.
         instance.desired_power = "stopped" if guest.state == "stopped" else "running"
         power.show(instance, guest)
+        instances.meter(instance, self._now)
         instances.note(instance, self._now, self._by, f"adopted its guest on {host.id}")
         return claim
 

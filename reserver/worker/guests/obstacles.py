@@ -76,6 +76,12 @@ def to_switch(unit: UnitOfWork, instance: InstanceRecord, decision: str) -> str 
     return _old_agent(unit, claim, f"{decision} a guest on request")
 
 
+def to_extend(unit: UnitOfWork, instance: InstanceRecord) -> str | None:
+    if instance.state == "evicted":
+        return f"it is evicted: `reserver instance start {instance.id}` places it again"
+    return _to_any_order(unit, instance, "manage", "set")
+
+
 def to_read_log(unit: UnitOfWork, instance: InstanceRecord) -> str | None:
     if reason := _not_ours(unit, instance, "read", "console log show"):
         return reason
@@ -90,6 +96,8 @@ def _to_any_order(
 ) -> str | None:
     if reason := _not_ours(unit, instance, verb, f"server {in_nova}"):
         return reason
+    if instance.eviction:
+        return f"it is being evicted, because {instance.eviction.reason}"
     if quarantined := [each for each in unit.claims[instance.id] if each.quarantine]:
         remedy = (
             diagnosis.fence_again(unit, quarantined) or "`reserver audit` says what it waits for"

@@ -143,6 +143,11 @@ def delete(reader: Reader, name: str, timeouts: Timeouts) -> tuple[WriteSet, res
     if held := [unit.instances[c.instance_id] for c in there if c.state not in GIVEN_UP]:
         instances = list_names([f"{each.name!r} ({each.id})" for each in held], 10)
         raise Refused(f"host {name!r} still holds {instances}: evacuate it first")
+    if evicted := reader.evicted_from(name):
+        instances = list_names([f"{each.name!r} ({each.id})" for each in evicted], 10)
+        raise Refused(
+            f"host {name!r} has the disks of the evicted {instances}: start or release them"
+        )
     if any(each.state == "dropping" for each in there):
         raise Refused(f"host {name!r} has not answered some drops: if it is off, fence it first")
     for claim in there:

@@ -1,4 +1,4 @@
-"""Archives old reservations, and deletes empty groups and expired chunks, a batch at a time."""
+"""Archives old reservations, and deletes what else is no longer needed, a batch at a time."""
 
 import functools
 
@@ -6,10 +6,17 @@ import msgspec
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model import ids
 from reserver.model.kinds import KINDS
 from reserver.model.rules import reservations
 from reserver.model.storage import charges
-from reserver.model.storage.records import ArchiveRecord, ClaimRecord
+from reserver.model.storage.records import (
+    ArchiveRecord,
+    BookingRecord,
+    ClaimRecord,
+    MaintenanceRecord,
+    UsageRecord,
+)
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.queries import describe
@@ -28,7 +35,8 @@ def _plan_writes(timeouts: Timeouts, reader: Reader) -> list[WriteSet]:
     now = reader.now()
     cutoff = now - timeouts.archive_ms
     chunks = [WriteSet(deletes=[each]) for each in reader.expired_chunks(now, BATCH)]
-    return _reservations(reader, cutoff, now, timeouts) + _groups(reader, cutoff) + chunks
+    others = _groups(reader, cutoff) + _windows(reader, cutoff) + chunks
+    return _reservations(reader, cutoff, now, timeouts) + others
 
 
 def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> list[WriteSet]:
@@ -50,6 +58,11 @@ def _reservations(reader: Reader, cutoff: int, now: int, timeouts: Timeouts) -> 
         )
         if KINDS[reservation.kind].creates_instances:
             writes.deletes += [*unit.instances.values(), *unit.all_claims()]
+            writes.inserts += (
+                UsageRecord(id=ids.new(), project=i.project, ended_at=i.usage[-1].at, usage=i.usage)
+                for i in unit.instances.values()
+                if i.usage
+            )
         write_sets.append(writes)
     return write_sets
 
@@ -72,6 +85,21 @@ def _groups(reader: Reader, cutoff: int) -> list[WriteSet]:
     ]
 
 
+def _windows(reader: Reader, cutoff: int) -> list[WriteSet]:
+    """The bookings and maintenance windows that have long been over."""
+    bookings = reader.windows_over_since(BookingRecord, cutoff, BATCH)
+    counters = reader.counters(charges.SLOTS + each.id for each in bookings)
+    found = [
+        WriteSet(deletes=[m]) for m in reader.windows_over_since(MaintenanceRecord, cutoff, BATCH)
+    ]
+    for each in bookings:
+        scope = charges.SLOTS + each.id
+        found.append(
+            WriteSet(deletes=[each], unused_counters=[(scope, n) for n in counters[scope]])
+        )
+    return found
+
+
 def _quiet_since(unit: UnitOfWork, now: int) -> int:
     """When its last claim was dropped, or now if a host has yet to confirm a drop."""
     reservation = unit.reservation
@@ -84,7 +112,8 @@ def _quiet_since(unit: UnitOfWork, now: int) -> int:
     if any(each.state != "dropped" or each.drop_undelivered for each in own):
         return now
     for instance in unit.instances.values():
-        disk_is_kept = instance.state == "failed" and not unit.claims[instance.id][-1].erase
+        has_failed = instance.state == "failed" and not unit.claims[instance.id][-1].erase
+        disk_is_kept = has_failed or instance.state == "evicted"
         if KINDS[reservation.kind].creates_instances and disk_is_kept:
             return now  # Only a release erases that disk, so the instance must stay until then.
         if instance.consumer and instance.consumer.migrations and not instance.live:

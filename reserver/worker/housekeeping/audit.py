@@ -16,6 +16,7 @@ from reserver.ledger.store import Ledger
 from reserver.model.messages import results
 from reserver.model.messages.results import Finding
 from reserver.model.rules import quarantine
+from reserver.model.specs.request import FOREIGN_PROJECT
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.records import (
@@ -31,6 +32,7 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import host_command
 from reserver.worker.housekeeping.external_rows import ExternalRows
+from reserver.worker.housekeeping.interval_drift import IntervalDrift
 from reserver.worker.housekeeping.pool_drift import PoolDrift
 from reserver.worker.queries import stranded
 
@@ -89,10 +91,13 @@ def _repairs_so_far(reader: Reader) -> int:
 
 def _findings(reader: Reader) -> list[Found]:
     counters, sums, not_moving = reader.counters(), WriteSet(), WriteSet()
+    projects = (s.removeprefix(charges.PROJECT) for s in counters if s.startswith(charges.PROJECT))
+    counters |= reader.quotas([each for each in projects if each != FOREIGN_PROJECT])
     hosts: dict[str, bool] = {}  # For each host, whether it has yet to report after a restore.
-    external = ExternalRows()
+    external, intervals = ExternalRows(), IntervalDrift(reader)
     found = list(_hosts(reader, counters, hosts, external))
-    found += _instances(reader, hosts, sums, not_moving, external)
+    found += _instances(reader, hosts, sums, not_moving, external, intervals)
+    found += intervals.of_the_rest(counters)
     found += ((each, None) for each in external.findings(reader))
     orphans = reader.orphaned_claims()
     found += (
@@ -148,6 +153,7 @@ def _instances(
     sums: WriteSet,
     not_moving: WriteSet,
     external: ExternalRows,
+    intervals: IntervalDrift,
 ) -> Iterator[Found]:
     fleet, pool_drift = stranded.Fleet(reader), PoolDrift(reader)
     for page in reader.scan(InstanceRecord):
@@ -175,6 +181,7 @@ def _instances(
                 yield finding, None
             if drift := pool_drift.of(instance, claims):
                 yield drift
+            yield from intervals.of_instance(instance, claims)
 
 
 def _is_moving(instance: InstanceRecord, claims: list[ClaimRecord]) -> bool:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from reserver.errors import BadInput
 from reserver.ledger.reader import Reader
 from reserver.model import validation
-from reserver.model.specs import flavor
+from reserver.model.specs import booking, flavor
 from reserver.model.specs.request import Request, check_names
 from reserver.model.storage import charges
-from reserver.model.storage.records import FlavorRecord
+from reserver.model.storage.records import BookingRecord, FlavorRecord
 from reserver.model.storage.unit_of_work import UnitOfWork
-from reserver.worker.queries import newer_names
+from reserver.worker.queries import newer_names, windows
 from reserver.worker.scheduling import server_groups
 
 
@@ -38,6 +38,15 @@ def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
     flavors = reader.records(FlavorRecord, {each.flavor for each in requests if each.flavor})
     groups = server_groups.with_other_rules(reader, requests)
 
+    named = {(each.booking, each.project) for each in requests if each.booking}
+    bookings = {key: windows.live(reader, BookingRecord, *key) for key in named}
+
+    def in_booking(request: Request, where: str) -> Request:
+        if record := bookings[request.booking or "", request.project]:
+            return booking.in_slot(record.spec, request, where)
+        has = f"project {request.project!r} has no booking named {request.booking!r}"
+        raise BadInput(f"{where}.booking: {has} that is upcoming or active")
+
     def judge(request: Request, where: str, own_id: str) -> Verdict:
         if id := by_key.get((request.project, request.key or "")):
             return _differs(where, request, earlier[id].reservation.request) or earlier[id]
@@ -50,9 +59,9 @@ def look_up(reader: Reader, new: list[NewRequest]) -> list[Verdict]:
             return BadInput(f"{where}.flavor: no flavor is named {request.flavor!r}")
         try:
             check_request_names(reader, request, where)
-            if not request.flavor:
-                return request
-            return flavor.apply(flavors[request.flavor].size, request, where)
+            if request.flavor:
+                request = flavor.apply(flavors[request.flavor].size, request, where)
+            return in_booking(request, where) if request.booking else request
         except BadInput as error:
             return error
 

@@ -5,7 +5,11 @@ from typing import NamedTuple
 from reserver.model.specs.request import Request
 from reserver.model.storage.records import ReservationRecord
 from reserver.worker.execution.runner import Runner
+from reserver.worker.operations.booking_reviews import BookingReviews
+from reserver.worker.operations.bookings import Bookings
 from reserver.worker.operations.instances import Instances
+from reserver.worker.operations.lifetimes import Lifetimes
+from reserver.worker.operations.maintenance import Maintenance
 from reserver.worker.operations.moves import Moves
 from reserver.worker.operations.reservations import Reservations
 from reserver.worker.operations.waiter import Waiter
@@ -21,6 +25,10 @@ class Operations:
         self.reservations = Reservations(runner, self.waiter)
         self.instances = Instances(runner, self.reservations, self.waiter)
         self.moves = Moves(runner)
+        self.lifetimes = Lifetimes(runner, self.reservations)
+        reviews = BookingReviews(runner)
+        self.bookings = Bookings(runner, reviews)
+        self.maintenance = Maintenance(runner, reviews, self.moves)
         self.explainer = Explainer(runner.selector, runner.loop)
 
 

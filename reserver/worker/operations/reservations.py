@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from reserver.errors import Forbidden, NotFound, Refused, Unavailable
 from reserver.model import limits
 from reserver.model.query import Hints
-from reserver.model.rules import claims, disputes, live_moves, quarantine, reservations
+from reserver.model.rules import claims, disputes, eviction, live_moves, quarantine, reservations
 from reserver.model.specs.request import Request
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import span
@@ -80,6 +80,7 @@ class Reservations:
             if reservations.undecided(reservation):
                 parked = reservation.owner is None and (reservation.due_at or 0) > now
                 reservation.expires_at = now + ms(ttl)
+                eviction.extend_hold(unit, self._runner.timeouts.grace_ms, now)
                 if parked:
                     reservations.park(reservation)
                 reservations.note(reservation, now, self._name, f"it now expires in {span(ttl)}")
@@ -165,7 +166,7 @@ class Reservations:
         now, request = self._records.now(), new.request
         ttl = round((request.queue_for or 0) * 1000) + self._runner.timeouts.hold_ms(request.ttl)
         reservation = reservations.new(new.id, "boot", request, goal, now, ttl)
-        reservation.flavored = spec if request.flavor else None
+        reservation.flavored = spec if request.flavor or request.booking else None
         reservation.request_id = new.request_id
         reservations.accept(reservation, now, self._name, self._runner.lease_ms())
         return NewReservation(self._records, UnitOfWork(reservation))

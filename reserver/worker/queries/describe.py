@@ -30,6 +30,7 @@ def reservation(
     record, tries = unit.reservation, unit.own_claims()
     # An instance that was given up before the commit never ran, so it is left out.
     started = {each.instance_id for each in tries if each.started}
+    started.update(record.members if record.kind == "restart" else ())
     members = [each for each in unit.instances.values() if each.live or each.id in started]
     turned_back = {id for own in unit.claims.values() for id in reconcile.turned_back(own)}
     routes = ((c.host, unit.routes.get(c.host)) for c in tries if c.state not in GIVEN_UP)
@@ -94,6 +95,8 @@ def instance(
     current = next((each for each in claims if each.state not in GIVEN_UP), None)
     # An instance that has ended still shows its last host.
     host = current.host if current else None if record.live or not claims else claims[-1].host
+    if not current and record.eviction and record.eviction.kept is not None:
+        host = claims[record.eviction.kept].host
     # A consumer has a claim on each pool that it uses, and in an evacuation on two hosts.
     shown = [c for c in claims if c.state not in GIVEN_UP][: None if record.consumer else 1]
     route, reason = unit.routes.get(host or ""), record.reason
@@ -118,13 +121,17 @@ def instance(
         reason=reason,
         host=host,
         cell=route.cell if route else None,
-        allocations={path: held for each in shown for path, held in each.allocations.items()},
+        allocations={path: held for each in shown for path, held in each.allocations.items()}
+        or charges.kept_disk(record, claims),
         mappings=current.mappings if current else {},
         host_status=host_status.of_route(route, now, timeouts.down_ms) if route else None,
         consumer=consumer(record),
         tags=record.spec.tags,
         addresses=current.guest.addresses if current and current.guest else (),
         waiting=waits_for_order(unit, current, now, timeouts) if current else None,
+        ends_at=timestamp(record.lifetime.ends_at) if record.lifetime and record.live else None,
+        preemptible=record.spec.preemptible,
+        booking=record.spec.booking if record.slot else None,
     )
 
 

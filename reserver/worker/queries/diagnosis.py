@@ -104,6 +104,9 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
         then = (
             f"it starts when it fits, or else is rejected at {timestamp(reservation.due_at or 0)}"
         )
+    elif reservation.earmark and owner:
+        what = f"guests to leave its room on {list_names(reservation.earmark.hosts)}"
+        then = f"it starts when they have left, or else expires at {deadline}"
     elif offered and reservation.state == "confirming":
         since = min(each.since for each in offered)
         what = f"{_hosts(offered)} to prepare the guest"
@@ -138,8 +141,17 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
     else:
         what, takeover = f"worker {owner} to take the next step", timestamp(reservation.due_at or 0)
         then = f"if that worker has died, another takes over at {takeover}"
+    expected_at = timestamp(reservation.expected_at) if reservation.expected_at else None
     return results.Waiting(
-        what, timestamp(since), owner, reservation.last_error, then, command, stuck
+        what,
+        timestamp(since),
+        owner,
+        reservation.last_error,
+        then,
+        command,
+        stuck,
+        None,
+        expected_at,
     )
 
 
@@ -188,6 +200,8 @@ def _next(unit: UnitOfWork, claim: ClaimRecord) -> str:
     if claim.state == "sending" and (move := unit.instances[claim.instance_id].move):
         cancel = f"`reserver cancel {move.reservation}`"
         return f"at {timestamp(move.deadline)}, or after {cancel}, the guest stays where it is"
+    if eviction := unit.instances[claim.instance_id].eviction:
+        return f"a guest that has not shut down by {timestamp(eviction.deadline)} is powered off"
     if claim.state in ("starting", "running"):
         return "a guest that does not shut down within [compute] shutdown_timeout is powered off"
     return "the host is asked again until it has finished"

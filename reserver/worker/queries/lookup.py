@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from reserver.errors import BadInput, NotFound, Refused
 from reserver.ledger.reader import Reader
+from reserver.model import limits
 from reserver.model.backends import EXTERNAL
 from reserver.model.messages import results
 from reserver.model.rules import external_hosts, host_status
@@ -28,7 +29,24 @@ def reservations(
     for id in ids:
         if id not in units or project not in (None, units[id].reservation.project):
             raise NotFound(f"no reservation has the id {id!r}")
-    return [describe.reservation(units[id], now, timeouts) for id in ids]
+    return with_positions(reader, [describe.reservation(units[id], now, timeouts) for id in ids])
+
+
+def with_positions(reader: Reader, views: list[results.Reservation]) -> list[results.Reservation]:
+    """Give those that are queued their places in the queue."""
+    if not any(map(may_be_queued, views)):
+        return views
+    places = {id: at for at, (id, _) in enumerate(reader.queued(limits.QUEUED), 1)}
+    return [
+        replace(each, waiting=replace(each.waiting, position=places[each.id]))
+        if each.waiting and each.id in places
+        else each
+        for each in views
+    ]
+
+
+def may_be_queued(view: results.Reservation) -> bool:
+    return view.state == "pending" and view.waiting is not None and view.waiting.owner is None
 
 
 def reservation(
@@ -44,7 +62,8 @@ def reservation(
             return _of_request(reader, text, scope.project, timeouts)
         raise
     unit = reader.units([target.id])[target.id]
-    return describe.reservation(unit, reader.now(), timeouts, target.warnings)
+    view = describe.reservation(unit, reader.now(), timeouts, target.warnings)
+    return with_positions(reader, [view])[0]
 
 
 def _of_request(

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from flows import protocols
 from flows.exceptions import Locked, Suspended
-from reserver.errors import NotFound, Unavailable
+from reserver.errors import NotFound, Refused, Unavailable
 from reserver.ledger.database import LOCK_SECONDS
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
@@ -30,7 +30,8 @@ class OpenRecord:
         """The one way to change it: apply the rule, and store what the rule changed.
 
         If another writer came first, the record is read again and the rule is applied again.
-        Without `retry`, `Conflict` is raised instead, and the caller must `reload`.
+        Without `retry`, `Conflict` is raised instead, and the caller must `reload`. With it,
+        `Refused` is raised if the rule asks for room that is promised to others.
         """
         while True:
             try:
@@ -47,6 +48,8 @@ class OpenRecord:
             if unlocked and not unlocked.wait(LOCK_SECONDS):
                 raise Unavailable(f"another transaction has locked the ledger for {LOCK_SECONDS} s")
             self.reload()
+            if writes.refusal:
+                raise Refused(writes.refusal)
 
     def reload(self) -> None:
         if id := self.unit.reservation_id:

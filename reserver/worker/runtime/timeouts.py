@@ -15,6 +15,9 @@ class Timeouts:
     confirm_ms: int
     live_ms: int
     archive_ms: int
+    grace_ms: int
+    starve_ms: int | None  # None for never
+    maintenance_lead_ms: int
     # How long one order may go unanswered before it is sent again, and counts as stuck.
     order_seconds: float
     # Until a host without a report is silent. None where hosts are simulated in this process.
@@ -30,6 +33,9 @@ class Timeouts:
             confirm_ms=ms(settings.confirm_timeout),
             live_ms=ms(settings.live_timeout),
             archive_ms=ms(settings.archive_after),
+            grace_ms=ms(settings.grace),
+            starve_ms=ms(settings.starve_after) if settings.starve_after else None,
+            maintenance_lead_ms=ms(settings.maintenance_lead),
             order_seconds=min(
                 15, max(settings.confirm_timeout / 4, min(1, settings.confirm_timeout))
             ),
@@ -41,6 +47,10 @@ class Timeouts:
     def renew_seconds(self) -> float:
         """How often a flow that waits looks at its lease."""
         return self.lease_ms / 1000 / 3
+
+    def heard_since(self, now: int) -> int:
+        """A host whose last report is older than this is silent."""
+        return now - self.down_ms if self.down_ms else 0
 
     def hold_ms(self, ttl: float | None) -> int:
         return ms(ttl) if ttl else self.ttl_ms

@@ -12,6 +12,7 @@ from reserver.model.storage import charges
 from reserver.model.storage.records import AgentRecord, HostRecord, Route
 from reserver.scheduler.state.snapshot import Snapshot
 from reserver.worker.runtime.timeouts import Timeouts
+from reserver.worker.scheduling.timelines import Timelines
 
 _CHUNK = 2000
 # A transaction is stamped before it commits. Most commit within this; the checksum finds the rest.
@@ -33,6 +34,7 @@ class HostCache:
         """The snapshot has only the backend's hosts. Without `timeouts`, none is ever silent."""
         self._backend = backend
         self.snapshot = Snapshot()
+        self.timelines = Timelines(self.snapshot)
         self.routes: dict[str, Route] = {}
         self.old_agents: set[str] = set()  # the hosts whose agents are of release 0.1.0
         self._down_ms = timeouts.down_ms if timeouts else None
@@ -79,6 +81,7 @@ class HostCache:
     def refresh(self, reader: Reader, exact: bool, now: int | None = None) -> bool:
         """Catch up, and say whether the snapshot is now known to be exact."""
         now, first = now or reader.now(), self._read_at is None
+        self.timelines.catch_up(now)
         checked = exact or first or now - self._checked_at > _CHECK_EVERY_MS
         if checked and BACKENDS[self._backend].reports:
             self._follow_agents(reader.agents(), now)
@@ -132,6 +135,8 @@ class HostCache:
             chunk = names[start : start + _CHUNK]
             records = reader.records(HostRecord, chunk)
             counters = reader.counters(charges.HOST + name for name in records)
+            timed = records if BACKENDS[self._backend].takes_orders else ()
+            intervals = reader.intervals(charges.HOST + name for name in timed)
             if any(each.agent not in self._agents for each in records.values() if each.agent):
                 self._follow_agents(reader.agents(), now)
             pools = {name for name, each in records.items() if self._has_pools and each.is_pool}
@@ -148,12 +153,13 @@ class HostCache:
                 self._edited |= not same
                 if name in pools:
                     self._put_pool(record, used)
-                    continue
-                if same and name not in self._outdated:
-                    self.snapshot.set_used(name, used)
                 else:
-                    self._put_host(record.spec(), used)
-                self._note(record, now)
+                    if same and name not in self._outdated:
+                        self.snapshot.set_used(name, used)
+                    else:
+                        self._put_host(record.spec(), used)
+                    self._note(record, now)
+                self.timelines.put(name, intervals.get(charges.HOST + name, ()))
 
     def _put_host(self, host: Host, used: Allocations) -> None:
         self._outdated |= self.snapshot.names_in(self.snapshot.pools.forget(host.name))
@@ -197,6 +203,7 @@ class HostCache:
 
     def _remove(self, name: str) -> None:
         self.snapshot.external.discard(name)
+        self.timelines.forget(name)
         if name in self.snapshot:
             self.snapshot.remove(name)
         self._edited |= name in self.routes

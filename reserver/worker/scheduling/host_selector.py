@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from reserver.conf import Settings
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
-from reserver.model.query import PlacementQuery, Rejection, Selection
+from reserver.model.query import PlacementQuery, Rejection, Selection, Wait
 from reserver.model.storage import charges
 from reserver.model.storage.records import Counter, HostRecord, Route
 from reserver.scheduler.scheduler import Scheduler
 from reserver.worker.runtime.loop import Batch, Loop, Stage
 from reserver.worker.runtime.timeouts import Timeouts
-from reserver.worker.scheduling import move_planner, server_groups
+from reserver.worker.scheduling import preemption, server_groups
 from reserver.worker.scheduling.host_cache import HostCache
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 
@@ -45,7 +45,7 @@ class HostSelector:
         if other:
             other._other = self
         self.optimistic = settings.scheduler_driver == "optimistic"
-        self._ledger, self._cells = ledger, settings.cell_urls
+        self._ledger, self._cells, self._timeouts = ledger, settings.cell_urls, timeouts
         self._cache = HostCache(timeouts)
         self._groups = server_groups.GroupCache(self._cache.snapshot)
         self._scheduler = Scheduler(
@@ -57,7 +57,14 @@ class HostSelector:
         # Only these projects' counters are read beforehand. The write's guard catches the others.
         self._with_quota: set[str] = set()
 
-    def select(self, query: PlacementQuery, exact: bool, again: bool) -> Selection | Rejection:
+    @property
+    def has_intervals(self) -> bool:
+        """Whether any host had some, when the cache was last refreshed."""
+        return bool(self._cache.timelines.by_host)
+
+    def select(
+        self, query: PlacementQuery, exact: bool, again: bool
+    ) -> Selection | Rejection | Wait:
         """The host cache counts a selection, so write it at once and then call `note_write`."""
         waiting = _Waiting(query, exact, again)
         while (found := self._selections(waiting)) is None:
@@ -65,11 +72,12 @@ class HostSelector:
         if isinstance(found, Exception):
             raise found
         if self.optimistic and isinstance(found, Selection):
-            found.guards.unguarded = (charges.HOST,)
+            found.guards.unguarded += (charges.HOST,)
         return found
 
     def note_write(self, selection: Selection, stored: bool) -> None:
-        (self._cache.note_stored if stored else self._cache.invalidate)(selection.charged)
+        is_known = stored and not selection.guards.intervals  # The cache has only its charges.
+        (self._cache.note_stored if is_known else self._cache.invalidate)(selection.charged)
 
     def note_silence(self, route: Route) -> None:
         """A cell with a bus of its own may be dead, so prefer the others until it reports."""
@@ -107,7 +115,7 @@ class HostSelector:
     ) -> list[Any]:
         results = []
         for queries, work in rehearsals:
-            batch, _ = self._begin([_Waiting(each, True) for each in queries], exact=True)
+            batch, _ = self._begin([_Waiting(each, True) for each in queries], True, ahead=True)
             try:
                 results.append(work(batch))
             except Exception as error:
@@ -118,17 +126,17 @@ class HostSelector:
 
     def _select_all(
         self, waiting: list[_Waiting]
-    ) -> list[Selection | Rejection | Exception | None]:
+    ) -> list[Selection | Rejection | Wait | Exception | None]:
         """None means that the query must come again with the next batch."""
         batch, exact = self._begin(waiting, any(each.exact for each in waiting))
-        results: list[Selection | Rejection | Exception | None] = [None] * len(waiting)
+        results: list[Selection | Rejection | Wait | Exception | None] = [None] * len(waiting)
         # Those that need exactness go first, while the cache holds nothing that is not stored.
         for index, each in sorted(enumerate(waiting), key=lambda pair: not pair[1].exact):
             query, group = each.query, batch.group(each.query.request)
             if group and group.changing:
                 continue
             try:
-                found = move_planner.select(query, batch) if query.moving else batch.select(query)
+                found = preemption.select(query, batch, exact and each.exact)
             except Exception as error:
                 results[index] = error  # one request's fault must not fail the others
                 continue
@@ -136,13 +144,20 @@ class HostSelector:
                 results[index], exact = found, False
             elif exact and each.exact:
                 results[index] = found
+                if isinstance(found, Wait) and found.earmark:
+                    break  # The rest must see its victims and its earmark.
             else:
                 # A rejection must rest on the ledger, not on a cache or on selections not stored.
                 each.exact = True
         return results
 
-    def _begin(self, waiting: list[_Waiting], exact: bool) -> tuple[SelectionBatch, bool]:
-        """A new batch, and whether its host cache is known to be up to date."""
+    def _begin(
+        self, waiting: list[_Waiting], exact: bool, ahead: bool = False
+    ) -> tuple[SelectionBatch, bool]:
+        """A new batch, and whether its host cache is known to be up to date.
+
+        With `ahead`, it also knows when the instances of its projects and groups end.
+        """
         monotonic, cache = self._ledger.monotonic, self._cache
         refresh = exact or cache.has_invalid_hosts or monotonic() >= self._refresh_at
         grouped = [each.query.request for each in waiting if each.query.request.group]
@@ -154,21 +169,24 @@ class HostSelector:
         }
 
         new_batch = functools.partial(
-            SelectionBatch, self._scheduler, cache.routes, old_agents=cache.old_agents
+            SelectionBatch, self._scheduler, cache, self._ledger, self._timeouts
         )
 
         def read(reader: Reader) -> tuple[SelectionBatch, bool]:
             is_exact = refresh and cache.refresh(reader, exact)
-            quotas = reader.counters(charges.PROJECT + each for each in projects)
+            quotas = reader.quotas(projects)
             for project in projects:
                 ceilings = [each.ceiling for each in quotas[charges.PROJECT + project].values()]
                 limited = any(each < charges.UNLIMITED for each in ceilings)
                 (self._with_quota.add if limited else self._with_quota.discard)(project)
             groups = self._groups.read(reader, grouped, exact)
-            return new_batch(groups, quotas), is_exact
+            server_groups.with_intervals(reader, groups, only_promised=not ahead)
+            scopes = (charges.PROJECT + each for each in projects & self._with_quota)
+            return new_batch(groups, quotas, reader.intervals(scopes, not ahead)), is_exact
 
+        cache.timelines.catch_up(self._ledger.now())
         if not (refresh or grouped or projects):
-            return new_batch({}, {}), False
+            return new_batch({}, {}, {}), False
         began = monotonic()
         begun = self._ledger.read(read)
         if refresh:

@@ -10,6 +10,7 @@ from reserver.model.specs.host import Allocations, own_and_pooled
 from reserver.model.specs.request import PLACES, Domain, Request, Resources
 from reserver.model.storage import charges
 from reserver.scheduler.state.snapshot import Snapshot
+from reserver.worker.scheduling import slots
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 MOST_DOMAINS_TRIED = 200  # for one affinity group
@@ -36,10 +37,13 @@ def plan(
 
 def select(query: PlacementQuery, batch: SelectionBatch) -> Selection | Rejection:
     allowed, why = batch.quota_room(query)
-    placed = _place(query, batch) if allowed else Rejection("quota", why)
+    placed = place(query, batch) if allowed else Rejection("quota", why)
     if isinstance(placed, Rejection):
         return placed
-    return batch.claim(query, placed)
+    found = batch.claim(query, placed)
+    if all(each.id in batch.moved_into_slots for each in query.moving):
+        found.guards.term = None
+    return found
 
 
 def _hardest_first(queries: list[PlacementQuery], batch: SelectionBatch) -> list[PlacementQuery]:
@@ -67,10 +71,10 @@ def _staying(query: PlacementQuery, batch: SelectionBatch) -> dict[str, int]:
     """The group's other members, by domain."""
     group = batch.group(query.request)
     leaving = collections.Counter(each.domain for each in query.moving)
-    return dict(collections.Counter(group.members) - leaving) if group else {}  # type: ignore[operator]
+    return dict(collections.Counter(batch.members(query)) - leaving) if group else {}  # type: ignore[operator]
 
 
-def _place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rejection:
+def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rejection:
     if batch.old_agents and not all(each.host in batch.old_agents for each in query.moving):
         query = batch.without_old_agents(query, "keep the guest's UUID and MAC address")
     rule, staying = query.request.group, _staying(query, batch)
@@ -112,9 +116,7 @@ def _too_small(snapshot: Snapshot, kind: Domain, moving: Sequence[MovingInstance
         del needed[resource]  # some of them already have it
     free: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for name, row in snapshot.rows.items():
-        amounts, domain = snapshot.free(row), free[snapshot.host(name).domain(kind)]
-        for (_, resource), slot in snapshot.topology_of(row).slots.items():
-            domain[resource] += max(0, amounts[slot])
+        free[snapshot.host(name).domain(kind)].update(snapshot.free_by_class(row))
     return {domain for domain, amounts in free.items() if not amounts >= needed}
 
 
@@ -157,10 +159,17 @@ def _find_host(
         excluded,
         replace(within, host=None),
         pools=instance.pools,
+        term=batch.term(query),
+        owner=query.owner,
+        earmark=query.earmark,
+        among=query.among,
     )
     if query.resize and (placement := _in_place(one, instance, batch)):
         return placement
+    if not query.resize and (placement := slots.for_move(one, instance, batch)):
+        return placement
     why = "has no room for the new size" if query.resize else "is where it runs now"
+    why = "has its disk, but no room for it" if query.restart else why
     one = replace(one, exclude={instance.host: why} | excluded)
     if instance.planned and (planned := batch.fit(_on(instance.planned, one))):
         return planned[0]
@@ -186,7 +195,7 @@ def _in_place(
     if instance.host not in snapshot:
         return None  # release 0.1.0 placed it on what is now a pool
     own, _ = own_and_pooled(instance.host, instance.allocations)
-    with snapshot.capacity_raised_to_use(instance.host):
+    with batch.during(query), snapshot.capacity_raised_to_use(instance.host):
         batch.charge(instance.host, own, -1)
         placed = batch.fit(_on(instance.host, query))
     batch.charge(instance.host, _beyond(own, placed[0].allocations if placed else {}), +1)

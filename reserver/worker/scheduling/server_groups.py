@@ -1,12 +1,14 @@
 """A server group as one batch of selections sees it, and the guards for joining it."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from reserver.ledger.reader import Reader
 from reserver.model import ids
 from reserver.model.specs.request import Group, Request
-from reserver.model.storage import charges
+from reserver.model.specs.term import Term
+from reserver.model.storage import charges, timeline
 from reserver.model.storage.records import GroupRecord
 from reserver.model.storage.write_set import WriteSet
 
@@ -31,20 +33,34 @@ class ServerGroup:
     def __init__(self, id: str, record: GroupRecord | None, members: dict[str, int]) -> None:
         self._id, self._record = id, record
         self.members = members
+        self.intervals: timeline.Intervals = ()
         # Its row is about to be written, and the next member must see the result first.
         self.changing = False
 
     def conflict(self, rule: Group) -> str | None:
         """A group keeps the rule of its first member for as long as it has any."""
-        if self._record is None or not self.members or self._record.rule == rule:
+        if (
+            self._record is None
+            or not (self.members or self.intervals)
+            or self._record.rule == rule
+        ):
             return None
         has = self._record.rule
         most = f", at most {has.max_per_domain} in each" if has.max_per_domain else ""
         return f"group {rule.name!r} already has the policy {has.policy} by {has.domain}{most}"
 
-    def closed(self, rule: Group) -> str | None:
+    def members_during(self, term: Term, now: int, others: timeline.Intervals) -> dict[str, int]:
+        """With the booked ones. An affinity group has one domain for all time."""
+        if self._record and self._record.rule.policy == "affinity":
+            slots = (each for each in others if each.kind == timeline.SLOT)
+            return {domain: 1 for each in slots for domain in each.amounts} | self.members
+        more = timeline.added_use(others, term.firm(), now)
+        counts = {d: self.members.get(d, 0) + more.get(d, 0) for d in {*self.members, *more}}
+        return {domain: count for domain, count in counts.items() if count > 0}
+
+    def closed(self, rule: Group, members: Mapping[str, int]) -> str | None:
         """Why it takes no new member, wherever that would go."""
-        if rule.policy == "affinity" and len(self.members) > 1:
+        if rule.policy == "affinity" and len(members) > 1:
             return (
                 f"The affinity group {rule.name!r} is in more than one {rule.domain}: it is being "
                 "moved, or must be moved together, before it can grow."
@@ -83,7 +99,16 @@ def with_other_rules(reader: Reader, requests: list[Request]) -> dict[str, Serve
     rules = [(charges.group_id(each), each.group) for each in requests if each.group]
     records = reader.records(GroupRecord, {id for id, _ in rules})
     differing = {id for id, rule in rules if id in records and records[id].rule != rule}
-    return _with_members(reader, differing, records)
+    return with_intervals(reader, _with_members(reader, differing, records))
+
+
+def with_intervals(
+    reader: Reader, groups: dict[str, ServerGroup], only_promised: bool = True
+) -> dict[str, ServerGroup]:
+    scopes = (charges.GROUP + id for id in groups)
+    for scope, intervals in reader.intervals(scopes, only_promised).items():
+        groups[scope.removeprefix(charges.GROUP)].intervals = intervals
+    return groups
 
 
 class GroupCache:
