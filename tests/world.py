@@ -371,7 +371,7 @@ class World:
         assert not self.findings(), self.findings()
         own = (each for each in self.admin.instance_list() if each.project != FOREIGN_PROJECT)
         words = {"paused": "prepared"}
-        running = {(each.host, each.id, words.get(each.state, each.state)) for each in own}
+        running = {(i.host, i.id, words.get(i.state, i.state)) for i in own if i.state != "evicted"}
         there = [
             (h, g) for h in self.agents if h not in self.off for g in self.hypervisor.guests(h)
         ]
