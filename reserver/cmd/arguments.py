@@ -1,33 +1,34 @@
-"""Arguments that several commands take: a request, ids and durations."""
+"""Arguments that several commands take: a request, ids, durations and points in time."""
 
 import argparse
 import os
 import re
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from reserver.errors import BadInput
 from reserver.importers import files
 from reserver.importers.formats.text import STDIN, label
 from reserver.model import limits, validation
+from reserver.model.specs import window
 from reserver.model.specs.request import parse_request
 
 T = TypeVar("T")
 
-_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DAY_SECONDS = 86400
 
 
 def duration(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)([smhd]?)", text)
-    if not match:
+    if (seconds := window.duration(text)) is None:
         raise argparse.ArgumentTypeError(
             f"expected a duration such as 90, 90s, 2m, 1h or 1d, got {validation.quoted(text)}"
         )
-    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+    return seconds
 
 
 def hold_time(text: str) -> float:
     if (seconds := duration(text)) > limits.SECONDS:
-        most = limits.SECONDS // _SECONDS_PER_UNIT["d"]
+        most = limits.SECONDS // _DAY_SECONDS
         raise argparse.ArgumentTypeError(f"the limit is {most}d, got {validation.quoted(text)}")
     return seconds
 
@@ -76,11 +77,22 @@ _REQUEST_FLAGS: dict[str, tuple[Any, str, str]] = {
     "cell": (str, "CELL", "place them only in this cell"),
     "zone": (str, "ZONE", "place them only in this zone"),
     "aggregate": (str, "AGGREGATE", "place them only in this aggregate"),
+    "lifetime": (duration, "TIME", "evict them this long after the commit"),
+    "priority": (whole_number, "N", "orders the queue and the evictions; the default is 0"),
+    "booking": (str, "NAME", "take slots of this booking; the default size is a slot's"),
 }
 
 
-def add_request(parser: argparse.ArgumentParser) -> None:
+def add_request(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """`without` names the request's fields for which this command has no flag."""
     group = parser.add_argument_group("request")
+
+    def add(field: str, flag: str = "", **options: Any) -> None:
+        if field in without:
+            parser.set_defaults(**{flag or field: None})
+        else:
+            group.add_argument(f"--{(flag or field).replace('_', '-')}", **options)
+
     group.add_argument(
         "--file",
         metavar="FILE",
@@ -94,17 +106,27 @@ def add_request(parser: argparse.ArgumentParser) -> None:
         "repeat it for more",
     )
     for field, (kind, metavar, text) in _REQUEST_FLAGS.items():
-        group.add_argument(f"--{field.replace('_', '-')}", type=kind, metavar=metavar, help=text)
-    group.add_argument(
-        "--ssh-key",
+        add(field, type=kind, metavar=metavar, help=text)
+    add(
+        "at_end",
+        choices=("keep", "release"),
+        help="on eviction, keep the disk (the default) or release the instance",
+    )
+    add(
+        "preemptible",
+        action="store_const",
+        const=True,
+        help="let other work evict them, unless it is pre-emptible and has no higher priority",
+    )
+    add(
+        "ssh_keys",
+        "ssh_key",
         action="append",
         type=existing_file,
         metavar="FILE",
         help="a file of public keys with which to log in; repeat it for more",
     )
-    group.add_argument(
-        "--user-data", type=existing_file, metavar="FILE", help="a text file for cloud-init"
-    )
+    add("user_data", type=existing_file, metavar="FILE", help="a text file for cloud-init")
     add_tags(group, "a label of your own; repeat it for more")
     policy = group.add_mutually_exclusive_group()
     policy.add_argument(
@@ -115,7 +137,8 @@ def add_request(parser: argparse.ArgumentParser) -> None:
 
 def request_from(args: argparse.Namespace) -> dict[str, Any]:
     """Merge the flags into the file's request, validate the result and return it."""
-    flags = {field: getattr(args, field) for field in _REQUEST_FLAGS} | {"traits": args.trait}
+    flags = {field: getattr(args, field) for field in (*_REQUEST_FLAGS, "at_end", "preemptible")}
+    flags["traits"] = args.trait
     for policy, name in (("anti-affinity", args.anti_affinity), ("affinity", args.affinity)):
         if name is not None:
             flags["group"] = {"name": name, "policy": policy}
@@ -176,6 +199,35 @@ def add_duration(parser: argparse._ActionsContainer, flag: str, help: str, **opt
     help += " (such as 90, 90s, 2m, 1h or 1d)"
     options.setdefault("type", duration)
     parser.add_argument(flag, metavar="TIME", help=help, **options)
+
+
+def add_when(parser: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
+    help += " (such as 2027-01-04T09:00, which is local time, 2027-01-04T09:00Z, now or +2h)"
+    parser.add_argument(flag, metavar="WHEN", help=help, **options)
+
+
+def add_window(parser: argparse.ArgumentParser, start_help: str) -> None:
+    group = parser.add_argument_group("window")
+    add_when(group, "--start", start_help, required=True)
+    end = group.add_mutually_exclusive_group(required=True)
+    add_when(end, "--end", "when it ends")
+    add_duration(end, "--for", "how long it lasts", dest="duration")
+
+
+def add_span(parser: argparse.ArgumentParser, default_from: str, default_to: str) -> None:
+    add_when(parser, "--from", f"the start, which by default is {default_from}", dest="start")
+    add_when(parser, "--to", f"the end, which by default is {default_to}", dest="end")
+
+
+def span_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The client would check these too, but its errors would not name the flags."""
+    given = (("start", "from", args.start), ("end", "to", args.end))
+    return {key: window.with_offset(text, flag) for key, flag, text in given if text is not None}
+
+
+def add_any_number(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
+    """With nargs="*", argparse would refuse words that come after a flag."""
+    parser.add_argument(name, nargs="+", default=[], **options).required = False
 
 
 def add_no_wait(parser: argparse.ArgumentParser) -> None:

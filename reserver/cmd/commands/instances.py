@@ -14,7 +14,7 @@ from reserver.model.messages.results import Console, Instance
 
 
 class List(Command):
-    """List the live instances, including held ones."""
+    """List the instances, including held and evicted ones."""
 
     view = Instance
 
@@ -22,7 +22,7 @@ class List(Command):
         parser.add_argument("--host", help="only those on this host")
         parser.add_argument("--project", help="only those of this project")
         arguments.add_tags(parser, "only those with this tag; if repeated, with all of them")
-        parser.add_argument("--state", help="only those in this state, such as stopped")
+        parser.add_argument("--state", help="only those in this state, such as stopped or evicted")
 
     def take_action(self, args: Args) -> None:
         note = "No live instance matches."
@@ -124,9 +124,10 @@ class Stop(_OrderCommand):
 
 
 class Start(_OrderCommand):
-    """Start stopped guests, or resume paused ones.
+    """Start stopped, paused or evicted guests.
 
     Exits 3 if a host has not done so. Its order is then repeated until it has.
+    An evicted instance is placed again, and the command exits 3 if it finds no room.
     """
 
     def take_action(self, args: Args) -> int:
@@ -141,6 +142,27 @@ class Reboot(_OrderCommand):
 
     def take_action(self, args: Args) -> int:
         return self.order(self.client.instance_reboot)
+
+
+class Extend(Command):
+    """Give an instance a new lifetime, counting from now.
+
+    Exits 3, with the reason, if its room is promised to other work by then.
+
+      reserver instance extend train --lifetime 12h
+    """
+
+    view = Instance
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_id(parser)
+        arguments.add_duration(parser, "--lifetime", "how long from now it lasts", required=True)
+
+    def take_action(self, args: Args) -> None:
+        self.emit(self.client.instance_extend(args.id, args.lifetime, project=args.project))
+
+    def describe(self, out: TextOutput, result: Instance) -> None:
+        details.show_instance(out, result, ())
 
 
 class Adopt(_OrderCommand):

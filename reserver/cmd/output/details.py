@@ -96,6 +96,9 @@ def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = 
             "name": _instance_name(instance),
             "state": _instance_state(instance),
             "host": instance.host,
+            "ends": instance.ends_at and humanize.relative_time(instance.ends_at),
+            "booking": instance.booking,
+            "preemptible": "yes" if instance.preemptible else None,
             "project": instance.project,
             "cell": instance.cell,
             "resources": humanize.amounts(totals(instance.allocations)),
@@ -105,7 +108,8 @@ def list_instances(out: TextOutput, instances: Sequence[Instance], title: str = 
         }
         for instance in sorted(instances, key=_natural_order)
     ]
-    optional = ["project", "cell", "resources", "group", "addresses"]
+    optional = ["ends", "booking", "preemptible"]
+    optional += ["project", "cell", "resources", "group", "addresses"]
     out.table(rows, title, ids=["id", "group"], optional=optional, wrap=["reason"])
 
 
@@ -115,6 +119,9 @@ def show_instance(out: TextOutput, instance: Instance, host_paths: Sequence[str]
     labels = ("name", "state", "reason", "host", "cell", "project", "reservation")
     fields = {label: getattr(instance, label) for label in labels}
     fields |= {"name": _instance_name(instance), "state": _instance_state(instance)}
+    fields["ends"] = humanize.date_and_time(instance.ends_at)
+    fields["booking"] = instance.booking
+    fields["preemptible"] = "yes" if instance.preemptible else None
     fields["addresses"] = " ".join(instance.addresses)
     fields["tags"] = " ".join(f"{key}={value}" for key, value in instance.tags.items())
     if consumer := instance.consumer:
@@ -181,7 +188,7 @@ def _instance_state(instance: Instance) -> str:
     if instance.consumer and instance.state == "running":
         return "allocated"  # only Nova knows whether its guest runs
     unsure = instance.host_status in ("fenced", "silent")
-    ended = instance.state in ("failed", "released")
+    ended = instance.state in ("evicted", "failed", "released")
     return instance.state + (f" (host {instance.host_status})" if unsure and not ended else "")
 
 
@@ -201,6 +208,9 @@ def _waiting_fields(waiting: Waiting) -> Row:
     return {
         "waits for": waiting.waits_for,
         "since": humanize.date_and_time(waiting.since),
+        "position": f"{waiting.position:,} in the queue" if waiting.position else None,
+        "expected start": humanize.date_and_time(waiting.expected_at)
+        or ("not known yet" if waiting.position else None),
         "owner": waiting.owner or "no worker owns it",
         "last error": waiting.last_error or "none",
         "next": waiting.next,
@@ -209,10 +219,15 @@ def _waiting_fields(waiting: Waiting) -> Row:
 
 
 def _summary(reservation: Reservation) -> str:
-    if reservation.waiting:
-        expires_at = reservation.expires_at
-        deadline = f"; expires {humanize.relative_time(expires_at)}" if expires_at else ""
-        return f"waits for {reservation.waiting.waits_for}{deadline}"
+    if waiting := reservation.waiting:
+        expires_at, expected_at = reservation.expires_at, waiting.expected_at
+        parts = (
+            f"waits for {waiting.waits_for}",
+            waiting.position and f"position {waiting.position:,}",
+            expected_at and f"expected {humanize.relative_time(expected_at)}",
+            expires_at and f"expires {humanize.relative_time(expires_at)}",
+        )
+        return "; ".join(each for each in parts if each)
     if reservation.cause == "refused":  # which alone does not say by whom, or whether a host did
         return f"refused: {reservation.reason}"
     # A newer worker may have kinds that are not known here.

@@ -45,9 +45,9 @@ def render(result: Any, format: str, columns: Sequence[str] | None, fields: Sequ
             views = [{name: getattr(view, name) for name in columns} for view in views]
         return (_json if format == "json" else _yaml)(views if several else views[0])
     columns = columns or fields
-    rows = [[_cell(getattr(view, name)) for name in columns] for view in views]
+    rows = [[cell(getattr(view, name)) for name in columns] for view in views]
     if format == "csv":
-        return _csv([columns, *rows])
+        return as_csv([columns, *rows])
     if format == "value":
         return "".join(escape(" ".join(row)) + "\n" for row in rows)
     out = TextOutput(sys.stdout)
@@ -70,19 +70,19 @@ def _yaml(value: Any) -> str:
     return yaml.dump(plain, Dumper=dumper, sort_keys=False, width=2**30)
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return _json(value, indent=-1).rstrip()
 
 
-def _csv(rows: Sequence[Sequence[str]]) -> str:
+def as_csv(rows: Sequence[Sequence[str]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_escape_formula, row) for row in rows)
     return text.getvalue()
 
 
-def _escape_formula(cell: str) -> str:
+def _escape_formula(text: str) -> str:
     """Put a quote before a cell that starts like a formula, so that no spreadsheet runs it."""
-    cell = escape(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    text = escape(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -33,6 +33,11 @@ def date_and_time(timestamp: str | None) -> str | None:
     return timestamp and f"{timestamp[:10]} {timestamp[11:19]} UTC ({relative_time(timestamp)})"
 
 
+def to_the_minute(timestamp: str) -> str:
+    """For a table whose column says that it is in UTC."""
+    return f"{timestamp[:10]} {timestamp[11:16]}"
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -23,9 +23,10 @@ _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 # The values of fields and columns with these titles are coloured.
 _STATE_TITLES = ("state", "status")
 _STATE_STYLES = {
-    **dict.fromkeys(("committed", "running", "allocated", "up", "ok"), "green"),
+    **dict.fromkeys(("committed", "running", "allocated", "up", "ok", "active"), "green"),
     **dict.fromkeys(("reverted", "failed", "silent", "fenced", "stuck"), "red"),
-    **dict.fromkeys(("released", "dropped", "not needed"), "dim"),
+    **dict.fromkeys(("degraded", "refused"), "red"),
+    **dict.fromkeys(("released", "dropped", "not needed", "ended", "cancelled"), "dim"),
 }
 
 
@@ -37,6 +38,10 @@ def escape(text: str) -> str:
         ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char
         for char in text
     )
+
+
+def printed_width(text: str) -> int:
+    return _width(escape(text))
 
 
 class TextOutput:
@@ -70,6 +75,16 @@ class TextOutput:
     def command(self, text: str, indent: int) -> None:
         """Add a command without wrapping it, so that it can be pasted."""
         self._lines.append(" " * indent + self._styled(escape(text), "cyan"))
+
+    def chart_row(self, label: str, label_width: int, marks: str, style: str = "") -> None:
+        """Add a row whose marks line up with those of other rows. A long label loses its middle."""
+        label = escape(label)
+        if _width(label) > label_width:
+            cut = "~" if self.ascii_only else "…"
+            head, tail = label[: label_width // 2], label[-(label_width // 2) :]
+            while _width(label := head + cut + tail) > label_width:
+                head, tail = (head[:-1], tail) if len(head) > len(tail) else (head, tail[1:])
+        self._lines.append(f"{_GAP}{_pad(label, label_width)}{_GAP}{self._styled(marks, style)}")
 
     def console(self, text: str) -> None:
         """Add a guest's output line for line, without its colours and cursor movements."""

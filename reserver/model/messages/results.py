@@ -276,6 +276,10 @@ class External(View, frozen=True):
     failed_requests: int
 
 
+BOOKING_STATES = ("upcoming", "active", "degraded", "ended", "cancelled", "refused")
+MAINTENANCE_STATES = ("upcoming", "emptying", "active", "stuck", "ended", "cancelled")
+
+
 class Overview(View, frozen=True):
     at: str
     reservations: dict[str, int]  # by state
