@@ -2,7 +2,7 @@
 
 A command that does not exit 0 says so in a comment, as in `# exits 3`. Some commands print another
 command for the user to run next. If the manual shows that next command with `ID...`, the test takes
-the ids from the printed one.
+the ids from the printed one. In the output that `time.rst` shows, `...` stands for any text.
 """
 
 import dataclasses

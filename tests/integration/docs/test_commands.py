@@ -1,6 +1,7 @@
 """Runs every command in the manual. Each page starts with a fresh ledger."""
 
 import configparser
+import datetime
 import re
 import shutil
 import string
@@ -30,6 +31,8 @@ ONLY_PARSED = {
         "tests/integration/placement/test_switch.py runs it on a Placement service",
     ),
 }
+
+TIME_PAGE_BEGINS = datetime.datetime(2031, 1, 3, 9, tzinfo=datetime.UTC)
 
 
 class Parsed(BaseException):
@@ -89,6 +92,7 @@ def test_the_commands_work(page, capsys, request):
     if not any(each.words[1:3] == ["fleet", "import"] for each in manual.commands(page)):
         assert cli.main(["fleet", "import", "etc/fleet.yaml"]) == 0  # the README's first step
         capsys.readouterr()
+    began = datetime.datetime.now(datetime.UTC)
     for each in manual.commands(page):
         if each.line in ONLY_PARSED:
             parse(each.words)
@@ -96,6 +100,19 @@ def test_the_commands_work(page, capsys, request):
         out = shell.run(each)
         if page == "explain" and each.output:  # only this output has no ids or times
             assert out.split() == each.output.split()
+        if page == "time" and each.output.strip():
+            shown = in_hours(each.output, TIME_PAGE_BEGINS).split("...")
+            assert re.fullmatch(".*".join(map(re.escape, shown)), in_hours(out, began)), out
+
+
+def in_hours(text, began):
+    """Put the text on one line, with each time as the whole hours since the page began."""
+
+    def hours(match):
+        at = datetime.datetime.fromisoformat(f"{match[1]}Z")
+        return f"+{round((at - began) / datetime.timedelta(hours=1))}h"
+
+    return re.sub(r"(\d{4}-\d\d-\d\d[T ][\d:.]+)(?:Z| UTC)", hours, " ".join(text.split()))
 
 
 @pytest.fixture
