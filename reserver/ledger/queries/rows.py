@@ -27,12 +27,15 @@ def _among(query: sa.Select[Any], column: sa.Column[Any], dialect: str) -> sa.Se
     return query.where(column.in_(sa.bindparam("values", expanding=True)))
 
 
+_select = functools.lru_cache(8)(sa.select)
+
+
 class Rows:
     def __init__(self, connection: sa.Connection, now_ms: sa.ColumnElement[int]) -> None:
         self._connection, self._now_ms = connection, now_ms
 
     def now(self) -> int:
-        return int(self._connection.execute(sa.select(self._now_ms)).scalar_one())
+        return int(self._connection.execute(_select(self._now_ms)).scalar_one())
 
     def records(self, kind: type[R], ids: Iterable[str]) -> dict[str, R]:
         rows = self._where(ALL[kind], schema.TABLES[kind].c.id, ids)

@@ -69,11 +69,12 @@ def _due(kind: type[Record]) -> sa.Select[Any]:
 
 
 @functools.cache
-def _on_lost_hosts() -> sa.Select[Any]:
+def _on_lost_hosts(now_ms: sa.ColumnElement[int]) -> sa.Select[Any]:
     agents, b = schema.agents.c, schema.bookings.c
     silent = sa.exists().where(agents.id == _h.agent, agents.seen_at < sa.bindparam("since"))
     name = sa.func.substr(_v.scope, len(charges.HOST) + 1)
-    up = sa.exists().where(_h.id == name, ~_h.fenced, ~_h.disabled, ~silent)
+    is_open = ~_h.fenced, ~_h.disabled, _h.conflict_until <= now_ms
+    up = sa.exists().where(_h.id == name, *is_open, ~silent)
     slots = _v.kind == timeline.SLOT, _v.scope.startswith(charges.HOST), ~up
     return sa.select(b.id).where(b.id == _v.owner, b.state != "degraded", *slots).distinct()
 
@@ -117,7 +118,8 @@ class TimeQueries(Rows):
 
     def bookings_on_lost_hosts(self, heard_since: int) -> list[str]:
         """Those that have a slot on a host that is not up, and are not yet marked as degraded."""
-        return sorted(self._connection.execute(_on_lost_hosts(), {"since": heard_since}).scalars())
+        query = _on_lost_hosts(self._now_ms)
+        return sorted(self._connection.execute(query, {"since": heard_since}).scalars())
 
     def instances_in_booking(self, booking: str) -> list[str]:
         """Those that have a slot and are charged to the quota."""
@@ -130,6 +132,10 @@ class TimeQueries(Rows):
         where = [c.name == name, *([c.project == project] if project else [])]
         found = self._page(kind, *where)
         return sorted(found, key=lambda each: (each.live_name is None, -each.created_at))
+
+    def live_windows(self, kind: type[W], live_names: Iterable[str]) -> dict[str, W]:
+        rows = self._where(ALL[kind], schema.TABLES[kind].c.live_name, live_names)
+        return {each.live_name or "": each for each in codec.decode(kind, rows)}
 
     def windows(self, kind: type[W], project: str | None = None) -> list[W]:
         """All of them, in the order of their starts."""
