@@ -58,7 +58,9 @@ class QueueHead:
         for id, each in waiting.items() if starving or runner.selector.has_intervals else ():
             if each.alike in self._too_large:
                 continue
-            if self._planned[:2] == (id, id in starving) and now < self._planned[2]:
+            # Its earmark may not have been stored, or another worker may have taken it away.
+            is_served = id not in starving or each.query.earmark
+            if is_served and self._planned[:2] == (id, id in starving) and now < self._planned[2]:
                 head = id
                 break
             if (plans := plans + 1) > _PLANS_AT_A_TIME:

@@ -24,7 +24,13 @@ from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
 from reserver.scheduler.state.pools import Pools, Shared, carried_over
 from reserver.worker.guests import foreign
-from reserver.worker.hosts import external_instances, provider_uuids, restore, unknown_guests
+from reserver.worker.hosts import (
+    external_instances,
+    provider_uuids,
+    restore,
+    timed_room,
+    unknown_guests,
+)
 from reserver.worker.hosts.rename import refuse_former_names
 from reserver.worker.hosts.sharing import SharingChange
 from reserver.worker.queries import lookup, newer_names, stranded
@@ -71,6 +77,7 @@ def import_fleet(
     sharing = SharingChange(reader, added + changed, records)
     restructured |= sharing.affected | {h.name: h for h in changed if sharing.changes_reach(h)}
     concerned = {claim.instance_id for claim in reader.live_claims(restructured)}
+    concerned |= timed_room.evicted_from(reader, restructured)
     if imported is not None:
         concerned |= {c.instance_id for c in reader.live_claims(records) if c.external}
     unit, touched = reader.unit_of(concerned | {each.id for each in imported or ()}), 0
@@ -81,6 +88,7 @@ def import_fleet(
             unit, imported, {each.name for each in hosts}, reader.now()
         )
     _carry_claims(unit, restructured, sharing.after, reader.now())
+    timed_room.carry_kept_disks(unit, restructured, sharing.after)
     writes = unit.write_set()
     for (_, name), check in writes.version_checks.items():
         if name in records:
@@ -96,6 +104,7 @@ def import_fleet(
     warnings += sharing.warnings()
     filled = {each.name: each for each in (*changed, *sharing.concerned())}
     warnings += _first_few(list(_overfull(reader, list(filled.values()), writes)))
+    timed_room.review_bookings(reader, writes, filled)
     for host in added:
         add(writes, host)
     for host in changed:

@@ -5,7 +5,7 @@ from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.messages import results
-from reserver.model.rules import quarantine
+from reserver.model.rules import eviction, quarantine
 from reserver.model.storage.records import HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
@@ -61,9 +61,14 @@ def why_not_to_start(reader: Reader) -> str | None:
 def _quarantine(reader: Reader, names: list[str]) -> tuple[WriteSet, results.Restored]:
     live = reader.live_claims(names)
     unit, there = reader.unit_of({each.instance_id for each in live}), set(names)
-    own = [each for each in unit.all_claims() if each.host in there]
+    own, now = [each for each in unit.all_claims() if each.host in there], reader.now()
     for claim in own:
         quarantine.enter(claim)
+        # It may have been extended since the backup, and there is no time left to do so again.
+        life = unit.instances[claim.instance_id].lifetime
+        claim.keep_disk |= bool(
+            claim.quarantine and life and life.stop_at < now + eviction.NOTICE_MS
+        )
     writes, records = unit.write_set(), reader.records(HostRecord, names)
     for record in records.values():
         # Versions have gone backwards, so agents must forget the ones that they have seen.

@@ -1,12 +1,13 @@
 """Keeps each booking's promise: clears its room in time, and finds other room if a host fails."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from reserver.errors import Refused
+from reserver.errors import NotFound, Refused
 from reserver.ledger.reader import Reader
 from reserver.model.query import PlacementQuery, Rejection
 from reserver.model.specs.term import Term
@@ -22,7 +23,7 @@ from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 LOG = logging.getLogger(__name__)
 
-# A lost host is noticed at once. These are for the rest, such as a host that has shrunk.
+# A lost or edited host is noticed at once. These are for the rest, such as a foreign guest.
 _UPCOMING_MS, _ACTIVE_MS, _DEGRADED_MS = 3600_000, 60_000, 10_000
 _LOST_HOSTS_SECONDS = 2
 
@@ -46,7 +47,8 @@ class BookingReviews:
         """Take the booking's slots off these hosts, if it overlaps the term."""
         for booking in self._read(id):
             queries = [PlacementQuery.for_boot(booking.spec)]
-            windows.decide(self._runner, queries, functools.partial(_clear, id, hosts, term))
+            with contextlib.suppress(NotFound):
+                windows.decide(self._runner, queries, functools.partial(_clear, id, hosts, term))
 
     def send_orders(self, due: _Orders, seconds: float) -> None:
         runner, loop = self._runner, self._runner.loop
@@ -78,7 +80,7 @@ def next_review(booking: BookingRecord, now: int) -> int:
 
 
 def _review(id: str, by: str, batch: SelectionBatch) -> tuple[WriteSet, _Orders]:
-    old, now = batch.read(Reader.records, BookingRecord, [id])[id], batch.now
+    old, now = batch.read(windows.read, BookingRecord, id), batch.now
     if old.live_name is None:
         return WriteSet(), {}
     new = replace(old, state="active" if now >= old.starts_at else "upcoming", reason=None)
@@ -119,10 +121,13 @@ def _place_again(
     shaky = {n: "is avoided" for n, slot in enumerate(booking.slots) if slot.host in avoided}
     if not (leaving := lost or shaky):
         return None
-    exclude = {booking.slots[number].host: why for number, why in leaving.items()}
+    # A host whose shape has changed may well take the slot again, in another layout.
+    exclude = {
+        booking.slots[n].host: why for n, why in lost.items() if why != booking_planner.MISFIT
+    }
     exclude = exclude if lost else avoided
     found = booking_planner.place_again(booking, list(leaving), exclude, batch, in_part=True)
-    if isinstance(found, Rejection):
+    if isinstance(found, Rejection) or tuple(found.slots) == booking.slots:
         return None
     booking.slots = tuple(found.slots)
     return found.guards
@@ -137,7 +142,7 @@ def _when_hosts_are_late(booking: BookingRecord, batch: SelectionBatch) -> list[
 def _clear(
     id: str, hosts: Mapping[str, str], term: Term, batch: SelectionBatch
 ) -> tuple[WriteSet, None]:
-    old = batch.read(Reader.records, BookingRecord, [id])[id]
+    old = batch.read(windows.read, BookingRecord, id)
     numbers = [number for number, slot in enumerate(old.slots) if slot.host in hosts]
     if not (old.live_name and numbers and old.term.overlaps(term)):
         return WriteSet(), None

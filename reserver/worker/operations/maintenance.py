@@ -49,7 +49,7 @@ class Maintenance:
             if self._runner.records.write(write_window(WriteSet(), None, record)):
                 self._runner.selector.invalidate(hosts)
                 self._tend(id)
-                return self._ledger.read(Reader.records, MaintenanceRecord, [id])[id]
+                return self._ledger.read(windows.read, MaintenanceRecord, id)
         raise Refused("new bookings keep taking these hosts, so try again")
 
     @on_loop
@@ -143,7 +143,7 @@ def _residents(reader: Reader, window: MaintenanceRecord) -> list[InstanceRecord
 
 
 def _note_stuck(reader: Reader, id: str, stuck: dict[str, str]) -> tuple[WriteSet, None]:
-    old = reader.records(MaintenanceRecord, [id])[id]
+    old = windows.read(reader, MaintenanceRecord, id)
     state = "stuck" if stuck else "active" if reader.now() >= old.starts_at else "emptying"
     if old.live_name is None or (old.state, old.stuck) == (state, stuck):
         return WriteSet(), None
@@ -151,7 +151,7 @@ def _note_stuck(reader: Reader, id: str, stuck: dict[str, str]) -> tuple[WriteSe
 
 
 def _close(reader: Reader, id: str, state: str) -> tuple[WriteSet, None]:
-    old = reader.records(MaintenanceRecord, [id])[id]
+    old = windows.read(reader, MaintenanceRecord, id)
     if old.live_name is None:
         return WriteSet(), None
     windows.close(new := replace(old, stuck={}), state)

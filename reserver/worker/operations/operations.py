@@ -11,6 +11,7 @@ from reserver.worker.operations.instances import Instances
 from reserver.worker.operations.lifetimes import Lifetimes
 from reserver.worker.operations.maintenance import Maintenance
 from reserver.worker.operations.moves import Moves
+from reserver.worker.operations.new_bookings import NewBookings
 from reserver.worker.operations.reservations import Reservations
 from reserver.worker.operations.waiter import Waiter
 from reserver.worker.scheduling.explain import Explainer
@@ -27,7 +28,7 @@ class Operations:
         self.moves = Moves(runner)
         self.lifetimes = Lifetimes(runner, self.reservations)
         reviews = BookingReviews(runner)
-        self.bookings = Bookings(runner, reviews)
+        self.new_bookings, self.bookings = NewBookings(runner, reviews), Bookings(runner, reviews)
         self.maintenance = Maintenance(runner, reviews, self.moves)
         self.explainer = Explainer(runner.selector, runner.loop)
 

@@ -1,6 +1,6 @@
 """What the operations on bookings and on maintenance windows have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from reserver.errors import Refused, Unavailable
@@ -12,8 +12,10 @@ from reserver.worker.execution.runner import Runner
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 T = TypeVar("T")
+W = TypeVar("W", bound=WindowRecord)
 
-_TRIES = 100
+TRIES = 100
+KEEPS_CHANGING = "other work keeps changing the same records; nothing was changed, so try again"
 
 
 def decide(
@@ -26,22 +28,25 @@ def decide(
 
     With `may_be_refused`, the decision leaves it to the ledger to say whether there is room.
     """
-    for tried in range(_TRIES):
+    for tried in range(TRIES):
         writes, result = runner.selector.rehearse(queries, decision)
         if not writes:
             return result
-        stored = runner.records.write(writes)
-        runner.selector.invalidate(id for kind, id in writes.version_checks if kind is HostRecord)
-        if stored:
+        if write(runner, [writes])[0]:
             return result
         if writes.refusal and may_be_refused:
             raise Refused(writes.refusal)
         if (unlocked := runner.records.locks.blocking(writes)) and not unlocked.wait(LOCK_SECONDS):
             break
         runner.loop.sleep(tried / 1000)
-    raise Unavailable(
-        "other work keeps changing the same records; nothing was changed, so try again"
-    )
+    raise Unavailable(KEEPS_CHANGING)
+
+
+def write(runner: Runner, write_sets: list[WriteSet]) -> Sequence[bool]:
+    written = runner.records.write.many(write_sets)
+    checked = (key for each in write_sets for key in each.version_checks)
+    runner.selector.invalidate(id for kind, id in checked if kind is HostRecord)
+    return written
 
 
 def close(window: WindowRecord, state: str) -> None:

@@ -21,6 +21,8 @@ from reserver.worker.scheduling.earliest import Found, earliest
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 from reserver.worker.scheduling.victims import Victims
 
+MISFIT = "no longer fits the request"
+
 
 class Booked(NamedTuple):
     slots: list[Slot]
@@ -30,17 +32,15 @@ class Booked(NamedTuple):
 
 def book(spec: Request, window: Window, batch: SelectionBatch) -> Booked | Rejection:
     """A rejection names the first window of the same length that would fit."""
-    start = max(window.start or 0, batch.now)
-    query = replace(
-        PlacementQuery.for_boot(spec), term=Term.of(spec, window.end_from(start), start)
-    )
+    query, start = _wanted(spec, window, batch), max(window.start or 0, batch.now)
     allowed = batch.restrict(query)
     placed = allowed if isinstance(allowed, Rejection) else batch.place(allowed)
     if not isinstance(placed, Rejection):
         return _booked(query, placed, batch)
     if window.start is not None:
         window = Window(None, None, window.end_from(start) - start)
-        found = _earliest(query, window, start, batch)
+        mark, found = batch.mark(), _earliest(query, window, start, batch)
+        batch.undo(mark)
         at = found and f"from {timestamp(batch.term(found.query).start)}"
         hint = f"The first later window that fits is {at}." if at else "No later window fits."
         return replace(placed, reason=f"{placed.reason} {hint}")
@@ -50,6 +50,13 @@ def book(spec: Request, window: Window, batch: SelectionBatch) -> Booked | Rejec
     return replace(
         placed, reason=f"No window that ends by {limit} fits. If it began now: {placed.reason}"
     )
+
+
+def book_if_it_fits(spec: Request, window: Window, batch: SelectionBatch) -> Booked | None:
+    """It tries no later start, and spends no time on a reason."""
+    allowed = batch.restrict(query := _wanted(spec, window, batch))
+    placed = None if isinstance(allowed, Rejection) else batch.fit(allowed)
+    return _booked(query, placed, batch) if placed else None
 
 
 def place_again(
@@ -80,7 +87,7 @@ def problems(booking: BookingRecord, batch: SelectionBatch) -> dict[int, str]:
         if (status := snapshot.status_of(slot.host)) != "up":
             found[number] = "is not in the fleet" if status == "vacant" else f"is {status}"
         elif not slots.could_hold(query, slot, batch):
-            found[number] = "no longer fits the request"
+            found[number] = MISFIT
         elif _lacks_room(booking, slot, found, batch):
             late = batch.now >= booking.opens_at
             found[number] = "has not freed the room" if late else "no longer has the room"
@@ -132,6 +139,11 @@ def _place(
     with batch.timelines.adjusted() as withhold:  # A promise is no longer enough.
         Victims(query, batch, withhold, batch.timelines.by_host).choose_all()
         return batch.place(allowed)
+
+
+def _wanted(spec: Request, window: Window, batch: SelectionBatch) -> PlacementQuery:
+    start = max(window.start or 0, batch.now)
+    return replace(PlacementQuery.for_boot(spec), term=Term.of(spec, window.end_from(start), start))
 
 
 def _query(booking: BookingRecord, batch: SelectionBatch) -> PlacementQuery:
