@@ -40,6 +40,7 @@ class _BusOrLedgerChannel:
     _READS = frozenset(
         {"list", "show", "overview", "audit", "instance_list", "instance_show", "quota_show"}
         | {"host_list", "host_show", "fleet_export", "flavor_list", "flavor_show"}
+        | {"booking_list", "booking_show", "maintenance_list", "calendar", "usage", "quota_list"}
     )
 
     def __init__(self, settings: Settings) -> None:

@@ -17,6 +17,8 @@ from tests import services
 from tests.bench import alibaba, evacuation, plot, startup, tables, workloads
 from tests.bench.boots import calls, consistency, counts, delays, endurance, overload, replay
 from tests.bench.claims import api, peer
+from tests.bench.time import bookings, trace
+from tests.bench.time import tables as time_tables
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = {
@@ -35,8 +37,11 @@ SECTIONS = {
     "startup": "reserver list",
     "alibaba": "GPU packing",
     "evacuation": "the plan for 1,000 moves",
+    "bookings": "boots and --start earliest with 10,000 bookings; it runs only if named",
+    "trace": "the Alibaba tasks in time, with earmarks and pre-emption; it runs only if named",
     "endurance": "a worker's memory over 500,000 boots and releases; it runs only if named",
 }
+ONLY_IF_NAMED = {"bookings", "trace", "endurance"}
 WRITTEN = ".. Written by `make bench`.\n\n"
 FIGURE = """
 .. image:: performance.png
@@ -56,11 +61,17 @@ def main():
         figures = json.loads(raw.read_text())
     else:
         scale = workloads.QUICK if arguments.quick else workloads.Scale()
-        figures = _run(set(arguments.sections or SECTIONS.keys() - {"endurance"}), scale, raw)
+        figures = _run(set(arguments.sections or SECTIONS.keys() - ONLY_IF_NAMED), scale, raw)
 
     text, of_api = tables.render(figures), tables.render_api(figures)
-    print(f"\n{text}\n{of_api}\nThe raw figures are in {raw}")
+    of_time = {
+        name: render(figures) for name, render in time_tables.PAGES.items() if figures.get(name)
+    }
+    print("", text, of_api, *of_time.values(), f"The raw figures are in {raw}", sep="\n")
     folder = ROOT / ("build" if arguments.quick else "doc/develop")
+    for name, page in of_time.items():
+        (folder / f"performance-{name}-figures.rst").write_text(f"{WRITTEN}{page}")
+        print(f"Wrote performance-{name}-figures.rst in {folder}")
     if "large trees" in figures.get("api", ()) and "placement" in figures:
         (folder / "performance-api-figures.rst").write_text(f"{WRITTEN}{of_api}")
         print(f"Wrote performance-api-figures.rst in {folder}")
@@ -76,7 +87,11 @@ def main():
     if arguments.quick:
         print("These sizes only show that the benchmark runs: the targets are not judged")
     else:
-        problems += [f"missed: {t.measure}" for t in tables.targets(figures) if not t.holds]
+        problems += [
+            f"missed: {t.measure}"
+            for t in (*tables.targets(figures), *time_tables.targets(figures))
+            if not t.holds
+        ]
     sys.exit("\n".join(problems) or None)
 
 
@@ -118,6 +133,8 @@ def _run(chosen, scale, raw):
         # Last, since they leave the most for the disk to catch up with.
         "large": lambda: replay.measure(fleets["large"], scale, crowd),
         "memory": lambda: replay.memory(scale),
+        "bookings": lambda: bookings.measure(fleets["large"], scale),
+        "trace": lambda: trace.measure(scale),
         "endurance": lambda: endurance.measure(scale),
     }
     figures = {"machine": _machine(), "broken": [], "section_seconds": {}}

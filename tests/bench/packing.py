@@ -55,7 +55,7 @@ def drawn_requests(fleet, mix, seed):
         task = tasks[len(requests)] if len(requests) < len(tasks) else rng.choice(tasks)
         # The published tasks name no GPU model, so here a third are given one at random.
         traits = [rng.choice(models)] if mix == "gpu-models" and rng.random() < 1 / 3 else []
-        requests.append(_request(task, traits))
+        requests.append(request_of(task, traits))
         wanted -= requests[-1].size().get(GPU, 0)
     rng.shuffle(requests)
     return requests
@@ -82,7 +82,7 @@ def _capacity(fleet):
     return sum(each.inventory[GPU].capacity for each in _gpus(fleet))
 
 
-def _request(task, traits):
+def request_of(task, traits=()):
     amounts = {"CUSTOM_CPU_MILLI": int(task["cpu_milli"]), "MEMORY_MB": int(task["memory_mib"])}
     request = {"resources": {name: amount for name, amount in amounts.items() if amount}}
     if count := int(task["num_gpu"]):

@@ -123,20 +123,20 @@ def _api_targets(figures):
 
 def render(figures):
     tables = [
-        _targets([*_call_targets(figures), *_boot_targets(figures)]),
-        _table(*RATES, _rates(figures)),
-        _table(
+        target_table([*_call_targets(figures), *_boot_targets(figures)]),
+        table(*RATES, _rates(figures)),
+        table(
             "Other boots beside large work, in ms",
             ("work", "its seconds", "boots", "median", "slowest"),
             _delays(figures),
         ),
         _costs(figures),
-        _table(
+        table(
             "What consistency costs",
             ("fleet", "workers", "driver", "boots a second", "latency, ms", "refusals", "failed"),
             _races(figures),
         ),
-        _table(
+        table(
             "One worker under overload",
             ("load", "boots a second", "latency, ms"),
             [
@@ -144,7 +144,7 @@ def render(figures):
                 for each in figures.get("overload", ())
             ],
         ),
-        _table("Other times", ("measure", "seconds"), _times(figures)),
+        table("Other times", ("measure", "seconds"), _times(figures)),
     ]
     return "\n".join([figures["machine"] + "\n", *filter(None, tables)])
 
@@ -155,14 +155,14 @@ def render_api(figures):
         return ""
     runs = [each for name in CLAIM_FLEETS for each in _claim_runs(figures, name)]
     tables = [
-        _targets(_api_targets(figures)),
-        _table(*RATES, (_claim_rate(*each) for each in runs)),
-        _table(
+        target_table(_api_targets(figures)),
+        table(*RATES, (_claim_rate(*each) for each in runs)),
+        table(
             "The CPU time of one claim in ms, and the claims that fit but got a 409",
             ("fleet", "system", "all", *CLAIM_PARTS, "got a 409"),
             (_claim_cost(*each) for each in runs),
         ),
-        _table(
+        table(
             "reserver-placement's slowest calls, and its memory",
             ("fleet", "first claims, ms", "one call with no limit, ms", "peak memory, MB"),
             _slowest_calls(figures),
@@ -171,9 +171,9 @@ def render_api(figures):
     return "\n".join([figures["machine"] + "\n", *filter(None, tables)])
 
 
-def _targets(found):
+def target_table(found):
     head = "measure", "figure", "must", "aim", "holds"
-    return _table("Targets", head, [each.row() for each in found])
+    return table("Targets", head, [each.row() for each in found])
 
 
 def runs(figures):
@@ -254,7 +254,7 @@ def _costs(figures):
         for label, run in runs(figures)
     ]
     head = ("fleet", "live", "workers", "boots a second", "all", *parts)
-    return _table("CPU time of one boot, in ms", head, rows)
+    return table("CPU time of one boot, in ms", head, rows)
 
 
 def _races(figures):
@@ -281,7 +281,7 @@ def _times(figures):
         yield "the same, reading the fleet first", f"{plan['cold_seconds']:.2f}"
 
 
-def _table(title, head, rows):
+def table(title, head, rows):
     if not (rows := [[str(cell) for cell in row] for row in rows]):
         return None
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]

@@ -6,8 +6,8 @@ import uuid
 import pytest
 import sqlalchemy as sa
 
-from reserver.ledger import reader
 from reserver.ledger.database import Database
+from reserver.ledger.queries import rows
 from reserver.ledger.store import Ledger
 from reserver.model import limits
 from reserver.model.specs.host import parse_fleet
@@ -25,7 +25,7 @@ NAMES = [f"host-{n:03}" for n in range(150)]
 def lengths(monkeypatch):
     """The length of the parameters of each statement that is sent."""
     monkeypatch.setattr(limits, "STATEMENT_BYTES", LIMIT)
-    monkeypatch.setattr(reader, "_PAGE", 20)
+    monkeypatch.setattr(rows, "PAGE", 20)
     found = []
 
     def note(connection, cursor, statement, parameters, context, many):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from reserver.errors import BadInput, NotFound
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
@@ -47,7 +49,7 @@ class TimeMethods:
         name, spec = validation.name(name, "name"), self._spec(request)
         wanted = window.parse_window(start, end, duration, self._ledger.now())
         id = ids.derived("booking", spec.project, name, token) if token else ids.new()
-        return self._booking(self._loops().bulk.bookings.create(id, name, spec, wanted).id)
+        return self._booking(self._loops().bulk.new_bookings.create(id, name, spec, wanted).id)
 
     def booking_list(self, project: Name | None = None) -> list[time_results.Booking]:
         return self._ledger.read(lambda r: windows.bookings(r, r.windows(BookingRecord, project)))
@@ -108,7 +110,11 @@ class TimeMethods:
         now = self._ledger.now()
         first = window.when(start or "now", "from", now)
         last = _after(first, window.when(end, "to", now) if end else first + _WEEK_MS)
-        return self._ledger.read(calendar.calendar, first, last, project, self._timeouts)
+        found = self._ledger.read(calendar.calendar, first, last, project, self._timeouts)
+        if not policy.caller.get().confined:
+            return found
+        # The instances that are stuck may be any project's.
+        return replace(found, maintenance=tuple(replace(m, stuck=()) for m in found.maintenance))
 
     def usage(
         self, start: Name | None = None, end: Name | None = None, project: Name | None = None

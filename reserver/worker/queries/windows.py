@@ -23,7 +23,7 @@ def live_name(name: str, project: str | None = None) -> str:
 
 def live(reader: Reader, kind: type[W], name: str, project: str | None = None) -> W | None:
     """The one of that name that is not over."""
-    return next((each for each in reader.window_named(kind, name, project) if each.live_name), None)
+    return next(iter(reader.live_windows(kind, [live_name(name, project)]).values()), None)
 
 
 def booking_named(reader: Reader, name: str, scope: Scope) -> BookingRecord:

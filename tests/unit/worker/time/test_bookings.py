@@ -3,6 +3,9 @@
 import pytest
 
 from reserver.errors import BadInput, NotFound, Refused
+from reserver.model import ids
+from reserver.model.specs.request import parse_request
+from reserver.model.specs.window import Window
 from tests.unit.worker.time.clock import HOUR, at, history, seconds_until, states
 from tests.world import World, flat, vcpu, vm
 
@@ -233,3 +236,19 @@ def test_the_audit_mends_intervals_that_have_gone():
         assert all(each.fixed for each in world.admin.audit(fix=True).findings)
         assert world.client.boot(vcpu()).state == "committed"
         assert world.client.boot(vcpu()).state == "reverted"
+
+
+def test_bookings_that_arrive_together_are_judged_as_if_one_came_after_another():
+    with World(flat(2)) as world:
+        spec, worker, futures = parse_request(vcpu(2)), world.workers[0], []
+        for name, hour in (("a", 1), ("b", 2), ("c", 2), ("a", 3), ("d", None)):
+            window = Window(
+                hour and world.ms + hour * 3600_000, None, 2 * 3600_000 if not hour else 3600_000
+            )
+            arguments = ids.new(), name, spec, window
+            futures.append(worker.begin(lambda ops, a=arguments: ops.new_bookings.create(*a)))
+        world.run(1)
+        assert isinstance(futures.pop(3).exception(), BadInput)
+        a, b, c, d = (each.result() for each in futures)
+        assert [each.state for each in (a, b, c)] == ["upcoming", "upcoming", "refused"]
+        assert d.starts_at == b.ends_at

@@ -123,3 +123,14 @@ def test_an_evicted_instance_is_not_archived():
         world.run(200)
         archive.archive_some(world.ledger, world.timeouts)
         assert world.client.instance_start("job").state == "running"
+
+
+def test_a_restore_never_erases_the_disk_of_an_instance_that_was_extended_since_the_backup():
+    with World(disks("a")) as world:
+        world.client.boot(vm(30, name="job", lifetime=HOUR, at_end="release"))
+        backup = world.back_up()
+        world.client.instance_extend("job", 48 * HOUR)
+        world.skip(2 * HOUR)
+        world.restore(backup)
+        world.until(lambda: not world.guests("a"))
+        assert len(world.hypervisor.disks()) == 1

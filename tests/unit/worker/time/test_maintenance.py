@@ -2,6 +2,7 @@
 
 import pytest
 
+from reserver.client import Client
 from reserver.errors import Refused
 from tests.unit.worker.time.clock import HOUR
 from tests.world import World, flat, vcpu
@@ -37,6 +38,8 @@ def test_what_cannot_move_is_left_running_and_shown_as_stuck():
         assert (window.state, [each.instance for each in window.stuck]) == ("stuck", [guest.id])
         assert world.guests("a") == ["running"]
         assert [each.kind for each in world.findings()] == ["maintenance-stuck"]
+        member = Client(world.workers[0], {"project_id": "other", "roles": ["member"]})
+        assert [each.stuck for each in member.calendar().maintenance] == [()]
         assert world.client.maintenance_cancel("now").state == "cancelled"
         assert world.client.boot(vcpu()).state == "committed"
 
