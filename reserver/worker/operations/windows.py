@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from reserver.errors import Refused, Unavailable
+from reserver.errors import NotFound, Refused, Unavailable
 from reserver.ledger.database import LOCK_SECONDS
+from reserver.ledger.reader import Reader
 from reserver.model.query import PlacementQuery
 from reserver.model.storage.records import HostRecord, WindowRecord
 from reserver.model.storage.write_set import WriteSet
@@ -40,6 +41,12 @@ def decide(
             break
         runner.loop.sleep(tried / 1000)
     raise Unavailable(KEEPS_CHANGING)
+
+
+def read(reader: Reader, kind: type[W], id: str) -> W:
+    if (found := reader.records(kind, [id]).get(id)) is None:
+        raise NotFound(f"{id} is no longer in the ledger, since it was over and has been archived")
+    return found
 
 
 def write(runner: Runner, write_sets: list[WriteSet]) -> Sequence[bool]:
