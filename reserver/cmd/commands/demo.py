@@ -1,4 +1,4 @@
-"""`reserver demo`: runs five real scenarios, and checks each outcome before it prints it."""
+"""`reserver demo`: runs seven real scenarios, and checks each outcome before it prints it."""
 
 import contextlib
 import multiprocessing
@@ -17,6 +17,7 @@ import tenacity
 
 from reserver import conf
 from reserver.client import Client, Reservation
+from reserver.cmd.output.humanize import to_the_minute
 from reserver.compute.simulated import SimulatedDriver
 from reserver.conf import Settings
 from reserver.errors import ReserverError
@@ -26,6 +27,8 @@ from reserver.rpc.embedded import Embedded, ReadOnlyChannel
 _HOSTS = ("node-1", "node-2", "node-3")
 _INVENTORY = {"VCPU": 16, "MEMORY_MB": 65536}
 _SIZE = {"VCPU": 2, "MEMORY_MB": 4096}
+_GPU, _GPUS = {"VGPU": 1}, 2  # Only the first host has them.
+_HOUR_SECONDS = 3600
 _SHORT_SECONDS = 1  # the length of the hold that expires, and of the killed worker's lease
 _TIMEOUT_SECONDS = 60
 
@@ -39,7 +42,9 @@ def run() -> None:
         folder = Path(name)
         print(f"A throwaway ledger with {len(_HOSTS)} simulated hosts: no real guest is started.")
         with Client(Embedded(_settings(folder, "main"))) as client:
-            client.fleet_import({"hosts": [{"name": h, "inventory": _INVENTORY} for h in _HOSTS]})
+            first, *others = ({"name": host, "inventory": _INVENTORY} for host in _HOSTS)
+            first["inventory"] = _INVENTORY | {"VGPU": _GPUS}
+            client.fleet_import({"hosts": [first, *others]})
             _boot(client)
             _race(client)
             _expire(client)
@@ -47,6 +52,8 @@ def run() -> None:
         _kill_a_worker(folder)
         with Client(Embedded(_settings(folder, "survivor"))) as client:
             _take_over(client)
+            _book(client)
+            _evict(client)
             _audit(client)
 
 
@@ -151,11 +158,45 @@ def _take_over(client: Client) -> None:
     _print(f"phoenix is running on {_running_on(boot)}. The request was not sent again.")
 
 
+def _book(client: Client) -> None:
+    _print_heading("5. A booking of both GPUs for tomorrow, and a second that wants them too")
+    request, duration = {"resources": _GPU, "count": _GPUS}, 8 * _HOUR_SECONDS
+    first = client.booking_create("training", request, start="+1d", duration=duration)
+    _expect(first.state == "upcoming", "a booking", first.reason)
+    _print(
+        f"training has them from {to_the_minute(first.start)} to {to_the_minute(first.end)} UTC."
+    )
+    second = client.booking_create("class", request, start=first.start, duration=duration)
+    _expect(second.state == "refused", "the same window to be refused", second.state)
+    _print("class asks for the same window, and is refused.")
+    second = client.booking_create("class", request, start="earliest", duration=48 * _HOUR_SECONDS)
+    _expect(second.start == first.end, "the second to follow the first", second.start)
+    _print(f"It asks for the earliest two days, and gets them from {to_the_minute(second.start)}.")
+
+
+def _evict(client: Client) -> None:
+    _print_heading("6. Pre-emptible work borrows the GPUs, and yields one to an urgent boot")
+    spot = client.boot(_request("spot", resources=_GPU, count=_GPUS, preemptible=True))
+    states = [each.state for each in spot.instances]
+    _expect(states == ["running"] * _GPUS, "the booked GPUs to be lent", spot.reason or states)
+    _print(f"{' and '.join(each.name for each in spot.instances)} are running, one on each GPU.")
+    urgent = client.boot(_request("urgent", resources=_GPU, lifetime=_HOUR_SECONDS))
+    _print_history(urgent)
+    _print(f"urgent is running on {_running_on(urgent)}, and its hour ends before the booking.")
+    evicted = client.instance_list(state="evicted")
+    _expect(len(evicted) == 1, "one instance to be evicted", evicted)
+    _expect(urgent.id in str(evicted[0].reason), "urgent to take its place", evicted[0].reason)
+    _print(f"{evicted[0].name}: {evicted[0].reason}.")
+
+
 def _audit(client: Client) -> None:
-    _print_heading("5. An audit of every counter against its claims")
+    _print_heading("7. An audit of every counter against its claims")
     findings = client.audit().findings
     _expect(not findings, "a clean audit", findings)
-    _print(f"Nothing is wrong: {len(client.instance_list())} instances use {_vcpus(client)} VCPUs.")
+    running = client.instance_list(state="running")
+    _print(
+        f"Nothing is wrong: {len(running)} instances are running, and use {_vcpus(client)} VCPUs."
+    )
     print("\nThe hosts were simulated; the ledger, the flows and the kill were real.")
 
 

@@ -37,6 +37,9 @@ def test_the_demo_runs_every_scenario_and_ignores_the_users_settings(tmp_path):
     pid = re.search(r"Process (\d+) is booting", output)[1]
     assert f"taken over from embedded-doomed-{pid}" in output
     assert "phoenix is running" in output
+    booked_until = re.search(r"training has them from .* to (.*) UTC", output)[1]
+    assert f"gets them from {booked_until}" in output
+    assert re.search(r"spot-\d: it was evicted", output)
     assert "simulated" in output
     assert sorted(tmp_path.iterdir()) == [home, temp]
     assert not list(temp.iterdir())
