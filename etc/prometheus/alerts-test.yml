@@ -132,3 +132,71 @@ tests:
             exp_annotations:
               summary: "VCPU is 95% used"
               description: "`reserver capacity` says how many more of a request fit."
+  - name: two daemons see a degraded booking, which then finds room
+    interval: 1m
+    input_series:
+      - series: 'reserver_bookings{job="reserver", instance="w1", state="degraded"}'
+        values: 0 1 1 1 0
+      - series: 'reserver_bookings{job="reserver", instance="c1", state="degraded"}'
+        values: 0 1 1 1 0
+      - series: 'reserver_bookings{job="reserver", instance="w1", state="refused"}'
+        values: 9x4
+    alert_rule_test:
+      - {alertname: ReserverBookingDegraded, eval_time: 2m, exp_alerts: []}
+      - alertname: ReserverBookingDegraded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: reserver, severity: critical}
+            exp_annotations:
+              summary: "Degraded bookings: 1"
+              description: "`reserver booking list --state degraded` says which room each has lost."
+      - {alertname: ReserverBookingDegraded, eval_time: 4m, exp_alerts: []}
+  - name: a stuck maintenance window, beside others that are emptying
+    interval: 1m
+    input_series:
+      - series: 'reserver_maintenance_windows{job="reserver", instance="w1", state="stuck"}'
+        values: 0 1x6
+      - series: 'reserver_maintenance_windows{job="reserver", instance="w1", state="emptying"}'
+        values: 3x7
+    alert_rule_test:
+      - {alertname: ReserverMaintenanceStuck, eval_time: 5m, exp_alerts: []}
+      - alertname: ReserverMaintenanceStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: reserver, severity: warning}
+            exp_annotations:
+              summary: "Stuck maintenance windows: 1"
+              description: "`reserver maintenance list` names the instances that are still on their hosts."
+  - name: the head of the queue waits for hours, and then starts
+    interval: 1m
+    input_series:
+      - series: 'reserver_queue_head_wait_seconds{job="reserver", instance="w1"}'
+        values: 14100+60x11 0
+    alert_rule_test:
+      - {alertname: ReserverQueueSlow, eval_time: 10m, exp_alerts: []}
+      - alertname: ReserverQueueSlow
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: reserver, severity: warning}
+            exp_annotations:
+              summary: "The first request in the queue has waited 4h 6m 0s"
+              description: "`reserver top` names it, and `reserver show` says what it lacks."
+      - {alertname: ReserverQueueSlow, eval_time: 12m, exp_alerts: []}
+  - name: two workers pre-empt many between them, and lifetimes that end do not count
+    interval: 1m
+    input_series:
+      - series: 'reserver_evictions_total{job="reserver", instance="w1", cause="preempted"}'
+        values: 0+4x40
+      - series: 'reserver_evictions_total{job="reserver", instance="w2", cause="preempted"}'
+        values: 0+4x40
+      - series: 'reserver_evictions_total{job="reserver", instance="w1", cause="lifetime"}'
+        values: 0+500x40
+    alert_rule_test:
+      - {alertname: ReserverManyEvictions, eval_time: 20m, exp_alerts: []}
+      - alertname: ReserverManyEvictions
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: reserver, severity: warning}
+            exp_annotations:
+              summary: "Instances pre-empted in 15 minutes: 120"
+              description: "The history of each names the request or booking that took its place."

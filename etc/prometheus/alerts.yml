@@ -63,3 +63,32 @@ groups:
         annotations:
           summary: "{{ $labels.class }}{{ with $labels.cell }} in {{ . }}{{ end }} is {{ $value | humanizePercentage }} used"
           description: "`reserver capacity` says how many more of a request fit."
+      - alert: ReserverBookingDegraded
+        expr: max by (job) (reserver_bookings{state="degraded"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Degraded bookings: {{ $value }}"
+          description: "`reserver booking list --state degraded` says which room each has lost."
+      - alert: ReserverMaintenanceStuck
+        expr: max by (job) (reserver_maintenance_windows{state="stuck"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Stuck maintenance windows: {{ $value }}"
+          description: "`reserver maintenance list` names the instances that are still on their hosts."
+      - alert: ReserverQueueSlow
+        expr: max by (job) (reserver_queue_head_wait_seconds) > 4 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The first request in the queue has waited {{ $value | humanizeDuration }}"
+          description: "`reserver top` names it, and `reserver show` says what it lacks."
+      # Each daemon counts only its own evictions, so these are added up.
+      - alert: ReserverManyEvictions
+        expr: sum by (job) (increase(reserver_evictions_total{cause="preempted"}[15m])) > 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Instances pre-empted in 15 minutes: {{ $value | printf "%.0f" }}'
+          description: "The history of each names the request or booking that took its place."

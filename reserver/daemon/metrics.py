@@ -23,7 +23,7 @@ from reserver.model.messages import results
 from reserver.model.messages.orders import Answer, Order, Wanted
 from reserver.model.states import ENDED
 from reserver.model.storage.events import StateChange
-from reserver.model.storage.records import ReservationRecord
+from reserver.model.storage.records import Eviction, ReservationRecord
 from reserver.rpc.background import in_background
 
 LOG = logging.getLogger(__name__)
@@ -68,7 +68,9 @@ class Outcomes:
             buckets=_BOOT_BUCKETS,
             registry=registry,
         )
-        self._ended("boot", "committed", "")  # so that this series exists from the start
+        self._ended("boot", "committed", "")  # so that these series exist from the start
+        for cause in typing.get_args(typing.get_type_hints(Eviction)["cause"]):
+            self._evictions(cause)
 
     def __call__(self, change: StateChange) -> None:
         record = change.record
@@ -149,6 +151,7 @@ def _gauges(overview: results.Overview) -> Iterator[Metric]:
     yield _table("reservations", "Reservations that are not yet archived.", ("state",), states)
     roles = [(role, alive[role]) for role in ("worker", "cleanup")]
     yield _table("daemons", "Daemons with a recent heartbeat.", ("role",), roles)
+    yield from _time_gauges(overview)
     if nova := overview.external:
         counts = [("server", nova.servers), ("migration", nova.migrations)]
         yield _table("consumers", "What holds room on external hosts.", ("kind",), counts)
@@ -164,6 +167,20 @@ def _gauges(overview: results.Overview) -> Iterator[Metric]:
     ):
         rows = ((p.name, *each) for p in overview.pools for each in getattr(p, field).items())
         yield _table(f"pool_{field}", about, ("pool", "class"), rows)
+
+
+def _time_gauges(overview: results.Overview) -> Iterator[Metric]:
+    moment, head = datetime.datetime.fromisoformat, overview.queue_head
+    since = head.waiting.since if head and head.waiting else overview.at
+    waited = max(0, (moment(overview.at) - moment(since)).total_seconds())
+    yield _gauge("queue_length", "Requests that wait for room or quota.", overview.queued)
+    yield _gauge("queue_head_wait_seconds", "How long the first in the queue has waited.", waited)
+    yield _gauge("instances_evicted", "Evicted instances, counted up to 1000.", overview.evicted)
+    for name, about, counts in (
+        ("bookings", "Bookings that are not yet archived.", overview.bookings),
+        ("maintenance_windows", "Windows that are not yet archived.", overview.maintenance),
+    ):
+        yield _table(name, about, ("state",), counts.items())
 
 
 def _gauge(name: str, about: str, value: float) -> Metric:

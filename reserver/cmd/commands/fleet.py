@@ -145,7 +145,7 @@ def _save(path: str, document: dict[str, Any]) -> None:
 
 
 class ExportFleet(Command):
-    """Print the fleet as a file, or write it to an empty Placement.
+    """Print the fleet, or write it to an empty Placement.
 
     `reserver fleet import` reads the file back. It holds the inventories, but
     not their usage, the hosts' status or any external host.

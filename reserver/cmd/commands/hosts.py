@@ -59,7 +59,8 @@ class _HostCommand(Command):
 class Show(_HostCommand):
     """Show a host's providers, usage and instances.
 
-    If the host is not up, or is avoided after refusing claims, it says why.
+    If the host is not up, has maintenance, or is avoided after refusing claims,
+    it says why.
     """
 
     def take_action(self, args: Args) -> None:
@@ -240,4 +241,6 @@ def _pools(host: Host) -> str:
 def _status(host: Host) -> str:
     if host.is_pool:
         return f"{host.status} (pool)"
-    return f"{host.status} (avoided)" if host.avoided else host.status
+    maintenance = "maintenance" if host.maintenance == "active" else host.maintenance
+    notes = ", ".join(filter(None, [maintenance, "avoided" if host.avoided else None]))
+    return f"{host.status} ({notes})" if notes else host.status

@@ -1,6 +1,6 @@
 """Draws one frame of `reserver top`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from reserver.cmd.output import charts, details, humanize
 from reserver.cmd.output.terminal import Row, TextOutput
@@ -8,8 +8,8 @@ from reserver.model.messages.results import Cell, External, Overview, Pool
 from reserver.model.text import list_names
 
 _FIRST_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB")
-# The worker stops counting stuck reservations at this number.
-_MAX_STUCK_COUNT = 1000
+# The worker stops counting stuck reservations and evicted instances at this number.
+_MAX_COUNT = 1000
 _MOST_POOLS = 3
 # The length of a bar, and whether the amounts follow it. The widest layout that fits is used.
 _LAYOUTS = ((5, False), (8, False), (10, False), (10, True), (20, True))
@@ -26,6 +26,7 @@ def draw(out: TextOutput, overview: Overview, height: int | None = None) -> None
         _draw_external(out, overview.external)
         _draw_capacity(out, overview.cells, cells)
         _draw_pools(out, overview.pools)
+        _draw_time(out, overview)
         _draw_health(out, overview)
         _draw_stuck(out, overview, stuck)
         if height is None or len(out) <= height or not (cells or stuck):
@@ -124,6 +125,40 @@ def _peak_usage(cells: Sequence[Cell], classes: Collection[str]) -> float:
     return max(shares, default=0)
 
 
+def _draw_time(out: TextOutput, overview: Overview) -> None:
+    """It takes no room on the screen of an installation that uses none of this."""
+    bookings, windows, evicted = overview.bookings, overview.maintenance, overview.evicted
+    degraded, stuck = bookings.get("degraded"), windows.get("stuck")
+    more = " or more" if evicted >= _MAX_COUNT else ""
+    fields = {
+        "queue": _queue(overview),
+        "bookings": _by_state(bookings, "degraded", "active", "upcoming")
+        + ("; see reserver booking list --state degraded" if degraded else ""),
+        "maintenance": _by_state(windows, "stuck", "active", "emptying", "upcoming")
+        + ("; see reserver maintenance list" if stuck else ""),
+        "evicted": humanize.plural(evicted, "instance") + more if evicted else None,
+    }
+    if any(fields.values()):
+        out.heading("Queue and calendar")
+        styles = {"bookings": "red" if degraded else "", "maintenance": "red" if stuck else ""}
+        out.fields(fields, styles)
+
+
+def _by_state(counts: Mapping[str, int], *states: str) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in states if counts.get(state))
+
+
+def _queue(overview: Overview) -> str | None:
+    if not (head := overview.queue_head) or not (waiting := head.waiting):
+        return None
+    waited = humanize.relative_time(waiting.since, overview.at).removesuffix(" ago")
+    name = details.display_name(head) or head.id
+    text = f"{humanize.plural(overview.queued, 'request')}; the first, {name}, has waited {waited}"
+    if waiting.expected_at:
+        text += f" and is expected {humanize.relative_time(waiting.expected_at, overview.at)}"
+    return text
+
+
 def _draw_health(out: TextOutput, overview: Overview) -> None:
     def hosts(status: str) -> int:
         return sum(cell.hosts.get(status, 0) for cell in overview.cells)
@@ -156,7 +191,7 @@ def _draw_stuck(out: TextOutput, overview: Overview, limit: int) -> None:
     if not overview.stuck:
         out.heading("Nothing is stuck", "green")
         return
-    title = f"Stuck: {overview.stuck:,}{' or more' * (overview.stuck >= _MAX_STUCK_COUNT)}"
+    title = f"Stuck: {overview.stuck:,}{' or more' * (overview.stuck >= _MAX_COUNT)}"
     if limit < overview.stuck:
         title += f" ({limit} shown; to see all, run: reserver list --stuck)"
     out.heading(title, "red")

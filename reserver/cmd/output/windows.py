@@ -34,16 +34,18 @@ def list_bookings(out: TextOutput, bookings: Sequence[Booking], title: str = "")
     rows = [
         {
             "name": each.name,
-            "project": each.project,
             "state": each.state,
             **_times(each),
             "used": f"{each.used}/{each.slots}",
+            "project": each.project,
             "each slot": _slot_size(each),
             "reason": each.reason,
         }
         for each in bookings
     ]
-    out.table(rows, title, optional=["project", "each slot", "reason"], wrap=["reason"])
+    out.table(
+        rows, title, optional=["end (UTC)", "project", "each slot", "reason"], wrap=["reason"]
+    )
 
 
 def show_maintenance(out: TextOutput, window: Maintenance) -> None:

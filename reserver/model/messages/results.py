@@ -122,14 +122,20 @@ class Provider(View, frozen=True):
     counted_only: tuple[str, ...] = ()  # its classes for which a guest gets no device
 
 
-class Host(View, frozen=True):
+class _LaterHostFields(View, frozen=True, kw_only=True):
+    """Keyword-only fields come last in every subclass, so CSV columns keep their places."""
+
+    maintenance: str | None = None  # emptying or active; `reason` names the window
+
+
+class Host(_LaterHostFields, frozen=True):
     name: str
     cell: str | None
     zone: str | None
     rack: str | None
     aggregates: tuple[str, ...]
     status: str  # up, silent, disabled or fenced
-    reason: str | None  # why it is not up, or why it is avoided
+    reason: str | None  # why it is not up, is avoided, or has maintenance
     avoided: bool
     reported_at: str | None
     used: Resources
@@ -293,6 +299,11 @@ class Overview(View, frozen=True):
     # `cells` counts each of them once too: in the cell of its hosts, or in none if they differ.
     pools: tuple[Pool, ...] = ()
     external: External | None = None  # None if no host is external
+    bookings: dict[str, int] = {}  # by state
+    maintenance: dict[str, int] = {}  # the windows, by state
+    queued: int = 0
+    queue_head: Reservation | None = None
+    evicted: int = 0  # instances that keep their disks, counted up to 1,000
 
 
 class Restored(View, frozen=True):

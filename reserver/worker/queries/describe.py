@@ -13,7 +13,14 @@ from reserver.model.specs.host import Host, Provider, totals
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.events import consumer
-from reserver.model.storage.records import AgentRecord, Counter, Event, HostRecord, InstanceRecord
+from reserver.model.storage.records import (
+    AgentRecord,
+    Counter,
+    Event,
+    HostRecord,
+    InstanceRecord,
+    MaintenanceRecord,
+)
 from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.text import timestamp
 from reserver.scheduler.state.pools import Shared, pool_by_class, without_classes
@@ -142,7 +149,9 @@ def host(
     now: int,
     timeouts: Timeouts,
     shared: Shared,
+    window: MaintenanceRecord | None = None,
 ) -> results.Host:
+    """`window` is the one that the host is in now, or is being emptied for."""
     capacity = totals(_counted(record, counters, shared).capacity())
     silent = not record.is_pool and host_status.silent(record.backend, agent, now, timeouts.down_ms)
     avoided = host_status.avoided_until(record) > now
@@ -173,6 +182,13 @@ def host(
             f"it is avoided until {timestamp(host_status.avoided_until(record))} because it failed "
             f"{record.refusals} tries; the last error was: {record.refusal}"
         )
+    maintenance = None
+    if window and now < window.starts_at:
+        maintenance, start = "emptying", timestamp(window.starts_at)
+        reasons.append(f"it is being emptied for the maintenance {window.name!r} at {start}")
+    elif window:
+        maintenance, end = "active", timestamp(window.ends_at)
+        reasons.append(f"it is in the maintenance {window.name!r} until {end}")
     return results.Host(
         name=record.id,
         cell=record.cell,
@@ -189,6 +205,7 @@ def host(
         pools=pool_by_class(shared),
         backend=record.backend,
         uuid=record.uuid,
+        maintenance=maintenance,
     )
 
 

@@ -15,7 +15,7 @@ from reserver.model.specs.host import fleet_file, host_entry
 from reserver.model.specs.host_names import did_you_mean
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
-from reserver.model.storage.records import HostRecord
+from reserver.model.storage.records import HostRecord, MaintenanceRecord
 from reserver.model.text import host_command
 from reserver.scheduler.state.pools import Pools
 from reserver.worker.queries import describe, names, nova_requests, pools
@@ -161,7 +161,7 @@ def _hosts(
     reader: Reader, records: list[HostRecord], timeouts: Timeouts, known: Pools
 ) -> list[results.Host]:
     counters = reader.counters(charges.HOST + each.id for each in records)
-    agents, now = reader.agents(), reader.now()
+    agents, now, windows = reader.agents(), reader.now(), _open_maintenance(reader)
     return [
         describe.host(
             each,
@@ -170,9 +170,17 @@ def _hosts(
             now,
             timeouts,
             pools.shared_with(known, each),
+            windows.get(each.id),
         )
         for each in records
     ]
+
+
+def _open_maintenance(reader: Reader) -> dict[str, MaintenanceRecord]:
+    """By host, the window that it is in or is being emptied for. Of several, the earliest."""
+    now, latest_first = reader.now(), reversed(reader.windows(MaintenanceRecord))
+    is_open = (w for w in latest_first if w.live_name and w.opens_at <= now < w.ends_at)
+    return {host: window for window in is_open for host in window.hosts}
 
 
 def unreachable(reader: Reader, records: list[HostRecord], timeouts: Timeouts) -> set[str]:

@@ -5,23 +5,24 @@ import functools
 
 from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
+from reserver.model import limits
 from reserver.model.backends import AGENT, EXTERNAL
 from reserver.model.messages import results
 from reserver.model.rules import host_status
 from reserver.model.specs.host import totals
 from reserver.model.states import RESERVATION
 from reserver.model.storage import charges
-from reserver.model.storage.records import DaemonRecord, HostRecord
+from reserver.model.storage.records import DaemonRecord, HostRecord, MaintenanceRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import timestamp
 from reserver.scheduler.state.pools import pool_by_class
-from reserver.worker.queries import lookup
+from reserver.worker.queries import describe, lookup, windows
 from reserver.worker.queries import pools as pool_queries
 from reserver.worker.runtime.timeouts import Timeouts
 
 BEAT_SECONDS = 5
 _DEAD_MS, _FORGOTTEN_MS = 4 * BEAT_SECONDS * 1000, 3600 * 1000
-_MAX_LISTED, _MAX_STUCK = 50, 1000
+_MAX_LISTED, _MAX_STUCK, _MAX_EVICTED = 50, 1000, 1000
 _ByCell = dict[str | None, collections.Counter[str]]
 
 
@@ -41,6 +42,10 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
             silent.append(name)
     used, capacity, pool_views = _use(reader, pools)
     daemons = [each for page in reader.scan(DaemonRecord) for each in page]
+    queue = [id for id, _ in reader.queued(limits.QUEUED)]
+    heads = reader.units(queue[:1]).values()
+    head = lookup.with_positions(reader, [describe.reservation(e, now, timeouts) for e in heads])
+    maintenance = (windows.state_of(each, now) for each in reader.windows(MaintenanceRecord))
     return results.Overview(
         at=timestamp(now),
         reservations=dict.fromkeys(RESERVATION.states, 0) | reader.count_states(),
@@ -61,6 +66,11 @@ def overview(reader: Reader, timeouts: Timeouts) -> results.Overview:
         external=results.External(external, **reader.count_consumers(now - 60_000))
         if external
         else None,
+        bookings=dict.fromkeys(results.BOOKING_STATES, 0) | reader.count_bookings(),
+        maintenance=dict.fromkeys(results.MAINTENANCE_STATES, 0) | collections.Counter(maintenance),
+        queued=len(queue),
+        queue_head=head[0] if head else None,
+        evicted=len(reader.live_instance_ids(None, _MAX_EVICTED, None, None, "evicted")),
     )
 
 

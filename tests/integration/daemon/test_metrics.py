@@ -91,6 +91,33 @@ def test_the_figures_follow_boots_a_dead_host_and_a_lost_ledger(make_world):
     assert value("ledger_up") == 1
 
 
+def test_the_figures_follow_the_queue_evictions_bookings_and_maintenance(make_world):
+    world = make_world(flat(2))
+    value, client = watched(world, cache_seconds=0), world.client
+    assert value("evictions_total", cause="preempted") == 0
+    assert value("bookings", state="degraded") == value("maintenance_windows", state="stuck") == 0
+    assert value("queue_length") == value("queue_head_wait_seconds") == 0
+
+    client.boot(vcpu(2, preemptible=True))
+    client.boot(vcpu(2, lifetime=3600))
+    assert value("evictions_total", cause="preempted") == value("instances_evicted") == 1
+
+    client.boot(vcpu(queue_for=600, lifetime=60), wait=False)
+    world.skip(100)
+    assert 100 <= value("queue_head_wait_seconds") < 110
+    client.boot(vcpu(queue_for=600, lifetime=60, priority=1), wait=False)
+    world.skip(20)
+    assert value("queue_length") == 2
+    assert 20 <= value("queue_head_wait_seconds") < 30
+
+    client.booking_create("job", vcpu(), start="+1d", duration=60)
+    client.maintenance_create("now", "a", start="now", duration=600)
+    assert value("bookings", state="upcoming") == value("maintenance_windows", state="stuck") == 1
+    world.admin.host_disable("a")
+    world.skip(5)
+    assert (value("bookings", state="upcoming"), value("bookings", state="degraded")) == (0, 1)
+
+
 def test_scrapes_share_one_read_and_do_not_hang_with_the_ledger(make_world):
     overview, reads, freed = make_world().admin.overview(), [], threading.Event()
 

@@ -187,6 +187,12 @@ def queued(world):
     world.client.boot(vcpu(5, queue_for=100), wait=False)
 
 
+def evicting(world):
+    world.client.boot(vcpu(4, host="a", preemptible=True))
+    world.deaf.add("a")
+    world.client.boot(vcpu(4, host="a"), wait=False)
+
+
 def between_steps(world):
     world.workers[0].die_after("reserved")
     world.at_once([vcpu()], "reserved")
@@ -220,6 +226,7 @@ def between_destinations(world):
 NORMAL_WAITS = [
     a_hold,
     queued,
+    evicting,
     between_steps,
     behind_another_move,
     checking_a_destination,
