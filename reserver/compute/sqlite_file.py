@@ -52,10 +52,11 @@ class _Connection(sqlite3.Connection):
     damage: str | None = None
 
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
-        return _Cursor(self).execute(sql, parameters)
+        # Only `cursor` makes the connection forget the cursors that are gone.
+        return self.cursor(_Cursor).execute(sql, parameters)
 
     def executemany(self, sql: str, parameters: Any, /) -> Any:
-        return _Cursor(self).executemany(sql, parameters)
+        return self.cursor(_Cursor).executemany(sql, parameters)
 
     def corrupt(self, damage: str) -> Unavailable:
         self.damage = " ".join(damage.split())

@@ -1,7 +1,9 @@
 """What only a simulator can show of the agent. tests/integration/compute has the rest."""
 
 import concurrent.futures
+import gc
 import multiprocessing
+import weakref
 
 import pytest
 
@@ -63,3 +65,14 @@ def test_disks_come_from_other_simulators_and_old_drops_are_forgotten(m, monkeyp
         m.execute(f"c{n}", "dropped", 2, erase=n % 2 == 0)
     assert m.disks() == ["d-c17", "d-c19", "new"]
     assert m.hypervisor.sql("SELECT count(*) FROM dropped") == [(4,)]
+
+
+def test_an_agent_keeps_nothing_in_memory_for_each_statement():
+    def references():
+        return sum(isinstance(each, weakref.ref) for each in gc.get_objects())
+
+    journal, before = Journal(None), references()
+    with journal.transaction():
+        for _ in range(3000):
+            journal.host_state("a")
+    assert references() - before < 1000
