@@ -350,7 +350,8 @@ class Reader(TimeQueries):
             query = query.where(_i.spec.contains(pair, autoescape=True))
         if host:
             there = (_c.host == host, _c.state.not_in(("dropping", "dropped")))
-            query = query.where(_i.id.in_(sa.select(_c.instance_id).where(*there)))
+            ids = sa.select(_c.instance_id).where(*there)
+            query = query.where(_i.id.in_(ids) | _i.id.in_([i.id for i in self.evicted_from(host)]))
         live = _i.state.not_in(("failed", "released"))
         return self._ids(query.where(_i.state == state if state else live))
 

@@ -8,12 +8,9 @@ from reserver.cmd.output import windows
 from reserver.cmd.output.terminal import TextOutput
 from reserver.model.messages.results import BOOKING_STATES
 from reserver.model.messages.time_results import Booking
+from reserver.model.specs.booking import NOT_BOOKED
 
-# These belong to each boot into a slot, or make no sense for room that is promised.
-_WITHOUT = (
-    *("key", "name", "min_count", "ttl", "queue_for", "ssh_keys", "user_data"),
-    *("lifetime", "priority", "preemptible", "booking"),
-)
+_WITHOUT = ("name", *NOT_BOOKED)  # A booking's own name is an argument.
 
 
 class _BookingCommand(Command):

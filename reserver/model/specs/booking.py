@@ -7,14 +7,14 @@ from reserver.model.specs import flavor
 from reserver.model.specs.request import PLACES, Request
 
 # These belong to each boot into a slot, or make no sense for room that is promised.
-_NOT_BOOKED = (
+NOT_BOOKED = (
     *("key", "min_count", "ttl", "queue_for", "ssh_keys", "user_data"),
     *("lifetime", "priority", "preemptible", "booking"),
 )
 
 
 def check(request: Request) -> None:
-    for field in _NOT_BOOKED:
+    for field in NOT_BOOKED:
         if getattr(request, field):
             raise BadInput(f"request.{field}: a booking cannot have this")
 

@@ -59,8 +59,8 @@ class HostSelector:
 
     @property
     def has_intervals(self) -> bool:
-        """Whether any host had some, when the cache was last refreshed."""
-        return bool(self._cache.timelines.by_host)
+        """Whether any host may have some, as far as the cache knows."""
+        return bool(self._cache.timelines.by_host) or self._cache.has_invalid_hosts
 
     def select(
         self, query: PlacementQuery, exact: bool, again: bool
