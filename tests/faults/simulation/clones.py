@@ -8,7 +8,7 @@ from reserver.compute.journal import Journal
 from reserver.compute.simulated import SimulatedDriver
 from reserver.errors import Unavailable
 from reserver.worker.hosts.agent_reports import AgentReports
-from tests.faults.simulation.promises import require
+from tests.faults.simulation.broken import require
 from tests.faults.simulation.storm import HOSTS, Storm
 
 

@@ -7,9 +7,10 @@ from reserver.model import ids
 from reserver.model.messages.guests import MIGRATION
 from reserver.model.specs.request import Request
 from reserver.worker.guests import adoption, switching
-from tests.faults.simulation.promises import require, rows
+from tests.faults.simulation.broken import require
+from tests.faults.simulation.promises import rows
 from tests.faults.simulation.restore import RestoredStorm
-from tests.faults.simulation.storm import HOSTS, TICKS, Storm
+from tests.faults.simulation.storm import HOSTS, OVERFULL, TICKS, Storm
 
 
 class GuestStorm(Storm):
@@ -180,15 +181,20 @@ class GuestStorm(Storm):
             require(not needless, "12: a guest was restarted that could have gone on")
         elif verb == "drop" and guest.state == "running":
             require(
-                state in ("released", "failed") or self.start_was_broken, "12: a guest was lost"
+                state in ("released", "failed", "evicted") or self.start_was_broken,
+                "12: a guest was lost",
             )
 
     def after_write(self, writer):
         super().after_write(writer)
+        instances = self.promises.view.instances
+        for each in instances.values():
+            if each.state == "evicted":  # Whoever starts it again wants it to run.
+                self._left.pop(each.id, None)
         for _, guest in self._guests():
             uuid = guest.details.uuid or guest.instance
             require(self._uuids.setdefault(guest.instance, uuid) == uuid, "10: a UUID changed")
-            if guest.instance in self._ids("instances WHERE project = 'adopted'"):
+            if guest.instance in instances and instances[guest.instance].project == "adopted":
                 self._adopted_disks.add(guest.disk)
         require(self._adopted_disks <= self.hypervisor.disks(), "10: an adopted disk was erased")
 
@@ -202,7 +208,7 @@ class GuestStorm(Storm):
         self.run(self.settings.report_interval + 1)
         super().await_rest()
         own = [each for each in self.admin.instance_list() if each.project != "(foreign)"]
-        for each in own:
+        for each in (each for each in own if each.state != "evicted"):
             require(each.state == "running" or each.id in self._ever_left, "11: it was not mended")
             require(each.state != "running" or each.id not in self._left, "11: it is not recorded")
         counted = sorted(each.host for each in self.admin.instance_list(project="(foreign)"))
@@ -210,7 +216,7 @@ class GuestStorm(Storm):
         require(counted == there, f"foreign guests are on {there}, but counted on {counted}")
 
     def _excused(self):
-        return super()._excused() + ["over-ceiling"] * bool(self.promises.excess)
+        return super()._excused() + OVERFULL * bool(self.promises.excess)
 
     def _guests(self):
         return [(host, guest) for host in HOSTS for guest in self.hypervisor.guests(host)]

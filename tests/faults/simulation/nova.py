@@ -9,7 +9,7 @@ import random
 
 from reserver.ledger.reader import Reader
 from reserver.worker.housekeeping import archive
-from tests.faults.simulation.promises import require
+from tests.faults.simulation.broken import require
 from tests.placement.inprocess import Cloud, stamp
 from tests.world import Worker, World
 

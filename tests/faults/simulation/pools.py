@@ -1,11 +1,11 @@
 """A storm in which hosts a and b keep their disks in one pool, which c joins and leaves."""
 
 import collections
-import json
 
 from reserver.model import ids
-from tests.faults.simulation.promises import Promises, require, rows
-from tests.faults.simulation.storm import Storm
+from tests.faults.simulation.broken import require
+from tests.faults.simulation.promises import Promises
+from tests.faults.simulation.storm import OVERFULL, Storm
 
 POOL = "nfs"
 
@@ -14,32 +14,35 @@ class PoolPromises(Promises):
     size = 0
     _used = 0
 
-    def check(self, writer=None):
-        db = self._world.store.sql
-        (counter,) = db.execute(f"SELECT used FROM counters WHERE scope = 'host:{POOL}'")
-        before, (self._used,) = self._used, counter
+    def check_ledger(self, view, writer):
+        before, (self._used, _) = self._used, view.counters[f"host:{POOL}", ":DISK_GB"]
         # An import records what is, even past a ceiling.
         may_overfill = self._optimistic or writer == "admin"
         require(self._used <= max(self.size, before) or may_overfill, "1: the pool is overfull")
-        hosts = rows(db, "SELECT id, aggregates, disabled FROM hosts")
-        self._closed = hosts[POOL].disabled
-        self._sharing = {name for name, each in hosts.items() if "shared" in each.aggregates}
+        self._closed = view.hosts[POOL].disabled
+        self._sharing = {name for name, each in view.hosts.items() if "shared" in each.aggregates}
         disks = collections.Counter()
-        columns = "id, host, disk, allocations, state"
-        for claim in rows(db, f"SELECT {columns} FROM claims WHERE state != 'dropped'").values():
+        for claim in view.claims.values():
+            eviction = view.instances[claim.instance_id].eviction or {}
+            if claim.state == "dropped" and eviction.get("kept") != claim.number:
+                continue
             require(claim.host != POOL, "a guest was placed on the pool")
-            for path, resources in json.loads(claim.allocations).items():
+            for path, resources in claim.allocations.items():
                 if "DISK_GB" in resources:
                     pooled = claim.host in self._sharing
                     require((path == POOL) == pooled, f"1: {claim.host} has a disk on {path}")
                     if pooled:
                         disks[claim.disk] = max(disks[claim.disk], resources["DISK_GB"])
         require(self._used == disks.total(), f"1: the pool counts {self._used}, not {disks}")
-        super().check(writer)
+        slots = (slot for b in view.bookings.values() if b.live_name for slot in b.slots)
+        marks = (r.earmark["charges"] for r in view.reservations.values() if r.earmark)
+        self._promised = sum(each.get(POOL, {}).get("DISK_GB", 0) for _, each, _ in slots)
+        self._promised += sum(each.get(f"host:{POOL}", {}).get(":DISK_GB", 0) for each in marks)
+        super().check_ledger(view, writer)
 
     def room(self, free):
         without_disk, sharing = super().room(free), self._sharing
-        in_pool = 0 if self._closed else max(0, self.size - self._used)
+        in_pool = 0 if self._closed else max(0, self.size - self._used - self._promised)
 
         def instances(request):
             size, cpus = (request["resources"].get(each) for each in ("DISK_GB", "VCPU"))
@@ -91,7 +94,7 @@ class PooledStorm(Storm):
         return self.admin.fleet_import({"hosts": [self._entry("c")]})
 
     def _excused(self):
-        return super()._excused() + ["over-ceiling"] * self._regrouped
+        return super()._excused() + OVERFULL * self._regrouped
 
     def _pool(self):
         inventory = {"DISK_GB": self.promises.size}

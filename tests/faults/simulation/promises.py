@@ -6,17 +6,12 @@ import functools
 import json
 import types
 
+from tests.faults.simulation.broken import require
+from tests.faults.simulation.ledger_view import LedgerView, host_of, is_live, keeps_disk, vcpus
+from tests.faults.simulation.time_promises import TimePromises
+
 GIVEN_UP = ("dropping", "dropped")
 _loads = functools.lru_cache(1024)(json.loads)
-
-
-class Broken(BaseException):
-    """Not an Exception, so that the worker in whose write it is raised cannot swallow it."""
-
-
-def require(condition, promise):
-    if not condition:
-        raise Broken(promise)
 
 
 def rows(db, query):
@@ -25,20 +20,15 @@ def rows(db, query):
     return {row[0]: types.SimpleNamespace(**dict(zip(names, row, strict=True))) for row in cursor}
 
 
-def vcpus(allocations):
-    """By provider."""
-    return {path: each["VCPU"] for path, each in _loads(allocations).items() if "VCPU" in each}
-
-
-def check_hosts(hypervisor, capacity, may_boot_again=False):
+def check_hosts(guests, capacity, may_boot_again=False):
     """What must hold on the hosts, whatever the ledger says."""
     load, running, disks = collections.Counter(), [], []
-    for _, _, instance, state, disk, allocations in hypervisor.rows():
+    for _, _, instance, state, disk, allocations in guests:
         if state == "running":
             running.append(instance)
         if state != "stopped":
             disks.append(disk)  # each try of a boot has its own, and a move inherits it
-            load.update(vcpus(allocations))
+            load.update(vcpus(_loads(allocations)))
     require(len(running) == len(set(running)) or may_boot_again, "2: an instance runs twice")
     require(len(disks) == len(set(disks)), "2: two guests use one disk")
     require(all(n <= capacity[path] for path, n in load.items()), "1: a host is overfull")
@@ -54,23 +44,34 @@ class Promises:
         self._rooms = []  # the time of each check, and the room then
         self.racks_changed = False  # which may break a group by rack, through no claim's fault
         self.excess = collections.Counter()  # by host: what foreign guests took without asking
+        self.time = TimePromises(world, capacity, optimistic)
+        self.view = self.used = self.up = self._ledger_version = self._hosts_version = None
 
     def check(self, writer=None):
+        """Most steps change only the ledger, or only a hypervisor, or only the time."""
         db = self._world.store.sql
-        columns = "id, state, cause, owner, expires_at, request, kind, created_at"
-        reservations = rows(db, f"SELECT {columns} FROM reservations")
-        instances = rows(db, "SELECT id, state, spec, move, reservation_id, project FROM instances")
-        columns = "id, instance_id, reservation_id, host, state, allocations, disk, started"
-        claims = rows(db, f"SELECT {columns}, unheard, imported, purpose FROM claims")
-        counters = {(s, n): (u, c) for s, n, u, c in db.execute("SELECT * FROM counters")}
-        live = {id: i for id, i in instances.items() if i.state not in ("failed", "released")}
-        used = self._hosts(counters, claims)
-        self._quota(counters, {id: i for id, i in live.items() if i.project == "default"})
-        self._groups(db, counters, instances, claims)
-        self._guests(reservations, instances, claims)
-        self._room(db, reservations, used)
-        self._outcomes(reservations, claims, writer)
-        for each in live.values():
+        versions = db.execute("PRAGMA data_version").fetchone(), db.total_changes
+        if is_new := versions != self._ledger_version:
+            view, self._ledger_version = LedgerView(db), versions
+            if is_new := self.view is None or vars(view) != vars(self.view):
+                self.view = view
+                self.check_ledger(view, writer)
+        changes = self._world.hypervisor.db.total_changes
+        if is_new or changes != self._hosts_version:
+            self._hosts_version = changes
+            self._guests(self.view.reservations, self.view.instances, self.view.claims)
+        self._room(db, self.view)
+        if is_new:
+            self._outcomes(self.view.reservations, self.view.claims, writer)
+        self.time.check_queue(self.up)
+
+    def check_ledger(self, view, writer):
+        reservations, live = view.reservations, list(filter(is_live, view.instances.values()))
+        self.used = self._hosts(view.counters, view.claims)
+        self._quota(view)
+        self._groups(view.hosts, view.counters, view.instances, view.claims)
+        self.time.check(view, self.used)
+        for each in live:
             decided = reservations[each.reservation_id].state in ("committed", "reverted")
             require(not (decided and each.state == "held"), "5: a member was left behind")
 
@@ -97,27 +98,34 @@ class Promises:
             )
         return used
 
-    def _quota(self, counters, live):
-        def size(spec):
-            return spec["resources"]["VCPU"]
-
-        wanted = {"INSTANCES": len(live), "VCPU": 0}
-        for each in live.values():
-            spec = _loads(each.spec)
-            wanted["VCPU"] += max(size(spec), size(_loads(each.move or "{}").get("spec", spec)))
+    def _quota(self, view):
+        wanted, booked = dict.fromkeys(("INSTANCES", "VCPU", "DISK_GB"), 0), 0
+        placed = {each.instance_id for each in view.claims.values() if each.state not in GIVEN_UP}
+        for each in (i for i in view.instances.values() if i.project == "default"):
+            size = each.spec["resources"]
+            is_restarting = each.state == "evicted" and each.id in placed
+            if is_restarting or (is_live(each) and not each.eviction):
+                grown = (each.move or {}).get("spec", each.spec)["resources"]
+                for name in ("VCPU", "DISK_GB"):
+                    wanted[name] += max(size.get(name, 0), grown.get(name, 0))
+                wanted["INSTANCES"] += 1
+                booked += size["VCPU"] if each.slot else 0
+            elif each.eviction and keeps_disk(each.spec):
+                wanted["DISK_GB"] += size.get("DISK_GB", 0)
         for name, amount in wanted.items():
-            used, ceiling = counters.get(("project:default", name), (0, 0))
+            used, _ = view.counters.get(("project:default", name), (0, 0))
             require(used == amount, f"1: the quota counts {used} {name}, not {amount}")
-            require(used <= ceiling, f"1: {used} {name} are over the quota")
+        # A slot's quota is its booking's, which promise 13 checks for each instant.
+        unbooked = wanted["VCPU"] - booked
+        require(unbooked <= self._world.quota, f"1: {unbooked} VCPU are over the quota")
 
-    def _groups(self, db, counters, instances, claims):
-        racks = dict(db.execute("SELECT id, rack FROM hosts"))
+    def _groups(self, hosts, counters, instances, claims):
         members = collections.defaultdict(set)  # by rule: each instance, with each of its domains
         for claim in claims.values():
-            rule = _loads(instances[claim.instance_id].spec).get("group")
+            rule = instances[claim.instance_id].spec.get("group")
             if rule and claim.state not in GIVEN_UP:
                 by = rule.get("domain", "host")
-                domain = racks[claim.host] if by == "rack" else claim.host
+                domain = hosts[claim.host].rack if by == "rack" else claim.host
                 members[rule["name"], rule["policy"], by].add((claim.instance_id, domain))
         counted = sum(used for (scope, _), (used, _) in counters.items() if "group:" in scope)
         require(counted == sum(map(len, members.values())), "1: the groups' counters are wrong")
@@ -133,8 +141,8 @@ class Promises:
 
     def _guests(self, reservations, instances, claims):
         hypervisor = self._world.hypervisor
-        check_hosts(hypervisor, self.physical())
-        for _, id, _, state, *_ in hypervisor.rows():
+        check_hosts(guests := hypervisor.rows(), self.physical())
+        for _, id, _, state, *_ in guests:
             claim = claims.get(id)
             require(claim is not None, "2: a guest has no claim")
             fence_said_so = claim.unheard and state == "stopped"
@@ -142,29 +150,48 @@ class Promises:
             if state == "running":
                 committed = reservations[claim.reservation_id].state == "committed"
                 require(committed and claim.started, "2: a guest runs without a commit")
-        disks = hypervisor.disks()
+        disks, own_disks = hypervisor.disks(), {}
         for claim in claims.values():
+            instance = instances[claim.instance_id]
+            if claim.started and instance.project == "default":
+                same = own_disks.setdefault(instance.id, claim.disk) == claim.disk
+                require(same, "10: an instance was started on another disk")
+                is_kept = instance.state != "evicted" or claim.disk in disks
+                require(is_kept, "10: an evicted instance's disk was erased")
             needed = claim.state in ("running", "stopping", "stopped")
             needed &= not claim.imported and claim.purpose != "adopt"
-            if needed and instances[claim.instance_id].state != "released":
+            if needed and instance.state != "released":
                 require(claim.disk in disks, "a disk was erased that its instance still needs")
 
-    def _room(self, db, reservations, used):
-        heard_since = self._world.ms - self._world.timeouts.down_ms + 50
-        query = "SELECT hosts.id FROM hosts JOIN agents ON agents.id = agent"
-        query += " WHERE NOT fenced AND NOT disabled AND seen_at > ? AND conflict_until < ?"
-        up = {host for (host,) in db.execute(query, (heard_since, self._world.ms))}
-        free = {p: n - used[p] for p, n in self._capacity.items() if p.partition("/")[0] in up}
-        self._rooms.append((self._world.ms, self.room(free)))
-        for each in reservations.values():
-            is_asked = each.kind == "boot" and "project" not in _loads(each.request)
+    def _room(self, db, view):
+        now = self._world.ms
+        query = "SELECT id FROM agents WHERE seen_at > ?"
+        heard = {id for (id,) in db.execute(query, (now - self._world.timeouts.down_ms + 50,))}
+        sound = (h for h in view.hosts.values() if not (h.fenced or h.disabled))
+        self.up = {each.id for each in sound if each.agent in heard and each.conflict_until < now}
+        windows = (each for each in view.maintenance.values() if each.live_name)
+        usable = self.up.difference(*(w.hosts for w in windows if w.opens_at <= now + 50))
+        free = {p: n - self.used[p] for p, n in self._capacity.items() if host_of(p) in usable}
+        lent = collections.Counter()
+        for each in self.time.held.values():
+            if each.path in free and each.kind != "instance":
+                free[each.path] -= each.amount
+            elif not each.is_firm and each.end > now + 50:
+                lent[each.path] += each.amount
+        by_evicting = {path: n + lent[path] for path, n in free.items()}
+        self._rooms.append((now, self.room(free), self.room(by_evicting)))
+        for each in view.reservations.values():
+            request = each.request
+            is_asked = each.kind == "boot" and "project" not in request
             if is_asked and (each.state == "pending" or each.id not in self._before):
-                rooms, request = self._rooms[-1:], _loads(each.request)
+                rooms = self._rooms[-1:]
                 if each.id not in self._before:  # it may be refused before it is first stored
                     first = bisect.bisect_left(self._rooms, each.created_at, key=lambda r: r[0])
                     rooms = self._rooms[max(0, first - 1) :]
-                slots = min(room(request) for _, room in rooms)
-                if "group" in request or slots < request.get("min_count", request.get("count", 1)):
+                which = 1 if request.get("preemptible") else 2
+                least = request.get("min_count", request.get("count", 1))
+                is_bound = "group" in request or "booking" in request
+                if is_bound or min(room[which](request) for room in rooms) < least:
                     self._found_no_room.add(each.id)
 
     def room(self, free):
@@ -187,7 +214,7 @@ class Promises:
             require(now.state == "reverting" or writer == was.owner, "a worker wrote with no lease")
             if now.state == "committed":
                 require(self._world.ms <= was.expires_at, "3: a commit came after the deadline")
-                request = _loads(now.request)
+                request = now.request
                 least = request.get("min_count", request.get("count", 1))
                 members = sum(c.started and c.reservation_id == id for c in claims.values())
                 require(now.kind != "boot" or members >= least, "5: a gang is not whole")

@@ -3,12 +3,15 @@
 import contextlib
 
 from reserver.errors import Refused
-from tests.faults.simulation.promises import Broken, check_hosts, require, rows
+from tests.faults.simulation.broken import Broken, require
+from tests.faults.simulation.promises import check_hosts, rows
 from tests.faults.simulation.storm import HOSTS, TICKS, Storm
 
 
 class RestoredStorm(Storm):
-    """Afterwards callers only boot, and no fault stops a guest: so whatever ran must run on."""
+    """Afterwards callers only boot, and no fault stops a guest: so whatever ran must run on,
+    unless it is pre-emptible or has an end.
+    """
 
     _restored, _ran = False, frozenset()
 
@@ -32,7 +35,7 @@ class RestoredStorm(Storm):
         if not self._restored:
             super().after_write(writer)
             return
-        check_hosts(self.hypervisor, self.capacity, may_boot_again=True)
+        check_hosts(self.hypervisor.rows(), self.capacity, may_boot_again=True)
         in_use = self._running_disks()
         require(in_use <= self.hypervisor.disks(), "a running guest's disk was erased")
 
@@ -101,9 +104,11 @@ class RestoredStorm(Storm):
         self.fenced.clear()
         self.hypervisor.broken.clear()
         self.restore(backup)
-        self._ran = self._running_disks()
+        ending = (row[4] for row in self.hypervisor.rows() if row[2] in self.promises.time.may_end)
+        self._ran = self._running_disks().difference(ending)
         self._old_orders = set(map(id, self.sent))
         harmful = (self.drive, self.move, self.release, self.audit)
+        harmful += (self.extend_instance, self.cancel_booking, self.plan_maintenance)
         harmful += (self.break_verb, self.reboot, self.fence, self.edit_host)
         self._weights = [
             w * (a not in harmful) for a, w in zip(self._acts, self._weights, strict=True)

@@ -7,12 +7,14 @@ import random
 from unittest import mock
 
 from flows.engine import Engines
+from reserver.ledger.database import Database
 from reserver.model import ids
+from tests.faults.simulation import quick_reads
+from tests.faults.simulation.broken import Broken, require
 from tests.faults.simulation.clones import ClonedStorm
 from tests.faults.simulation.guests import GuestStorm, RestoredGuestStorm
 from tests.faults.simulation.nova import NovaStorm
 from tests.faults.simulation.pools import PooledStorm
-from tests.faults.simulation.promises import Broken, require
 from tests.faults.simulation.restore import RestoredStorm
 from tests.faults.simulation.storm import Storm
 
@@ -41,6 +43,7 @@ def simulate(seed):
         stack.enter_context(mock.patch.object(ids, "urandom", random.Random(seed).randbytes))
         stack.enter_context(mock.patch.object(ids, "serial", type(ids.serial)()))
         stack.enter_context(mock.patch("reserver.worker.execution.runner.Engines", _engines))
+        stack.enter_context(mock.patch.object(Database, "read", quick_reads.read))
         stack.enter_context(mock.patch.multiple(log, handlers=[complaints], propagate=False))
         try:
             storm = stack.enter_context(_KINDS.get(seed % 10, Storm)(seed))

@@ -14,17 +14,22 @@ from reserver.worker.hosts import inventory
 from reserver.worker.housekeeping import archive
 from reserver.worker.operations.admission import NewRequest
 from reserver.worker.queries import lookup
-from tests.faults.simulation.promises import Broken, Promises, require
+from tests.faults.simulation.broken import Broken, require
+from tests.faults.simulation.promises import Promises
+from tests.faults.simulation.time_promises import GRACE_MS, STARVE_MS
+from tests.faults.simulation.timed_work import TimedWork
 from tests.world import Crash, World, vcpu
 
 SETTINGS = {"ttl": 12, "confirm_timeout": 4, "lease": 2, "report_interval": 6}
 SETTINGS |= {"service_down_time": 15, "live_timeout": 5, "archive_after": 5, "per_host": 1}
+SETTINGS |= {"grace": GRACE_MS / 1000, "starve_after": STARVE_MS / 1000, "maintenance_lead": 3}
 RACKS = {"a": "r1", "b": "r1", "c": "r2"}
 HOSTS = list(RACKS)
 # The VCPU of each provider.
 FLEETS = [{"a": 4, "b": 4, "c": 3}, {"a/n0": 3, "a/n1": 2, "b/n0": 2, "b/n1": 2, "c": 3}]
 GROUPS = [{"name": "apart", "policy": "anti-affinity"}, {"name": "together", "policy": "affinity"}]
 TICKS = 220
+OVERFULL = ["over-ceiling", "overbooked"]  # what audit finds where room was taken unguarded
 
 
 class AgentCrash(BaseException):
@@ -60,7 +65,7 @@ class Post:
         return replies
 
 
-class Storm(World):
+class Storm(TimedWork, World):
     promises_kind = Promises
     live_share = 0.2  # of the moves
 
@@ -69,6 +74,10 @@ class Storm(World):
         pick = self.random.choice
         self.capacity, self.racks = pick(FLEETS), dict(RACKS)
         self.groups = [each | {"domain": pick(["host", "host", "rack"])} for each in GROUPS]
+        self.is_timed = self.random.random() < 0.6
+        self.books_room = self.is_timed and self.random.random() < 0.7
+        # A quota counts pre-emptible work too, so under a tight one little is ever evicted.
+        self.quota = pick([10, 20, 20]) if self.is_timed else 10
         driver = pick(["consistent"] * 7 + ["optimistic"])
         self.promises = self.promises_kind(self, self.capacity, driver == "optimistic")
         self.seen, self.calls, self.fenced = collections.Counter(), [], set()
@@ -78,7 +87,8 @@ class Storm(World):
         super().__init__(workers=0, **chosen, **SETTINGS)
         self.upstream = Post(self, self.upstream)
         self.add_hosts(list(map(self._entry, HOSTS)))
-        self.admin.quota_set("default", {"VCPU": 10})
+        project = pick(["default", None])
+        self.admin.quota_set(project, {"VCPU": self.quota}, default=project is None)
         self.archives = self.random.random() < 0.25
         # Each seed has a climate of its own: a few kinds of fault, often, bite harder than all.
         work = {self.turn: 50, self.carry_mail: 36, self.wait: 4, self.report: 1.5}
@@ -89,6 +99,9 @@ class Storm(World):
         faults += [self.stall, self.lose_receipt, self.edit_host]
         work |= dict.fromkeys(self.random.sample(faults, self.random.randint(2, 7)), 1.2)
         self._acts, self._weights = list(work), list(work.values())
+        for act, weight in self.timed_acts().items() if self.is_timed else ():
+            self._acts.append(act)
+            self._weights.append(weight)
         self.late = []
 
     def chance(self, probability):
@@ -160,10 +173,14 @@ class Storm(World):
         else:
             raw = self.request(pick([1, 1, 2]), key=f"k{len(self.calls)}", ttl=pick([2, 5, 12]))
             raw |= pick([{}, {}, {}, {"count": 2}, {"count": 3, "min_count": 2}, {"queue_for": 4}])
+            raw |= self.timed_fields() if self.is_timed else {}
             request = parse_request(
                 raw | pick([{}, {}, *({"group": each} for each in self.groups)])
             )
-        goal = pick(["committed", "committed", "reserved"])
+        self._ask_for(request)
+
+    def _ask_for(self, request):
+        goal = self.random.choice(["committed", "committed", "reserved"])
         new = [NewRequest(request, id=ids.new())]
         self.calls.append((request, self._begin(lambda ops: ops.reservations.accept(new, goal))))
 
@@ -174,13 +191,13 @@ class Storm(World):
         open_ids = self._ids("reservations WHERE due_at IS NOT NULL")
         if not open_ids:
             return False
-        id = self.random.choice(open_ids)
+        id, ttl = self.random.choice(open_ids), self.random.choice([3, 3, 10])
         acts = [
             lambda ops: ops.reservations.raise_goal(id, "committed"),
             lambda ops: ops.reservations.raise_goal(id, "committed"),
             lambda ops: ops.reservations.raise_goal(id, "confirmed"),
             lambda ops: ops.reservations.cancel(id),
-            lambda ops: ops.reservations.extend(id, 3),
+            lambda ops: ops.reservations.extend(id, ttl),
             lambda ops: ops.reservations.retry(id, 0),
         ]
         for act in self.random.sample(acts, self.random.choice([1, 2])):
@@ -204,8 +221,10 @@ class Storm(World):
 
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")
-        id = made and self.random.choice(made)
-        return bool(id) and self._begin(lambda ops: ops.instances.release([id], 0))
+        if not made:
+            return False
+        self.promises.time.released.add(id := self.random.choice(made))
+        return self._begin(lambda ops: ops.instances.release([id], 0))
 
     def audit(self):
         self._no_false_finding(self.admin.audit(fix=True).findings, ["guest-differs"])
@@ -327,17 +346,21 @@ class Storm(World):
         self.add_worker(sweep_every=1.5)
         group = self.random.choice([None, None, *self.groups])
         self.at_once([self.request(group=group), self.request()])
+        if self.is_timed:
+            self.crowd()
 
     def rage_for(self, ticks):
-        self.raging = True
+        self.raging, self.promises.time.patience_ms = True, 0
         for _ in range(ticks):
             self.tick()
         self.raging = False
 
     def calm(self):
         self.end_faults()
+        self.promises.time.patience_ms = 13_000  # A slow look at the queue puts off the next.
         self.await_rest()
         self._nothing_lost()
+        self.use_bookings()
 
     def end_faults(self):
         """No operator mends anything, beyond lifting the fences."""
@@ -357,6 +380,7 @@ class Storm(World):
 
     def await_rest(self):
         unsettled = ("reservations WHERE due_at", "claims WHERE due_at", "instances WHERE move")
+        unsettled += ("instances WHERE state != 'evicted' AND eviction",)
         for number in range(40):
             self.run(3 + number)  # a guest that keeps crashing waits for minutes
             if not any(self._ids(f"{each} IS NOT NULL") for each in unsettled):
@@ -373,11 +397,12 @@ class Storm(World):
         return [each for each in super().findings() if each.kind not in self._excused()]
 
     def _excused(self):
-        return ["group-policy"] * self.promises.racks_changed
+        return ["group-policy"] * self.promises.racks_changed + ["degraded"] * self.books_room
 
     def _no_false_finding(self, findings, may_be_true):
         may_be_true += self._excused()
-        may_be_true += ["over-ceiling"] * (self.settings.scheduler_driver == "optimistic")
+        may_be_true += OVERFULL * (self.settings.scheduler_driver == "optimistic")
+        may_be_true += ["maintenance-stuck"] * bool(self._ids("maintenance"))
         may_be_true += ["unknown-guest"] * self.archives  # from a report as old as the archive
         false = [each for each in findings if each.kind not in may_be_true]
         require(not false, f"audit is wrong: {false}")
@@ -393,6 +418,8 @@ class Storm(World):
         require(self.start_was_broken or not failed, "an instance was lost")
         kept = self._ids(f"claims WHERE instance_id IN ({', '.join(map(repr, failed))})", "disk")
         needed = self._ids("claims WHERE state = 'running' OR keep", "disk")
+        evicted = "SELECT id FROM instances WHERE state = 'evicted'"
+        needed += self._ids(f"claims WHERE started AND instance_id IN ({evicted})", "disk")
         require(self.hypervisor.disks() <= {*kept, *needed}, "a disk was leaked")
         require(not self._ids("claims WHERE unheard"), "6: a host never heard of a drop")
         for kind, state, count in self.store.sql.execute(
