@@ -121,12 +121,10 @@ def _place_again(
     shaky = {n: "is avoided" for n, slot in enumerate(booking.slots) if slot.host in avoided}
     if not (leaving := lost or shaky):
         return None
-    # A host whose shape has changed may well take the slot again, in another layout.
-    exclude = {
-        booking.slots[n].host: why for n, why in lost.items() if why != booking_planner.MISFIT
-    }
-    exclude = exclude if lost else avoided
+    exclude = {booking.slots[n].host: why for n, why in lost.items()} if lost else avoided
     found = booking_planner.place_again(booking, list(leaving), exclude, batch, in_part=True)
+    if lost and isinstance(found, Rejection):  # Its own host may have room in another layout.
+        found = booking_planner.place_again(booking, list(lost), {}, batch, in_part=True)
     if isinstance(found, Rejection) or tuple(found.slots) == booking.slots:
         return None
     booking.slots = tuple(found.slots)

@@ -21,8 +21,6 @@ from reserver.worker.scheduling.earliest import Found, earliest
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 from reserver.worker.scheduling.victims import Victims
 
-MISFIT = "no longer fits the request"
-
 
 class Booked(NamedTuple):
     slots: list[Slot]
@@ -87,7 +85,7 @@ def problems(booking: BookingRecord, batch: SelectionBatch) -> dict[int, str]:
         if (status := snapshot.status_of(slot.host)) != "up":
             found[number] = "is not in the fleet" if status == "vacant" else f"is {status}"
         elif not slots.could_hold(query, slot, batch):
-            found[number] = MISFIT
+            found[number] = "no longer fits the request"
         elif _lacks_room(booking, slot, found, batch):
             late = batch.now >= booking.opens_at
             found[number] = "has not freed the room" if late else "no longer has the room"
