@@ -26,6 +26,13 @@ def test_the_promises_hold_in_a_storm_of_faults(first):
         assert seen[each] > 2
     assert seen["migration moved"]
     assert seen["migration before"] + seen["migration after"]
+    for why in ("by the clock", "for a request", "for a booking", "and released"):
+        assert seen[f"evicted {why}"]
+    for each in ("accepted", "refused", "extended", "cancelled", "ended"):
+        assert seen[f"booking {each}"]
+    for each in ("earliest booking accepted", "maintenance accepted", "boot in a slot"):
+        assert seen[each]
+    assert all(seen[each] for each in ("lifetime changed", "restart committed", "head mark"))
 
 
 def test_a_seed_replays_the_same_run_in_another_process():

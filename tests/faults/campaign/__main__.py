@@ -28,7 +28,7 @@ from tests.proxy import Proxy
 LEASE, SETTLE_SECONDS = 2, 90
 SETTINGS = {
     "DEFAULT": {"report_interval": 2, "service_down_time": 15},
-    "reservation": {"lease": LEASE, "confirm_timeout": 4, "ttl": 20},
+    "reservation": {"lease": LEASE, "confirm_timeout": 4, "ttl": 20, "grace": 1},
     "cleanup": {"interval": 0.5},
 }
 RACKS = {f"rack{r}": [f"h{r}-{n}" for n in range(8)] for r in range(3)}
@@ -182,9 +182,14 @@ class Campaign:
 
     def tally(self):
         say("load", dict(self.load.counts()))
-        rows = checker.read_ledger(self.engine, past=True)["reservations"]
+        ledger = checker.read_ledger(self.engine, past=True)
+        rows = ledger["reservations"]
         ends = collections.Counter(f"{r['kind']} {r['cause'] or r['state']}" for r in rows)
         say("outcomes", dict(sorted(ends.items())))
+        evicted = (i for i in (*ledger["instances"], *ledger["ended"]) if i["state"] != "running")
+        reasons = (each["reason"] or "" for each in evicted)
+        words = ("took its place", "its time was up", "was cancelled")
+        say("evictions", dict(collections.Counter(w for r in reasons for w in words if w in r)))
 
 
 def say(name, *values):

@@ -13,16 +13,21 @@ _NOW = {
     "counters": "SELECT * FROM counters",
     "groups": "SELECT id, rule FROM instance_groups",
     "instances": "SELECT * FROM instances WHERE state NOT IN ('failed', 'released')",
-    "claims": "SELECT c.*, r.state AS outcome FROM claims c"
+    "clock": "SELECT max(seen_at) AS now FROM agents",
+    "claims": "SELECT c.*, r.state AS outcome, i.slot FROM claims c"
+    " LEFT JOIN instances i ON i.id = c.instance_id"
     " LEFT JOIN reservations r ON r.id = c.reservation_id WHERE c.state <> 'dropped'",
+    "bookings": "SELECT * FROM bookings",
     "open": "SELECT id, state FROM reservations WHERE state NOT IN ('committed', 'reverted')",
 }
 _PAST = {
     "reservations": "SELECT r.id, r.key, r.project, r.kind, r.state, r.cause, r.request"
     " FROM reservations r",
+    "ended": "SELECT * FROM instances WHERE state = 'released' AND reason LIKE 'it was evicted%%'",
     "started": "SELECT DISTINCT reservation_id, instance_id FROM claims WHERE started",
 }
 _JSON = ("rule", "spec", "move", "allocations", "request")
+_JSON += ("lifetime", "slot", "eviction", "slots")
 
 
 def read_ledger(engine, past=False):
@@ -55,6 +60,10 @@ def at_any_time(ledger, guests, limits):
     """`limits` holds the ceilings that the campaign set, as {(scope, name): ceiling}."""
     yield from _counters(ledger, limits)
     yield from _guests(ledger, guests, limits)
+    yield from _booked_room(ledger, limits)
+    for each in ledger["instances"]:
+        if each["eviction"] and not _may_be_evicted(each, each["eviction"]["cause"], ledger):
+            yield f"evicted: instance {each['id']}, as {each['eviction']['cause']}"
 
 
 def unsettled(ledger):
@@ -64,8 +73,13 @@ def unsettled(ledger):
         if each["state"] != "running":
             yield f"unsettled: claim {each['id']} on {each['host']} is {each['state']}"
     for each in ledger["instances"]:
-        if each["state"] != "running" or each["move"]:
+        # The campaign's lifetimes and bookings are so short that it waits for their ends.
+        is_ending = each["lifetime"] or each["eviction"]
+        if each["state"] != "evicted" and (each["state"] != "running" or each["move"] or is_ending):
             yield f"unsettled: instance {each['id']} is {each['state']}, move {each['move']}"
+    for each in ledger["bookings"]:
+        if each["live_name"]:
+            yield f"unsettled: booking {each['name']} is {each['state']}"
 
 
 def at_rest(ledger, guests, limits, log):
@@ -74,6 +88,7 @@ def at_rest(ledger, guests, limits, log):
     yield from _answers(ledger, log)
     yield from _gangs(ledger, log)
     yield from _survivors(ledger, guests, log)
+    yield from _bookings(ledger, log)
 
 
 def _counters(ledger, limits):
@@ -102,12 +117,60 @@ def _sums(ledger):
     for each in ledger["instances"]:
         spec, move = each["spec"], each["move"] or {}
         grown = move.get("spec", spec)["resources"]
-        for resource, amount in (spec["resources"] | {"INSTANCES": 1}).items():
+        # A marked instance gives its quota back at once, and takes it again when it is placed.
+        counts = homes[each["id"]] if each["state"] == "evicted" else not each["eviction"]
+        for resource, amount in (spec["resources"] | {"INSTANCES": 1}).items() if counts else ():
             sums[f"project:{each['project']}", resource] += max(amount, grown.get(resource, 0))
         sums.update((f"moves:{host}", "in flight") for host in move.get("lanes", ()))
         if "group" in spec:
             sums.update((f"group:{groups[spec['group']['name']]}", h) for h in homes[each["id"]])
+    slots = {each["instance_id"]: each["slot"] for each in claims.values()}
+    slots |= {i["id"]: i["slot"] for i in ledger["instances"] if i["state"] == "evicted"}
+    sums.update((f"booked:{s['booking']}", str(s["number"])) for s in slots.values() if s)
     return sums
+
+
+def _booked_room(ledger, limits):
+    """At no booking's start do its hosts' slots and firm instances need more than there is."""
+    bookings = [each for each in ledger["bookings"] if each["live_name"]]
+    firm = {i["id"]: i for i in ledger["instances"] if not i["spec"].get("preemptible")}
+    # The agents' clock is behind, and room may have been promised again since an instance's end.
+    now = max([ledger["clock"][0]["now"], *(each["touched_at"] for each in bookings)])
+    now = max([now, *(each["since"] for each in ledger["claims"])])
+    for at in {max(now, each["starts_at"]) for each in bookings}:
+        needs = collections.defaultdict(collections.Counter)  # by host, then by slot or instance
+        for each in (b for b in bookings if b["starts_at"] <= at < b["ends_at"]):
+            for number, (host, allocations, _) in enumerate(each["slots"]):
+                needs[host][each["id"], number] = allocations[host]["VCPU"]
+        for claim in ledger["claims"]:
+            each, there = firm.get(claim["instance_id"]), needs.get(claim["host"])
+            if each and there and not each["eviction"] and claim["state"] != "dropping":
+                key = tuple(each["slot"].values()) if each["slot"] else each["id"]
+                if not each["lifetime"] or at < each["lifetime"]["ends_at"]:
+                    there[key] = max(there[key], _size(claim)["VCPU"])
+        for host, there in needs.items():
+            if there.total() > limits[f"host:{host}", ":VCPU"]:
+                yield f"overbooked: {there.total()} VCPU of {host} are promised"
+
+
+def _may_be_evicted(instance, cause, ledger):
+    if cause == "preempted":
+        return instance["spec"].get("preemptible")
+    if cause == "lifetime":
+        return "lifetime" in instance["spec"] or instance["slot"]
+    cancelled = {each["id"] for each in ledger["bookings"] if each["state"] == "cancelled"}
+    return instance["slot"] and instance["slot"]["booking"] in cancelled
+
+
+def _bookings(ledger, log):
+    rows = {each["name"]: each for each in ledger["bookings"] if each["state"] != "refused"}
+    cancelled = {each["name"] for each in log if each["event"] == "cancelled"}
+    for told in (each for each in log if each["event"] == "booked"):
+        name = told["name"]
+        if name not in rows or len(rows[name]["slots"]) != told["slots"]:
+            yield f"lost: booking {name} was accepted with {told['slots']} slots"
+        elif rows[name]["state"] == "cancelled" and name not in cancelled:
+            yield f"unasked: no client cancelled the booking {name}"
 
 
 def _guests(ledger, guests, limits):
@@ -172,11 +235,19 @@ def _gangs(ledger, log):
 
 
 def _survivors(ledger, guests, log):
-    """Exactly the instances that were told as committed, and not released, run."""
+    """Exactly the instances that were told as committed, and not released or evicted, run."""
     wanted = {id for e in log if e.get("state") == "committed" for id in e["instances"]}
     wanted -= {each["id"] for each in log if each["event"] == "released"}
+    kept = {each["id"] for each in ledger["instances"] if each["state"] == "evicted"}
+    yield from (f"leaked: the evicted instance {id} is kept" for id in kept - wanted)
+    for each in ledger["ended"]:
+        spec = each["spec"]
+        may_end = spec.keys() & {"preemptible", "lifetime", "booking"}
+        if may_end and spec.get("at_end") == "release":
+            wanted.discard(each["id"])
+    wanted -= kept
     views = {
-        "instances": {each["id"] for each in ledger["instances"]},
+        "instances": {each["id"] for each in ledger["instances"]} - kept,
         "claims": {each["instance_id"] for each in ledger["claims"]},
         "guests": {each["instance"] for each in guests if each["state"] == "running"},
     }

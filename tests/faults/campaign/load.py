@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from reserver.errors import Refused, Unavailable
+from reserver.errors import BadInput, Refused, Unavailable
 
 THREADS, BATCH, OVERLOAD_THREADS = 20, 150, 320
 PROJECT_WITH_QUOTA = "capped"
@@ -61,6 +61,7 @@ class Load:
         dice = random.Random(f"{self._seed}/{number}")
         acts = {self._boot: 3, self._batch: 3, self._gang: 2, self._hold: 3}
         acts |= {self._move: 2, self._resize: 2, self._release: 1}
+        acts |= {self._spot: 2, self._short: 1, self._book: 1, self._restart: 1}
         while self.running.wait() and not self.closed:
             with self._lock:
                 if not self.running.is_set():
@@ -91,12 +92,15 @@ class Load:
 
     def _request(self, dice, commit=True, **fields):
         vcpus = dice.randint(1, 3)
-        request = {"key": f"k{next(self._keys)}", "resources": {"VCPU": vcpus, "MEMORY_MB": 512}}
+        request = {"resources": {"VCPU": vcpus, "MEMORY_MB": 512}}
         if dice.random() < 0.15:
             request["project"] = PROJECT_WITH_QUOTA
         elif dice.random() < 0.15:
             request["group"] = {"name": f"apart{dice.randrange(4)}", "policy": "anti-affinity"}
-        request |= fields
+        return self._sent(request | fields, commit)
+
+    def _sent(self, request, commit=True):
+        request["key"] = f"k{next(self._keys)}"
         self.log.append(
             {"event": "sent", "key": request["key"], "request": request, "commit": commit}
         )
@@ -144,6 +148,41 @@ class Load:
             time.sleep(dice.random() / 2)  # so that some race their deadline
             self._told(self._insist(end, held.id), keep=True)
 
+    def _spot(self, dice):
+        at_end = dice.choice(["keep", "release"])
+        self._boot(dice, count=dice.randint(1, 6), min_count=1, preemptible=True, at_end=at_end)
+
+    def _short(self, dice):
+        self._boot(dice, lifetime=dice.choice([1, 3]), at_end=dice.choice(["keep", "release"]))
+
+    def _book(self, dice):
+        """It boots into some of the slots, and then lets the booking end or cancels it."""
+        name, slots = f"b{next(self._keys)}", dice.randint(1, 4)
+        size = {"VCPU": dice.randint(1, 3), "MEMORY_MB": 512}
+        request = {"resources": size, "count": slots, "at_end": dice.choice(["keep", "release"])}
+        when = {"start": dice.choice(["now", "+1s"]), "duration": dice.choice([3, 5])}
+        try:
+            booking = self._insist(self._client.booking_create, name, request, **when)
+        except BadInput:  # An earlier try was stored, for an earlier window.
+            booking = self._insist(self._client.booking_show, name)
+        self._count("bookings refused" if booking.state == "refused" else "bookings")
+        if booking.state == "refused":
+            return
+        self.log.append({"event": "booked", "name": name, "slots": slots})
+        time.sleep(1 if when["start"] != "now" else 0)
+        boot = self._sent({"booking": name, "count": dice.randint(1, slots)})
+        with contextlib.suppress(BadInput):  # the booking is over
+            self._told(self._insist(self._client.boot, boot), keep=True)
+        if dice.random() < 0.3:
+            self.log.append({"event": "cancelled", "name": name})
+            self._insist(self._client.booking_cancel, name)
+
+    def _restart(self, dice):
+        if evicted := self._insist(self._client.instance_list, state="evicted"):
+            self._count("restarts")
+            with contextlib.suppress(Refused):  # there is no room, or it has been released
+                self._insist(self._client.instance_start, dice.choice(evicted).id, wait=False)
+
     def _pick(self, dice, take=False):
         with self._lock:
             if not self._live:
@@ -171,5 +210,5 @@ class Load:
         if id := self._pick(dice):
             self._count("resizes")
             size = {"VCPU": dice.randint(1, 4)}
-            with contextlib.suppress(Refused):  # it is moving, or has been released
+            with contextlib.suppress(Refused):  # it is moving, evicted or released
                 self._told(self._insist(self._client.instance_resize, id, size))

@@ -12,17 +12,22 @@ from tests.faults.campaign import checker
 
 @pytest.fixture
 def cloud():
-    """An anti-affine gang of two that runs, and a hold that expired."""
+    """An anti-affine gang of two that runs, a hold that expired, and a booking that ended."""
     group = {"name": "apart", "policy": "anti-affinity"}
     gang = {"count": 2, "resources": {"VCPU": 2}, "group": group}
     used = {("project:p", "VCPU"): 4, ("project:p", "INSTANCES"): 2}
     c = types.SimpleNamespace(instances=[], claims=[], guests=[], started=[], open=[], limits={})
+    c.ended, c.clock = [], [{"now": 100}]
+    c.bookings = [{"id": "b", "name": "class", "live_name": None, "state": "ended"}]
+    c.bookings[0] |= {"starts_at": 200, "ends_at": 300, "touched_at": 50}
+    c.bookings[0]["slots"] = [["a", {"a": {"VCPU": 3}}, None]]
     for host in ("a", "b"):
         id, both = f"i{host}", {"host": host, "state": "running"}
         both["allocations"] = {host: {"VCPU": 2}}
         c.instances += [{"id": id, "project": "p", "spec": gang, "state": "running", "move": None}]
+        c.instances[-1] |= dict.fromkeys(("lifetime", "slot", "eviction"))
         claim = {"id": f"c{host}", "instance_id": id, "replaces": None, "outcome": "committed"}
-        c.claims += [claim | {"started": True, "inherit": False} | both]
+        c.claims += [claim | {"started": True, "inherit": False, "slot": None, "since": 0} | both]
         c.guests += [{"claim": f"c{host}", "instance": id, **both}]
         c.started += [{"reservation_id": "r1", "instance_id": id}]
         used |= {(f"host:{host}", ":VCPU"): 2, ("group:g", host): 1}
@@ -38,12 +43,17 @@ def cloud():
         {"event": "sent", "key": "k2", "request": {"resources": {"VCPU": 1}}, "commit": False},
         {"event": "told", "instances": ["ia", "ib"], **c.reservations[0]},
         {"event": "told", "instances": [], **c.reservations[1]},
+        {"event": "booked", "name": "class", "slots": 1},
     ]
     return c
 
 
 def findings(cloud):
     return list(checker.at_rest(vars(cloud), cloud.guests, cloud.limits, cloud.log))
+
+
+def evict(instance, cause):
+    instance.update(state="evicted", eviction={"cause": cause})
 
 
 DOCTORED = [
@@ -72,6 +82,21 @@ DOCTORED = [
     ("unsettled: reservation", lambda c: c.open.append({"id": "r3", "state": "reverting"})),
     ("unsettled: claim ca", lambda c: c.claims[0].update(state="dropping")),
     ("unsettled: instance ia", lambda c: c.instances[0].update(move={"reservation": "r3"})),
+    ("unsettled: instance ia", lambda c: c.instances[0].update(lifetime={"ends_at": 90})),
+    ("unsettled: booking", lambda c: c.bookings[0].update(live_name="class")),
+    ("overbooked: 5 VCPU of a", lambda c: c.bookings[0].update(live_name="class")),
+    ("lost: booking class", lambda c: c.bookings[0].update(slots=[])),
+    ("unasked: no client cancelled", lambda c: c.bookings[0].update(state="cancelled")),
+    (
+        "counter: ('booked:b', '0')",
+        lambda c: c.claims[0].update(slot={"booking": "b", "number": 0}),
+    ),
+    *(
+        (f"evicted: instance ia, as {why}", lambda c, why=why: evict(c.instances[0], why))
+        for why in ("preempted", "lifetime", "cancelled")
+    ),
+    ("leaked: instance ia is among the guests", lambda c: evict(c.instances[0], "lifetime")),
+    ("leaked: the evicted", lambda c: (evict(c.instances[0], "lifetime"), c.log.pop(2))),
 ]
 
 

@@ -1,10 +1,10 @@
-"""Runs seeds of the simulation on every core, and exits 1 if any fails."""
+"""Runs seeds of the simulation on every core, prints each that fails, and then exits 1."""
 
 import argparse
 import collections
 import gc
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from tests.faults.simulation.seeds import simulate
 
@@ -26,7 +26,8 @@ def main():
     seeds = range(options.first, options.first + options.count)
     total, failures = collections.Counter(), 0
     with ProcessPoolExecutor(options.processes) as pool:
-        for result in pool.map(attempt, seeds) if len(seeds) > 1 else map(simulate, seeds):
+        running = as_completed(pool.submit(attempt, each) for each in seeds if len(seeds) > 1)
+        for result in (r.result() for r in running) if len(seeds) > 1 else map(simulate, seeds):
             if isinstance(result, str):
                 failures += 1
                 print(result, flush=True)

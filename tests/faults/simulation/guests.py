@@ -18,7 +18,7 @@ class GuestStorm(Storm):
 
     def __init__(self, seed):
         self._left = {}  # the instances that must stay off or paused, each with its guest's host
-        self._ever_left, self._uuids, self._adopted_disks = set(), {}, set()
+        self._ever_left, self._uuids, self.adopted_disks = set(), {}, set()
         self._outdated, self._was_fenced = set(), False
         super().__init__(seed)
         self.hypervisor.slow = True
@@ -195,8 +195,8 @@ class GuestStorm(Storm):
             uuid = guest.details.uuid or guest.instance
             require(self._uuids.setdefault(guest.instance, uuid) == uuid, "10: a UUID changed")
             if guest.instance in instances and instances[guest.instance].project == "adopted":
-                self._adopted_disks.add(guest.disk)
-        require(self._adopted_disks <= self.hypervisor.disks(), "10: an adopted disk was erased")
+                self.adopted_disks.add(guest.disk)
+        require(self.adopted_disks <= self.hypervisor.disks(), "10: an adopted disk was erased")
 
     def end_faults(self):
         self.hypervisor.slow = False

@@ -67,6 +67,7 @@ class Post:
 
 class Storm(TimedWork, World):
     promises_kind = Promises
+    adopted_disks = frozenset()  # They outlast their instances, even archived ones.
     live_share = 0.2  # of the moves
 
     def __init__(self, seed):
@@ -420,6 +421,7 @@ class Storm(TimedWork, World):
         needed = self._ids("claims WHERE state = 'running' OR keep", "disk")
         evicted = "SELECT id FROM instances WHERE state = 'evicted'"
         needed += self._ids(f"claims WHERE started AND instance_id IN ({evicted})", "disk")
+        needed += self.adopted_disks
         require(self.hypervisor.disks() <= {*kept, *needed}, "a disk was leaked")
         require(not self._ids("claims WHERE unheard"), "6: a host never heard of a drop")
         for kind, state, count in self.store.sql.execute(

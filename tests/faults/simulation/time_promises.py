@@ -143,6 +143,9 @@ class TimePromises:
         own = (each for each in _claims(before, victim) if each.state != "dropped")
         paths = {path for claim in own for path in vcpus(claim.allocations)}
         frees_disk = "DISK_GB" in victim.spec["resources"] and not keeps_disk(victim.spec)
+        changed = (r for r in view.reservations.values() if r is not before.reservations.get(r.id))
+        if frees_disk and any(_evicts_for_disk(each.earmark, victim) for each in changed):
+            return  # The holdings have only VCPUs.
         takers = []
         for each in self.held.values():
             if (each.path not in paths and not frees_disk) or each.rank <= rank(victim.spec):
@@ -214,7 +217,8 @@ class TimePromises:
     def check_queue(self, up):
         """Without faults, a request that starves and would fit gets an earmark, or one ahead."""
         view, now = self._before, self._world.ms
-        self._ever_lost |= view.hosts.keys() - up
+        if view.reservations:  # Before the first, the agents are still registering.
+            self._ever_lost |= view.hosts.keys() - up
         self._ever_lost.update(host for each in view.maintenance.values() for host in each.hosts)
         pending = (r for r in view.reservations.values() if r.state == "pending")
         queue = (r for r in pending if r.request.get("queue_for") and not r.owner)
@@ -242,6 +246,12 @@ class TimePromises:
         )
         sound = (n for path, n in self._capacity.items() if host_of(path) not in self._ever_lost)
         return sum(n // size for n in sound) >= least and size * least <= self._world.quota
+
+
+def _evicts_for_disk(mark, victim):
+    if not mark or mark["kind"] != "earmark" or rank(mark["term"]) <= rank(victim.spec):
+        return False
+    return any(":DISK_GB" in amounts for amounts in mark["charges"].values())
 
 
 def _end(instance):
