@@ -11,6 +11,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from concurrent import futures
 
 from msgspec.structs import replace
 
@@ -31,16 +32,12 @@ from reserver.rpc.callers import Buses
 _GC_THRESHOLDS = (50_000, 5, 2)
 # glibc gives threads up to eight arenas for each core, and each keeps the most that it ever held.
 _M_ARENA_MAX, _ARENAS = -8, 2
-# glibc also gives each thread a cache of freed blocks. Those of a worker's several hundred threads
-# would take some 100,000 boots to fill, and they keep the blocks around them from being reused.
-_THREAD_CACHE = "glibc.malloc.tcache_count"
 # Beside a large call, a single boot waits this long for the interpreter after each of its some
 # fifty reads and writes. Python's default is 5 ms.
 _SWITCH_SECONDS = 0.002
 
 
 def worker() -> None:
-    _restart_without_thread_caches()
     with _program("worker", "Serve the RPC API, choose hosts and run the flows.") as parser:
         _run_until_stopped([functools.partial(serving.run_worker, _settings(parser.parse_args()))])
 
@@ -80,13 +77,6 @@ def placement() -> None:
             ) from None
         gc.set_threshold(*_GC_THRESHOLDS)
         Daemon(settings).run()
-
-
-def _restart_without_thread_caches() -> None:
-    """glibc reads this setting only as a program starts. An operator's own value stands."""
-    if _THREAD_CACHE not in (given := os.environ.get("GLIBC_TUNABLES", "")):
-        os.environ["GLIBC_TUNABLES"] = f"{given}:{_THREAD_CACHE}=0".lstrip(":")
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _real_agent(settings: Settings) -> Service:
@@ -142,4 +132,17 @@ def _run_until_stopped(services: list[Service]) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
+    _serve_calls_on_few_threads()
     threads.run_until_stopped(services)
+
+
+def _serve_calls_on_few_threads() -> None:
+    """oslo.messaging takes its threads from futurist by this name, and has no setting for it.
+
+    That pool starts a thread for each call until it is full, and each idle one wakes every second.
+    On a busy machine some hundreds of them keep the interpreter from the work, and their memory
+    keeps growing. The standard library's pool starts a thread only when none is idle.
+    """
+    import futurist
+
+    futurist.ThreadPoolExecutor = futures.ThreadPoolExecutor  # type: ignore[misc,assignment]
