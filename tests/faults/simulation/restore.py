@@ -86,14 +86,17 @@ class RestoredStorm(Storm):
         raise Broken(f"6: the advice did not settle {[*waiting, *running][0]}")
 
     def _adopt(self, guest):
-        """It leaves running whatever runs."""
+        """It leaves running whatever runs, though that may then have to yield its room."""
         ran = self._running_disks()
         with contextlib.suppress(Refused):
             adopted = self.client.instance_adopt(guest)
             self.seen["adopted"] += 1
             self.run(5)
             own = {row[4] for row in self.hypervisor.rows() if row[2] == adopted.id}
-            require(not ran & own or own & self._running_disks(), "an adoption stopped its guest")
+            evicted = self._ids("instances WHERE reason LIKE '%evicted%'")
+            if not (adopted.id in evicted and adopted.id in self.promises.time.may_end):
+                runs = not ran & own or own & self._running_disks()
+                require(runs, "an adoption stopped its guest")
 
     def _move_or_release(self, instance_id):
         if self.client.instance_move(instance_id).failed:
@@ -109,7 +112,7 @@ class RestoredStorm(Storm):
         self._old_orders = set(map(id, self.sent))
         harmful = (self.drive, self.move, self.release, self.audit)
         harmful += (self.extend_instance, self.cancel_booking, self.plan_maintenance)
-        harmful += (self.break_verb, self.reboot, self.fence, self.edit_host)
+        harmful += (self.break_verb, self.reboot, self.fence, self.edit_host, self.rename_host)
         self._weights = [
             w * (a not in harmful) for a, w in zip(self._acts, self._weights, strict=True)
         ]

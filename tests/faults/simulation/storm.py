@@ -6,11 +6,12 @@ import dataclasses
 import functools
 import logging
 import random
+from unittest import mock
 
 from reserver.errors import BadInput, NotFound, Refused, Unavailable
 from reserver.model import ids
 from reserver.model.specs.request import Request, parse_request
-from reserver.worker.hosts import inventory
+from reserver.worker.hosts import inventory, rename
 from reserver.worker.housekeeping import archive
 from reserver.worker.operations.admission import NewRequest
 from reserver.worker.queries import lookup
@@ -336,6 +337,21 @@ class Storm(TimedWork, World):
             self.admin.fleet_import({"hosts": [self._entry(host)]})
         else:
             self.random.choice([self.admin.host_enable, self.admin.host_disable])(host)
+
+    def rename_host(self):
+        """There and back, since the checks know the hosts by name. Audit looks in between."""
+        if self._nested or (host := self.random.choice(HOSTS)) in self.off:
+            return False
+        with self.undisturbed(), mock.patch.object(self, "after_write"):
+            self.ledger.decide(rename.rename, host, "renamed")
+            left = self._ids(f"intervals WHERE scope = 'host:{host}'")
+            require(not left, "an interval was left under a host's former name")
+            self._no_false_finding(self.admin.audit().findings, ["guest-differs"])
+            self.ledger.decide(rename.rename, "renamed", host)
+        self.after_write("admin")
+        # An agent that lost its journal just now would rightly be refused.
+        with mock.patch.object(self, "raging", False):
+            return self._restart(host)
 
     # The whole run
 

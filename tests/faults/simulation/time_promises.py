@@ -140,9 +140,10 @@ class TimePromises:
 
     def _preemption(self, view, before, victim, now):
         """The same write must give the room to somebody, who lacked it and now has enough."""
-        own = (each for each in _claims(before, victim) if each.state != "dropped")
-        paths = {path for claim in own for path in vcpus(claim.allocations)}
-        frees_disk = "DISK_GB" in victim.spec["resources"] and not keeps_disk(victim.spec)
+        own = [each.allocations for each in _claims(before, victim) if each.state != "dropped"]
+        paths = {path for each in own for path in vcpus(each)}
+        has_disk = any("DISK_GB" in amounts for each in own for amounts in each.values())
+        frees_disk = has_disk and not keeps_disk(victim.spec)
         changed = (r for r in view.reservations.values() if r is not before.reservations.get(r.id))
         if frees_disk and any(_evicts_for_disk(each.earmark, victim) for each in changed):
             return  # The holdings have only VCPUs.

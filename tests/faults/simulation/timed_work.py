@@ -25,6 +25,8 @@ class TimedWork:
             acts |= {self.extend_booking: 0.7, self.cancel_booking: 0.4}
         if self.random.random() < 0.3:
             acts |= {self.plan_maintenance: 0.7, self.cancel_maintenance: 0.2}
+        if self.random.random() < 0.2:
+            acts[self.rename_host] = 0.7
         return acts
 
     def timed_fields(self):
