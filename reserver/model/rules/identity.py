@@ -27,7 +27,7 @@ def digest(identity: str | None) -> str | None:
 def serves(host: HostRecord, report: Report) -> bool:
     """Whether the report is from the agent that last registered the host."""
     known = host.identity in (None, ANY, digest(report.identity))
-    return known and host.location == report.location
+    return known and host.location == report.location and not awaits_new_name(host)
 
 
 def has_identity(host: HostRecord, report: Report) -> bool:
@@ -38,6 +38,8 @@ def has_identity(host: HostRecord, report: Report) -> bool:
 
 def resumes(host: HostRecord, report: Report) -> bool:
     """Whether the host's own agent registers again from the same state, which needs no check."""
+    if awaits_new_name(host):  # Its guests have to be given that name.
+        return False
     if report.location is None:  # an agent of release 0.1.0
         return host.agent is not None and serves(host, report)
     if host.location is None:  # It has been upgraded. A copy of its state would run no guest.
@@ -67,6 +69,8 @@ def lacks_the_guests(host: HostRecord, report: Report, claims: Sequence[ClaimRec
         return False  # the operator has said that the host is off
     if host.unreported and (report.identity or here):
         return False  # a restored ledger has an old identity, and starts nothing by itself
+    if awaits_new_name(host) and here and has_identity(host, report):
+        return False  # it is the same agent, whose last guest may just have migrated
     if host.agent is None and host.identity is None:
         return False  # no agent has ever had the host
     # A guest that is yet to be adopted is still reported as foreign, and its order starts nothing.

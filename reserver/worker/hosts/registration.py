@@ -76,7 +76,7 @@ class _Registration:
             host.epoch = ids.new()
             if report.spec and report.location:
                 self._note_findings(host, report.spec)
-            if host.location != report.location:
+            if host.location != report.location or identity.awaits_new_name(host):
                 host.conflict, host.conflict_until = None, 0  # it was this agent that waited
         elif report.spec is not None:
             if known := self._names_by_uuid.get(report.spec.uuid or ""):

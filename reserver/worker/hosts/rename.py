@@ -89,7 +89,6 @@ def _renamed(record: HostRecord, name: str) -> HostRecord:
         rev=ids.number(),
         epoch=ids.new(),
         agent=None,
-        location=None,
         # An identity keeps out agents of release 0.1.0, which cannot give guests the new name.
         identity=record.identity or (record.agent and identity.digest(ids.new())),
         former_name=record.former_name if identity.awaits_new_name(record) else record.id,

@@ -77,3 +77,16 @@ def test_the_head_gets_its_earmark_although_the_first_write_of_it_fails():
         worker.before_write, worker.cut_off = None, False
         world.run(3)
         assert "earmarked a" in history(world, "whole")
+
+
+def test_a_host_that_is_renamed_as_its_last_guest_migrates_keeps_its_agent():
+    with World(flat(1, 1)) as world:
+        world.client.boot(vcpu(name="vm", host="a"))
+        world.client.instance_move("vm", live=True, wait=False)
+        world.until(lambda: world.guests("b") == ["running"])
+        world.admin.host_rename("a", "x")
+        world.admin.host_rename("x", "a")
+        world.restart_agent("a")
+        assert not world.agents["a"].refused
+        world.run(60)
+        world.settled()
