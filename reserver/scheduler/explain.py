@@ -18,8 +18,8 @@ _HOSTS_NAMED = 3
 def explain(scheduler: Scheduler, query: PlacementQuery) -> Explanation:
     """Leaves the snapshot as it was."""
     if not scheduler.snapshot:
-        cause, reason = msgspec.structs.astuple(no_hosts(scheduler.snapshot))
-        return Explanation(False, reason, cause)
+        rejection = no_hosts(scheduler.snapshot)
+        return Explanation(False, rejection.reason, rejection.cause)
     # With `least` at 1, an affinity group finds the domain that holds the most, however few.
     attempt = scheduler.attempt(replace(query, least=1))
     attempt.query = query

@@ -6,11 +6,12 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from reserver.daemon import threads
 from reserver.errors import BadInput, ReserverError
-from tests.integration.cloud import hosts, running
+from tests.integration.cloud import hosts, running, until
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
@@ -71,3 +72,12 @@ def test_a_service_that_hangs_does_not_outlast_sigterm(monkeypatch):
     with pytest.raises(ReserverError, match=r"had not finished 0\.1 s after"):
         threads.run_until_stopped([service])
     released.set()
+
+
+def test_a_worker_starts_no_thread_for_a_call_while_another_is_idle(cloud):
+    worker, client = cloud.worker("few-threads"), cloud.client()
+    until(worker.is_ready)
+    for _ in range(100):
+        client.explain({"resources": {"VCPU": 1}})
+    assert psutil.Process(worker.pid).num_threads() < 50
+    worker.stop(signal.SIGTERM)
