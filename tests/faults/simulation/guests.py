@@ -19,6 +19,7 @@ class GuestStorm(Storm):
     def __init__(self, seed):
         self._left = {}  # the instances that must stay off or paused, each with its guest's host
         self._ever_left, self._uuids, self.adopted_disks = set(), {}, set()
+        self._told_to_run = set()  # until their hosts answer that order, or one that replaced it
         self._outdated, self._was_fenced = set(), False
         super().__init__(seed)
         self.hypervisor.slow = True
@@ -59,6 +60,7 @@ class GuestStorm(Storm):
             self.ledger.decide(switching.switch, [id], decision, "someone")
             self._left.pop(id, None)
             self._ever_left |= {id} if decision == "stop" else set()
+            self._told_to_run |= set() if decision == "stop" else {id}
 
     def as_owner(self):
         """Power a guest off or pause it, from inside or with virsh; or undo that."""
@@ -77,6 +79,7 @@ class GuestStorm(Storm):
             # It is in vain if a start is on its way, or the agent has pressed the power button.
             asked = host in self.off or self.journals[host].power(guest.claim).asked
             own = (each.purpose for each in claims.values() if each.instance_id == id)
+            asked = asked or id in self._told_to_run
             if not asked and not {"start", "reboot"}.intersection(own):
                 self._left[id] = host
         elif guest.details.on_purpose and claim.state == "running" and host not in self.fenced:
@@ -187,7 +190,8 @@ class GuestStorm(Storm):
 
     def after_write(self, writer):
         super().after_write(writer)
-        instances = self.promises.view.instances
+        instances, claims = self.promises.view.instances, self.promises.view.claims
+        self._told_to_run &= {each.instance_id for each in claims.values() if each.purpose}
         for each in instances.values():
             if each.state == "evicted":  # Whoever starts it again wants it to run.
                 self._left.pop(each.id, None)
