@@ -126,10 +126,15 @@ def _make_room(query: PlacementQuery, batch: SelectionBatch) -> Wait | None:
 def _fit_after_drops(query: PlacementQuery, batch: SelectionBatch) -> list[Placement]:
     """Instances with no interval may be on their way out too, and then nobody has to yield."""
     dropping = batch.read(Reader.dropping_claims, batch.now - batch.timeouts.confirm_ms)
-    mark = batch.mark()
+    mark, erased = batch.mark(), set()
     for (instance, host), claim in {(c.instance_id, c.host): c for c in dropping}.items():
         if host in batch.snapshot and all(i.owner != instance for i in batch.timelines.of(host)):
-            batch.charge(host, own_and_pooled(host, claim.allocations)[0], -1)
+            own, pooled = own_and_pooled(host, claim.allocations)
+            # The claims of a move have one disk, which a pool counts once.
+            batch.charge(
+                host, own | pooled if claim.erase and claim.disk not in erased else own, -1
+            )
+            erased.add(claim.disk)
     placed: list[Placement] = []
     if batch.mark() > mark:
         with batch.timelines.adjusted() as withhold:

@@ -5,7 +5,7 @@ import pytest
 from reserver.client import Client
 from reserver.errors import Forbidden
 from tests.unit.worker.time.clock import HOUR, history, states
-from tests.world import World, flat, vcpu, vm
+from tests.world import World, flat, pool, vcpu, vm
 
 
 def spot(amount, name, **fields):
@@ -134,3 +134,18 @@ def test_a_priority_above_zero_needs_its_rule():
         with pytest.raises(Forbidden, match="priority"):
             member.boot_many([vcpu(), vcpu(priority=1)])
         assert member.boot(vcpu(priority=-1)).state == "committed"
+
+
+def test_a_disk_that_is_leaving_a_pool_spares_the_victim():
+    hosts = flat(4, 4, aggregates=["shared"])
+    with World(hosts) as world:
+        world.admin.fleet_import({"hosts": hosts, "pools": [pool(20)]})
+        world.client.boot(vm(10, name="spot", host="a", preemptible=True, at_end="release"))
+        world.client.boot(vm(10, name="old", host="b"))
+        world.deaf.add("b")
+        world.client.instance_release("old", wait=False)
+        world.client.boot(vm(10, name="new", host="a"), wait=False)
+        world.run(2)
+        world.deaf.clear()
+        world.until(lambda: states(world).get("new") == "running")
+        assert states(world)["spot"] == "running"
