@@ -72,6 +72,9 @@ class Reserve(steps.Reserve):
         last, (claim,) = _last_claim(unit, instance), claims.hold(unit, members, found, now)
         claim.disk, claim.inherit, claim.must_restart = last.disk, True, True
         instance.desired_power = "running"
+        if instance.slot and not found.slots:
+            left = "it has left its booking, and has only the lifetime of its own request"
+            instances.note(instance, now, lease.worker, left)
         eviction.hold_term(unit.reservation, members, found, lease.timeouts.grace_ms, now)
         reservations.note_held(unit.reservation, now, lease.worker, f"held on {claim.host}")
 

@@ -353,6 +353,7 @@ def _make_room(lease: Lease, selector: HostSelector, sender: OrderSender, wait: 
         reservation.last_error = wait.reason
         if wait.earmark:
             unit.extra_writes, reservation.earmark = wait.guards, wait.earmark
+            reservation.expected_at = None
             # A queued request's deadline has so far included its whole time in the queue.
             earlier = 0 if reservations.may_wait(reservation) else reservation.expires_at or 0
             # Nor may a later try outlast the intervals that the rest of its gang have.

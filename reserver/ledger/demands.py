@@ -71,6 +71,11 @@ def _shortage(
         more = timeline.promised(rows, term)
     for name in demand.names:
         if (counter := counters.get(name)) and counter.used + more.get(name, 0) > counter.ceiling:
+            if demand.scope.startswith(charges.PROJECT):
+                needed = (
+                    f"{counter.used + more.get(name, 0)} {name} at some time, bookings included"
+                )
+                return f"the project would have {needed}, but its quota is {counter.ceiling}"
             what = charges.label(demand.scope, name)
             return f"{what} has no room for that long, beside what is booked or earmarked"
     return None

@@ -70,6 +70,7 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     pools: Mapping[str, str] = {}  # by class: the pool that a moving instance has it in
     has_seed: bool = False
     term: Term | None = None  # None for that of a hold which begins now
+    is_booking: bool = False
     owner: str | None = None  # its reservation's id
     earmark: Earmark | None = None  # its own, which does not count against it
     replaced: Collection[str] = ()  # the slots whose places it is to take, by `intervals.slot_key`

@@ -210,7 +210,7 @@ def _waiting_fields(waiting: Waiting) -> Row:
         "since": humanize.date_and_time(waiting.since),
         "position": f"{waiting.position:,} in the queue" if waiting.position else None,
         "expected start": humanize.date_and_time(waiting.expected_at)
-        or ("not known yet" if waiting.position else None),
+        or ("not known" if waiting.position else None),
         "owner": waiting.owner or "no worker owns it",
         "last error": waiting.last_error or "none",
         "next": waiting.next,

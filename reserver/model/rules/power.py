@@ -52,6 +52,8 @@ def follow(instance: InstanceRecord, claim: ClaimRecord, guest: GuestDetails, no
         return
     show(instance, guest)
     how = instance.reason or f"its guest is {instance.state}"
+    if instance.eviction and purpose == "stop":
+        how = f"its guest is {instance.state}"  # Nobody ran `instance stop`.
     if purpose in (*DECISIONS, "mend"):
         if before != "moving" or instance.state != "running":
             instances.note(instance, now, claim.host, how)

@@ -121,7 +121,8 @@ class TimeMethods:
     ) -> list[time_results.Usage]:
         """By default it is of all time until now."""
         now = self._ledger.now()
-        first = window.when(start, "from", now) if start else 0
+        if (first := window.when(start, "from", now) if start else 0) > now:
+            raise BadInput(f"from: {timestamp(first)} is in the future")
         last = _after(first, window.when(end or "now", "to", now))
         return self._ledger.read(usage.usage, first, last, project)
 

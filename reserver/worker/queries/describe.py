@@ -10,6 +10,7 @@ from reserver.model.messages import results
 from reserver.model.rules import host_status, reconcile
 from reserver.model.specs import devices
 from reserver.model.specs.host import Host, Provider, totals
+from reserver.model.specs.term import FOREVER
 from reserver.model.states import GIVEN_UP
 from reserver.model.storage import charges
 from reserver.model.storage.events import consumer
@@ -74,9 +75,18 @@ def reservation(
         warnings=(
             *warnings,
             *(f"host {h} has been disabled since this was placed there" for h in disabled),
+            *_cut_short(members),
         ),
         request_id=record.request_id,
     )
+
+
+def _cut_short(members: Sequence[InstanceRecord]) -> list[str]:
+    lives = (each.lifetime for each in members if each.slot and each.live and each.lifetime)
+    ends = (each.ends_at for each in lives if each.ends_at < each.own_end < FOREVER)
+    return [f"its booking ends at {timestamp(at)}, which cuts its lifetime short" for at in ends][
+        :1
+    ]
 
 
 def _history(unit: UnitOfWork) -> Sequence[Event]:

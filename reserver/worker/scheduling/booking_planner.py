@@ -46,7 +46,7 @@ def book(spec: Request, window: Window, batch: SelectionBatch) -> Booked | Rejec
         return _booked(found.query, found.placements, batch)
     limit = timestamp(window.end or windows.horizon(batch.now))
     return replace(
-        placed, reason=f"No window that ends by {limit} fits. If it began now: {placed.reason}"
+        placed, reason=f"{placed.reason} No later window that ends by {limit} fits either."
     )
 
 
@@ -141,12 +141,13 @@ def _place(
 
 def _wanted(spec: Request, window: Window, batch: SelectionBatch) -> PlacementQuery:
     start = max(window.start or 0, batch.now)
-    return replace(PlacementQuery.for_boot(spec), term=Term.of(spec, window.end_from(start), start))
+    term = Term.of(spec, window.end_from(start), start)
+    return replace(PlacementQuery.for_boot(spec), term=term, is_booking=True)
 
 
 def _query(booking: BookingRecord, batch: SelectionBatch) -> PlacementQuery:
     query = PlacementQuery.for_boot(booking.spec)
-    return replace(query, term=booking.term.from_time(batch.now), quota={})
+    return replace(query, term=booking.term.from_time(batch.now), quota={}, is_booking=True)
 
 
 def _earliest(

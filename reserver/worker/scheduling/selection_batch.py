@@ -113,7 +113,7 @@ class SelectionBatch:
         term, closed, avoid = self.term(query), {}, []
         for host in sorted(self.timelines.maintained):
             for window in timeline.maintenance(self.timelines.of(host), term.from_time(self.now)):
-                if term.start or window.opens_at <= self.now:
+                if query.is_booking or window.opens_at <= max(self.now, term.start):
                     closed[host] = f"has maintenance from {timestamp(window.term.start)}"
                 avoid.append(host)
         return replace(query, exclude={**closed, **query.exclude}, avoid=avoid)

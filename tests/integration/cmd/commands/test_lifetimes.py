@@ -28,7 +28,7 @@ def test_a_lifetime_is_extended_and_the_queue_says_when_a_request_starts(cli):
     queue = f"boot {GPUS} --lifetime 1h --queue-for 1d --no-wait --key"
     cli(queue, "second")
     cli(queue, "first", "--priority", 1)
-    shown = until(lambda: "not known yet" not in (out := cli("show first").out) and out)
+    shown = until(lambda: "not known" not in (out := cli("show first").out) and out)
     assert line_of(shown, "position") == "position 1 in the queue"
     assert line_of(shown, "expected").startswith(f"expected start {end[:10]} {end[11:19]} UTC")
     assert "position 2" in cli("list --state pending").out

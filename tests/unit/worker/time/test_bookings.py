@@ -64,7 +64,7 @@ def test_a_refusal_names_the_first_window_that_fits_and_earliest_takes_it():
         refused = book(world, "both", vcpu(2, count=2), "+1h")
         assert (refused.state, refused.reason.endswith(f"from {last.end}.")) == ("refused", True)
         assert book(world, "both", vcpu(2, count=2), "earliest").start == last.end
-        assert "No window" in book(world, "never", vcpu(3), "earliest").reason
+        assert "No later window" in book(world, "never", vcpu(3), "earliest").reason
 
 
 def test_two_bookings_of_a_whole_host_follow_each_other_and_never_share_it():
@@ -252,3 +252,15 @@ def test_bookings_that_arrive_together_are_judged_as_if_one_came_after_another()
         a, b, c, d = (each.result() for each in futures)
         assert [each.state for each in (a, b, c)] == ["upcoming", "upcoming", "refused"]
         assert d.starts_at == b.ends_at
+
+
+def test_the_messages_name_a_quota_and_a_lifetime_that_is_cut_short():
+    with World(flat(4)) as world:
+        book(world, "job", vcpu(2), "now")
+        assert (
+            "cuts its lifetime short"
+            in world.client.boot({"booking": "job", "lifetime": 2 * HOUR}).warnings[0]
+        )
+        world.admin.quota_set(limits={"VCPU": 1}, default=True)
+        with pytest.raises(Refused, match=r"2 VCPU .* its quota is 1"):
+            world.client.booking_extend("job", end="+3h")

@@ -24,6 +24,7 @@ def test_the_victim_names_the_request_that_took_its_place():
         urgent = world.client.boot(vcpu(2, name="urgent"))
         assert states(world) == {"spot": "evicted", "urgent": "running"}
         assert f"reservation {urgent.id} took its place" in history(world, "spot")
+        assert "instance stop" not in history(world, "spot")
         assert not world.findings()
 
 

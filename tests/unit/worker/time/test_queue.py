@@ -92,3 +92,12 @@ def test_the_head_earmarks_quota_too():
         assert world.client.boot(vcpu()).cause == "quota"
         world.client.instance_release("old")
         world.until(lambda: states(world) == {"whole": "running"})
+
+
+def test_a_maintenance_window_that_is_far_off_does_not_put_off_the_expected_start():
+    with World(flat(1)) as world:
+        world.client.maintenance_create("work", "a", start="+5h", duration=24 * HOUR)
+        (running,) = world.client.boot(vcpu(lifetime=HOUR)).instances
+        enqueue(world, 1, "next")
+        world.run(2)
+        assert world.admin.show("next").waiting.expected_at == running.ends_at
