@@ -40,6 +40,8 @@ REQUESTS = [
     {"parts": PARTS, "same_subtree": [["p"]], "isolate": True, "traits": ["!CUSTOM_B"]},
     {"flavor": "small", "host": "t", "cell": "c", "zone": "z", "aggregate": "g", "queue_for": 0},
     vcpu(ssh_keys=[keys.PUBLIC], user_data="#cloud-config", tags={"k": "v"}),
+    vcpu(lifetime=600, at_end="release", priority=1, preemptible=True),
+    {"booking": "small"},
 ]
 # Good values, by the argument's name.
 GOOD = {
@@ -47,7 +49,10 @@ GOOD = {
         ("wait", "stuck", "unsettled", "plan", "hold", "dry_run", "fix", "full", "live", "erase"),
         (False, True),
     ),
-    **dict.fromkeys(("ttl", "first", "limit"), (5,)),
+    **dict.fromkeys(("ttl", "first", "limit", "lifetime"), (5,)),
+    "start": ["now", "+1h", "earliest"],
+    "end": [None, "+9h", "+10h"],
+    "duration": [None, None, 3600],
     "request": REQUESTS,
     "requests": [REQUESTS],
     "id": ["vm", "held"],
@@ -62,7 +67,7 @@ GOOD = {
     "token": ["token"],
     "flavor": [None, "small"],
     "tags": [None, {"k": "v"}],
-    **dict.fromkeys(("strict", "external", "overwrite"), (False, False, True)),
+    **dict.fromkeys(("strict", "external", "overwrite", "default"), (False, False, True)),
     "digest": ["0" * 64],
     "url": ["http://placement.example"],
     "read_at": [1000],
@@ -138,6 +143,7 @@ def furnish(call):
     call({}, "flavor_import", {"flavors": {"flavors": [vcpu(name="small")]}})
     call({}, "boot", {"request": vcpu(name="vm", host="a")})
     call({}, "reserve", {"request": vcpu(key="held")})
+    call({}, "booking_create", {"name": "small", "request": vcpu(), "start": "now", "end": "+8h"})
 
 
 def assert_unharmed(call, caplog):
