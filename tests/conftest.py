@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from tests.world import World
 
 # Or a client of a libvirtd that a test has killed would start another of its own.
 os.environ["LIBVIRT_AUTOSTART"] = "0"
+# As in a daemon. With the default, the tests spend much of their time looking for reference cycles.
+gc.set_threshold(50_000, 5, 2)
 
 
 @pytest.fixture(autouse=True)
