@@ -5,14 +5,14 @@ from typing import NamedTuple
 from reserver.model.specs.request import Request
 from reserver.model.storage.records import ReservationRecord
 from reserver.worker.execution.runner import Runner
-from reserver.worker.operations.booking_reviews import BookingReviews
-from reserver.worker.operations.bookings import Bookings
 from reserver.worker.operations.instances import Instances
-from reserver.worker.operations.lifetimes import Lifetimes
-from reserver.worker.operations.maintenance import Maintenance
 from reserver.worker.operations.moves import Moves
-from reserver.worker.operations.new_bookings import NewBookings
 from reserver.worker.operations.reservations import Reservations
+from reserver.worker.operations.time.booking_reviews import BookingReviews
+from reserver.worker.operations.time.bookings import Bookings
+from reserver.worker.operations.time.lifetimes import Lifetimes
+from reserver.worker.operations.time.maintenance import Maintenance
+from reserver.worker.operations.time.new_bookings import NewBookings
 from reserver.worker.operations.waiter import Waiter
 from reserver.worker.scheduling.explain import Explainer
 

@@ -13,9 +13,9 @@ from reserver.model.storage.intervals import write_window
 from reserver.model.storage.records import BookingRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.execution.runner import Runner
-from reserver.worker.operations import windows
-from reserver.worker.operations.booking_reviews import BookingReviews, next_review
 from reserver.worker.operations.in_flight import InFlight
+from reserver.worker.operations.time import windows
+from reserver.worker.operations.time.booking_reviews import BookingReviews, next_review
 from reserver.worker.queries import windows as stored
 from reserver.worker.runtime.loop import on_loop
 from reserver.worker.scheduling import booking_planner

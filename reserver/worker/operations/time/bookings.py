@@ -15,8 +15,8 @@ from reserver.model.storage.unit_of_work import UnitOfWork
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import timestamp
 from reserver.worker.execution.runner import Runner
-from reserver.worker.operations import windows
-from reserver.worker.operations.booking_reviews import BookingReviews
+from reserver.worker.operations.time import windows
+from reserver.worker.operations.time.booking_reviews import BookingReviews
 from reserver.worker.queries import windows as stored
 from reserver.worker.runtime.loop import on_loop
 from reserver.worker.scheduling import booking_planner

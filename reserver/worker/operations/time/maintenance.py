@@ -17,9 +17,9 @@ from reserver.model.storage.intervals import write_window
 from reserver.model.storage.records import InstanceRecord, MaintenanceRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.execution.runner import Runner, Timer
-from reserver.worker.operations import windows
-from reserver.worker.operations.booking_reviews import BookingReviews
 from reserver.worker.operations.moves import Moves
+from reserver.worker.operations.time import windows
+from reserver.worker.operations.time.booking_reviews import BookingReviews
 from reserver.worker.queries import lookup
 from reserver.worker.queries import windows as stored
 from reserver.worker.runtime.loop import on_loop

@@ -16,8 +16,8 @@ from reserver.model.storage.intervals import write_window
 from reserver.model.storage.records import BookingRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.execution.runner import Runner, Timer
-from reserver.worker.operations import windows
 from reserver.worker.operations.in_flight import InFlight
+from reserver.worker.operations.time import windows
 from reserver.worker.scheduling import booking_planner, preemption
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 

@@ -1,0 +1,1 @@
+"""The operations that go by the clock: bookings, maintenance windows and lifetimes."""
