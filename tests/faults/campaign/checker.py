@@ -156,10 +156,11 @@ def _booked_room(ledger, limits):
 def _may_be_evicted(instance, cause, ledger):
     if cause == "preempted":
         return instance["spec"].get("preemptible")
+    # One that is being started again has already left its slot, so this goes by its request.
+    booking = instance["spec"].get("booking")
     if cause == "lifetime":
-        return "lifetime" in instance["spec"] or instance["slot"]
-    cancelled = {each["id"] for each in ledger["bookings"] if each["state"] == "cancelled"}
-    return instance["slot"] and instance["slot"]["booking"] in cancelled
+        return "lifetime" in instance["spec"] or booking
+    return any((b["name"], b["state"]) == (booking, "cancelled") for b in ledger["bookings"])
 
 
 def _bookings(ledger, log):
