@@ -23,7 +23,7 @@ export PLACEMENT_VENV
 
 test: $(TOOLS) $(PLACEMENT)
 	$(MAKE) -j 2 --output-sync lint test-lowest
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 3 --dist loadfile
 
 # The main paths again, with every dependency at the lowest version that setup.cfg allows.
 LOWEST ?= .venv-lowest

@@ -96,11 +96,14 @@ class LibvirtHost:
 
     def states(self):
         """libvirt's own word for each guest's state, by claim id."""
+        import libvirt
+
         words = {1: "running", 3: "paused", 5: "shutoff", 7: "pmsuspended"}
         with self.connect() as connection:
+            # In one call, since a guest may go between a listing and a question about it.
             return {
-                domain.name().removeprefix("reserver-"): words.get(domain.state()[0], "other")
-                for domain in connection.listAllDomains()
+                domain.name().removeprefix("reserver-"): words.get(stats["state.state"], "other")
+                for domain, stats in connection.getAllDomainStats(libvirt.VIR_DOMAIN_STATS_STATE)
             }
 
     def monitor(self, claim, command):

@@ -63,7 +63,7 @@ def test_a_booking_that_is_archived_during_a_call_is_not_found():
         world.run(5)
         archive.archive_some(world.ledger, world.timeouts)
         with pytest.raises(NotFound):
-            world.workers[0].operations.time.bookings.cancel(booking.id, "someone", 0)
+            world.workers[0].operations.bookings.cancel(booking.id, "someone", 0)
 
 
 def test_the_head_gets_its_earmark_although_the_first_write_of_it_fails():
