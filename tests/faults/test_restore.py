@@ -441,3 +441,18 @@ def test_a_gang_that_runs_is_not_given_up_for_a_member_whose_host_died(make_worl
     world.client.host_fence("a")
     assert world.client.commit("held").state == "committed"
     assert running(world) == ["b", "c"]
+
+
+def test_a_guest_that_was_moved_and_started_since_the_backup_runs_on(make_world):
+    world = make_world(flat(4, 4))
+    world.client.boot(vcpu(name="vm", host="a"))
+    world.client.instance_stop("vm")
+    (move,) = world.client.evacuate("a", hold=True).reservations
+    backup = world.back_up()
+    world.client.commit(move)
+    world.client.instance_start("vm")
+    world.restore(backup)
+    world.run(20)
+    world.client.commit(move)
+    world.run(20)
+    assert (world.guests("b"), world.admin.instance_show("vm").state) == (["running"], "running")

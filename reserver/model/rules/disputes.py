@@ -91,6 +91,8 @@ def _catch_up(unit: UnitOfWork, instance: InstanceRecord, now: int, by: str) -> 
         instance.move = replace(instance.move, live=False)
         for claim in new_claims:
             claim.purpose = None
+            if claim.reported_state == "running":  # Any order to stop it is older than that.
+                instance.desired_power = "running"
         # The move went on after the backup, so the source must wait for the destination.
         quarantine.lift_unconfirmed(old, now)
         reconcile.stop_source(unit, instance, now)

@@ -26,7 +26,7 @@ class GuestStorm(Storm):
         self.hypervisor.watchers.append(self._before_verb)
         acts = {self.switch: 2, self.as_owner: 2, self.crash_guest: 0.6, self.restart_daemon: 1}
         acts |= {self.end_job: self.random.choice([2, 8]), self.move: 2, self.report: 1.5}
-        if self.random.random() < 0.8:
+        if self.random.random() < 0.5:
             acts |= {self.foreign_guest: 0.8, self.adopt: 2}
         self._acts += acts
         self._weights += acts.values()

@@ -20,7 +20,8 @@ class RestoredStorm(Storm):
         self.populate()
         self.rage_for(self.random.randrange(TICKS // 2))
         backup = self.back_up()
-        self.rage_for(self.random.randrange(TICKS // 2))
+        # Long enough that guests are often booted which the backup does not have.
+        self.rage_for(self.random.randrange(TICKS // 4, TICKS // 2))
         if self.random.random() < 0.5:
             self.end_faults()
             self.run(self.random.choice([1, 20]))
