@@ -78,6 +78,10 @@ def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rej
     if batch.old_agents and not all(each.host in batch.old_agents for each in query.moving):
         query = batch.without_old_agents(query, "keep the guest's UUID and MAC address")
     rule, staying = query.request.group, _staying(query, batch)
+    # An instance that is started again joins its group anew, as a boot does.
+    group = batch.group(query.request) if query.restart else None
+    if group and rule and (closed := group.closed(rule, staying)):
+        return Rejection("refused", closed)
     snapshot, excluded = batch.scheduler.snapshot, dict(query.exclude)
     affine = rule is not None and rule.policy == "affinity"
     for tried in range(MOST_DOMAINS_TRIED):

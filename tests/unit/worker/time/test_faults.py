@@ -90,3 +90,14 @@ def test_a_host_that_is_renamed_as_its_last_guest_migrates_keeps_its_agent():
         assert not world.agents["a"].refused
         world.run(60)
         world.settled()
+
+
+def test_an_evicted_instance_does_not_rejoin_an_affinity_group_that_is_moving():
+    group = {"name": "g", "policy": "affinity"}
+    with World(flat(2, 2)) as world:
+        world.client.boot(vcpu(name="stays", group=group, host="a"))
+        world.client.boot(vcpu(name="ends", group=group, lifetime=2))
+        world.run(3)
+        world.client.evacuate("a", hold=True)
+        with pytest.raises(Refused, match="more than one host"):
+            world.client.instance_start("ends")
