@@ -17,6 +17,9 @@ class Strategy:
         for weigher, multiplier in weighers.items():
             _check(weigher, multiplier)
         multipliers = {each.name: getattr(each, name) for each in BUILT_IN.values()} | {**weighers}
+        for each in BUILT_IN.values():
+            if each.refines and multipliers[each.refines] <= 0 and each.name not in weighers:
+                multipliers[each.name] = 0
         # Only their ratios matter, and sums of huge ones must not overflow.
         largest = max(map(abs, multipliers.values())) or 1
         self.multipliers = {each: value / largest for each, value in multipliers.items()}

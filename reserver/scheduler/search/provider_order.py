@@ -45,6 +45,9 @@ class ProviderOrder:
         shape = problem.shape
         self._near = bool(multipliers["near_device"] and shape.cpus and shape.devices)
         self._together = bool(multipliers["one_node"] and shape.may_be_split)
+        # The weight of a device in use. It is halved to stay below `near_device`, and does not
+        # override an operator who wants a host's devices used evenly.
+        self._fill = multipliers["fill_devices"] / 2 if multipliers["even_devices"] < 0 else 0
         # For each NUMA node: the weight of its spare memory, and its rank.
         self._memory = self._ranks = [0.0] * problem.topology.numa_count
 
@@ -92,10 +95,18 @@ class ProviderOrder:
                 weight = multiplier * left / (len(takes) or 1)
                 if device:
                     weight += self._memory[numa_of[provider]]
+                    if self._fill and self._is_in_use(takes, free):
+                        weight += self._fill
                 rank = self._ranks[numa_of[provider]] if follows else 0
                 ranked.append((rank, loss, -weight, provider))
         ranked.sort()
         return ranked
+
+    def _is_in_use(self, takes: Takes, free: list[int]) -> bool:
+        for slot, _ in takes:  # noqa: SIM110 (a generator costs more)
+            if free[slot] < self._capacity[slot]:
+                return True
+        return False
 
     def _follows_numa(self, step: Step) -> bool:
         """Whether the rank of the NUMA nodes outweighs that of the step's own providers."""
@@ -114,7 +125,8 @@ class ProviderOrder:
             devices = found = others = 0
             device_left = other_left = 0.0
             for step, options, at_root in steps:
-                lefts = []
+                lefts, fill = [], 0.0
+                may_fill = self._fill and step.category == "device"
                 for takes in options:
                     left = 0.0
                     for slot, amount in takes:
@@ -123,12 +135,14 @@ class ProviderOrder:
                         left += (free[slot] - amount) / capacity[slot]
                     else:
                         lefts.append(left / len(takes))
+                        if may_fill and self._is_in_use(takes, free):
+                            fill = self._fill
                 if step.category == "device":
                     devices += step.need.providers
                     found += min(len(lefts), step.need.providers)
                     if lefts:
                         even = multipliers["even_devices"]
-                        device_left += even * (max(lefts) if even > 0 else min(lefts))
+                        device_left += even * (max(lefts) if even > 0 else min(lefts)) + fill
                 elif lefts:
                     others += 1
                     other_left += max(lefts)

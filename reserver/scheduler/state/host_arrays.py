@@ -31,13 +31,18 @@ class SlotTable:
         # By topology: how many classes of device it has that the shape does not ask for.
         self.other_devices: Column = np.zeros(0)
         self.any_other_devices = False
+        # By topology: whether it has a device that the shape asks for. A pool's does not count.
+        self.has_devices: Column = np.zeros(0, np.bool_)
+        # By device and topology: the slots of all devices. Only a shape without any needs it.
+        self.device_slots: Column = np.zeros((0, 0), np.int32)
 
     def batches(self, rows: Column) -> Iterator["HostArrays"]:
         """The rows in batches, so that temporary arrays stay small."""
         if len(self.has_traits) < len(self.snapshot.topologies):
             self._add_topologies()
         terms, width, _ = self.slots.shape
-        step = max(1, _CELLS_AT_ONCE // (terms * width * self.most_numa))
+        cells = max(terms * width * self.most_numa, len(self.device_slots))
+        step = max(1, _CELLS_AT_ONCE // cells)
         for first in range(0, len(rows), step):
             yield HostArrays(self, rows[first : first + step])
 
@@ -62,8 +67,18 @@ class SlotTable:
         others = [min(len(each.devices - set(shape.size)), MOST_DEVICE_CLASSES) for each in added]
         self.other_devices = np.append(self.other_devices, others)
         self.any_other_devices |= any(others)
+        asked = [not each.devices.isdisjoint(shape.size) for each in added]
+        self.has_devices = np.append(self.has_devices, asked)
+        if self.any_other_devices and not shape.device_terms:
+            self._list_device_slots()
         if shape.may_be_far or shape.may_be_split:
             self._add_numa_nodes(added, width)
+
+    def _list_device_slots(self) -> None:
+        found = [each.device_slots for each in self.snapshot.topologies]
+        self.device_slots = np.full((max(map(len, found)), len(found)), NO_SLOT, np.int32)
+        for number, slots in enumerate(found):
+            self.device_slots[: len(slots), number] = slots
 
     def _terms(self, need: Need, topology: Topology) -> Iterator[tuple[list[int], float]]:
         """For each of the need's classes, the slots that could serve it, and their divisor."""
@@ -119,6 +134,14 @@ class HostArrays:
             self.free = (self.free // divisors).astype(np.int64)
         self.total_free: Column = total(self.free)
         self._pieces_by_numa: Column | None = None
+        self._spare: Column | None = None
+
+    def spare(self) -> Column:
+        """The share of each class asked for that would still be free, averaged."""
+        if self._spare is None:
+            shares = (self.total_free - self.shape.totals) / np.maximum(total(self.capacity), 1)
+            self._spare = np.add.reduce(shares) / len(shares)
+        return self._spare
 
     def per_need(self, by_term: Column) -> Column:
         """Reduce each need's terms to their minimum."""

@@ -108,6 +108,8 @@ class RequestShape:
             for name, amount in need.resources
             if category_of(name) == "device"
         ]
+        terms = [category_of(name) for need in self.sized for name, _ in need.resources]
+        self.device_terms = [at for at, each in enumerate(terms) if each == "device"]
         # Positions in `sized`.
         categories = [need.category for need in self.sized]
         self.cpus = [at for at, each in enumerate(categories) if each == "cpu"]

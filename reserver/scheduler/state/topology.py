@@ -83,6 +83,7 @@ class Topology:
         pools = {node.path for node in nodes if node.is_pool}
         self.pool_slots = [(slot, *key) for key, slot in self.slots.items() if key[0] in pools]
         self.devices = {r for path, r in keys if category_of(r) == "device" and path not in pools}
+        self.device_slots = [slot for (_, r), slot in self.slots.items() if r in self.devices]
         holders = Counter(resource for _, resource in keys)
         self.spannable = {each for each, count in holders.items() if count > 1 and may_span(each)}
 

@@ -46,7 +46,7 @@ def test_spare_memory_beside_a_gpu_outranks_spare_cpus():
 
 
 @pytest.mark.parametrize(
-    ("weighers", "left"), [({}, [2, 2, 2, 2]), ({"even_devices": 0}, [0, 0, 4, 4])]
+    ("weighers", "left"), [({"even_devices": 1}, [2, 2, 2, 2]), ({"even_devices": 0}, [0, 0, 4, 4])]
 )
 def test_work_is_spread_evenly_over_the_gpus_of_all_nodes(weighers, left):
     nodes = [node(name, *gpus(4, 4), VCPU=64) for name in ("n0", "n1")]
@@ -57,7 +57,7 @@ def test_work_is_spread_evenly_over_the_gpus_of_all_nodes(weighers, left):
 
 
 def test_unlike_gpus_are_filled_to_the_same_share():
-    snapshot, scheduler = fleet(host("a", *gpus(12, 4)))
+    snapshot, scheduler = fleet(host("a", *gpus(12, 4)), weighers={"even_devices": 1})
     scheduler.place(query_for(8, resources={"VGPU": 1}))
     assert free(snapshot) == {"a": [6, 2]}
 
@@ -175,4 +175,4 @@ def test_a_flat_host_counts_as_one_node_when_trees_join_the_fleet():
     assert names(scheduler.place(query)) == ["flat"]
     snapshot.put(host("far", node("n0", VCPU=99), node("n1", *gpus(99), MEMORY_MB=99)), {})
     snapshot.put(host("near", node("n0", *gpus(1), VCPU=9, MEMORY_MB=9), node("n1", VCPU=1)), {})
-    assert [scheduler.place(query)[0].host for _ in range(3)] == ["near", "flat", "far"]
+    assert [scheduler.place(query)[0].host for _ in range(3)] == ["flat", "near", "far"]
