@@ -14,6 +14,7 @@ INSTANCES = "INSTANCES"
 # Counters are written in the order of their scopes, which puts the hot project rows last.
 GROUP, HOST, MOVES, PROJECT = "group:", "host:", "moves:", "project:"
 SLOTS = "booked:"  # a booking's, each of which holds one instance
+APART = "apart:"  # a group's members by host: see `Group.spreads_by_host_too`
 DEFAULT_QUOTA = "quota:default"  # only its ceilings matter
 IN_FLIGHT = "in flight"
 DISK = "DISK_GB"
@@ -90,6 +91,8 @@ def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charg
             _charge_pools(charges, on_pools, claim.disk, pooled)
         if claim.domain is not None and claim.state not in GIVEN_UP:
             charges.setdefault(GROUP + group_id(instance.spec), {})[claim.domain] = 1
+            if instance.spec.group and instance.spec.group.spreads_by_host_too:
+                charges.setdefault(APART + group_id(instance.spec), {})[claim.host] = 1
     if instance.slot and (charges or instance.state == "evicted"):
         charges[SLOTS + instance.slot.booking] = {str(instance.slot.number): 1}
     if instance.eviction:
@@ -99,7 +102,8 @@ def charges_of(instance: InstanceRecord, claims: Sequence[ClaimRecord]) -> Charg
         if move := instance.move:
             for resource, amount in move.spec.size().items() if move.spec else ():
                 share[resource] = max(amount, share.get(resource, 0))
-            charges |= {MOVES + host: {IN_FLIGHT: 1} for host in move.throttled_hosts}
+    if instance.live and instance.move:
+        charges |= {MOVES + host: {IN_FLIGHT: 1} for host in instance.move.throttled_hosts}
     return charges
 
 

@@ -101,3 +101,13 @@ def test_an_evicted_instance_does_not_rejoin_an_affinity_group_that_is_moving():
         world.client.evacuate("a", hold=True)
         with pytest.raises(Refused, match="more than one host"):
             world.client.instance_start("ends")
+
+
+def test_a_move_stays_counted_in_flight_while_its_instance_is_being_evicted():
+    with World(flat(1, 1)) as world:
+        world.client.boot(vcpu(name="vm", host="a", lifetime=4))
+        world.deaf.add("b")
+        world.client.instance_move("vm", wait=False)
+        world.until(lambda: "being evicted" in history(world, "vm"))
+        counted = "SELECT scope FROM counters WHERE scope LIKE 'moves:%' AND used = 1"
+        assert sorted(world.store.sql.execute(counted)) == [("moves:a",), ("moves:b",)]
