@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from reserver.model.storage import records
 
-REVISION = "0009"
+REVISION = "0010"
 
 metadata = sa.MetaData()
 

@@ -76,6 +76,7 @@ class PlacementQuery(msgspec.Struct, frozen=True):
     replaced: Collection[str] = ()  # the slots whose places it is to take, by `intervals.slot_key`
     among: Collection[str] | None = None  # the only hosts that it may have
     avoid: Collection[str] = ()  # hosts to choose only if no other fits
+    members_by_host: Mapping[str, int] = {}  # only of a group that `spreads_by_host_too`
 
     @classmethod
     def for_boot(cls, request: Request) -> Self:

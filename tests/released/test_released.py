@@ -18,6 +18,7 @@ from reserver.model.specs.request import parse_request
 from tests import services
 from tests.integration.cloud import Cloud
 from tests.released import record, surface
+from tests.world import vcpu
 
 RELEASES = sorted(path.parent for path in record.HERE.glob("*/surface.txt"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -93,3 +94,35 @@ def test_its_ledger_and_agent_state_open_whole_and_go_on(release, database, tmp_
         for id in live:
             client.instance_release(id)
         assert (cloud.guests(), client.audit().findings) == ([], ())
+
+
+@pytest.mark.parametrize("database", services.DATABASES)
+def test_an_upgrade_counts_the_members_of_a_group_by_host(database, tmp_path):
+    sizes = {"a": 64, "b": 8, "c": 8}
+    hosts = [{"name": name, "zone": "z", "inventory": {"VCPU": n}} for name, n in sizes.items()]
+    soft = {"name": "soft", "policy": "soft-anti-affinity", "domain": "zone"}
+    hard = {"name": "hard", "policy": "anti-affinity", "domain": "zone", "max_per_domain": 9}
+    others = [soft | {"name": "by-host", "domain": "host"}, soft | {"name": "gone"}]
+    with (
+        services.database(database, tmp_path) as url,
+        contextlib.closing(Cloud(tmp_path, url, None)) as cloud,
+    ):
+        migrate.upgrade(url)
+        client = cloud.client()
+        client.fleet_import({"hosts": hosts})
+        for group in (soft, hard, *others):
+            last = client.boot(vcpu(count=2, host="a", group=group))
+        for each in last.instances:
+            client.instance_release(each.id)
+        with services.engine(url).connect() as connection:
+            for id, text in connection.execute(sa.text("SELECT id, charges FROM instances")).all():
+                old = {k: v for k, v in json.loads(text).items() if not k.startswith("apart:")}
+                update = sa.text("UPDATE instances SET charges = :old WHERE id = :id")
+                connection.execute(update, {"old": json.dumps(old), "id": id})
+            connection.execute(sa.text("DELETE FROM counters WHERE scope LIKE 'apart%'"))
+            connection.execute(sa.text("UPDATE alembic_version SET version_num = '0009'"))
+        assert migrate.upgrade(url)[0] == "0009"
+        assert client.audit().findings == ()
+        for group in (soft, hard):
+            booted = client.boot(vcpu(count=2, group=group))
+            assert sorted(each.host for each in booted.instances) == ["b", "c"]

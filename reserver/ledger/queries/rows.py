@@ -15,6 +15,7 @@ R = TypeVar("R", bound=Record)
 PAGE = 2000
 ALL = {kind: codec.select(kind) for kind in schema.TABLES}
 _COUNTERS = sa.select(schema.counters)
+_COUNTERS_IN_USE = _COUNTERS.where(schema.counters.c.used != 0)
 
 
 @functools.cache
@@ -48,12 +49,13 @@ class Rows:
             yield page
             page = self._page(kind, id > page[-1].id) if len(page) == PAGE else []
 
-    def counters(self, scopes: Iterable[str] | None = None) -> Counters:
+    def counters(self, scopes: Iterable[str] | None = None, only_used: bool = False) -> Counters:
         found: Counters = collections.defaultdict(dict)
+        query = _COUNTERS_IN_USE if only_used else _COUNTERS
         if scopes is None:
-            rows = self._connection.execute(_COUNTERS).all()
+            rows = self._connection.execute(query).all()
         else:
-            rows = self._where(_COUNTERS, schema.counters.c.scope, scopes)
+            rows = self._where(query, schema.counters.c.scope, scopes)
         for scope, name, used, ceiling in rows:
             found[scope][name] = Counter(used, ceiling)
         return found

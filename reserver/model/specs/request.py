@@ -44,6 +44,12 @@ class Group(Value, frozen=True):
         """The most members that one domain may hold."""
         return (self.max_per_domain or 1) if self.policy == "anti-affinity" else None
 
+    @property
+    def spreads_by_host_too(self) -> bool:
+        """Whether members may share a larger domain, and should then be on different hosts."""
+        may_share = self.policy == "soft-anti-affinity" or (self.ceiling or 0) > 1
+        return may_share and self.domain != "host"
+
 
 class Request(Value, frozen=True):
     key: str | None = None

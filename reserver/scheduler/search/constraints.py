@@ -101,6 +101,9 @@ class Members:
         self._before = {name: count for name, count in query.members.items() if count > 0}
         self._counts = snapshot.by_domain(self.group.domain, self._before)
         self._placed: Counter[str] = Counter()
+        self._on_host: Column | None = None
+        if self.group.spreads_by_host_too:
+            self._on_host = snapshot.by_domain("host", query.members_by_host)
 
     def add(self, host: str, count: int) -> None:
         """Count members placed on a host, or with a negative count, taken back."""
@@ -109,6 +112,8 @@ class Members:
         self._placed[domain] += count
         if not self._placed[domain]:
             del self._placed[domain]
+        if self._on_host is not None:
+            self._on_host[self._snapshot.rows[host]] += count
         if kind == "host":
             self._counts[self._snapshot.rows[host]] += count
         else:
@@ -133,9 +138,13 @@ class Members:
         return [Constraint(reason, self._counts > 0)]
 
     def preference(self) -> Column | None:
-        """For a soft policy, a whole number from 0 up for each row; higher is better."""
+        """A whole number from 0 up for each row, where higher is better, or None for no choice."""
         if self.group.policy == "soft-affinity":
             return self._counts
+        crowding = self._on_host
         if self.group.policy == "soft-anti-affinity":
-            return np.subtract(self._counts.max(), self._counts)
-        return None
+            if crowding is None:
+                crowding = self._counts
+            else:  # One more member in the domain outweighs any number on the host.
+                crowding = self._counts.astype(np.int64) * (crowding.max() + 1) + crowding
+        return None if crowding is None else np.subtract(crowding.max(), crowding)

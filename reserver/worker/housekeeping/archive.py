@@ -77,11 +77,12 @@ def _outdated_claims(unit: UnitOfWork, cutoff: int) -> list[ClaimRecord]:
 
 def _groups(reader: Reader, cutoff: int) -> list[WriteSet]:
     """An instance that joins a group meanwhile raises its `rev`, which makes the delete fail."""
-    empty = {charges.GROUP + each.id: each for each in reader.empty_groups(cutoff, BATCH)}
-    counters = reader.counters(empty)
+    empty = reader.empty_groups(cutoff, BATCH)
+    scopes = {each.id: (charges.GROUP + each.id, charges.APART + each.id) for each in empty}
+    counters = reader.counters(scope for both in scopes.values() for scope in both)
     return [
-        WriteSet(deletes=[group], unused_counters=[(scope, domain) for domain in counters[scope]])
-        for scope, group in empty.items()
+        WriteSet(deletes=[g], unused_counters=[(s, n) for s in scopes[g.id] for n in counters[s]])
+        for g in empty
     ]
 
 

@@ -77,7 +77,7 @@ class SelectionBatch:
             return Rejection("no-capacity", closed)
         if query.has_seed:
             query = self.without_old_agents(query, "pass on ssh_keys or user_data")
-        return replace(query, count=min(query.count, allowed), members=members)
+        return self._with_hosts(replace(query, count=min(query.count, allowed), members=members))
 
     def without_old_agents(self, query: PlacementQuery, what: str) -> PlacementQuery:
         why = f"has an agent of release 0.1.0, which cannot {what}"
@@ -197,7 +197,15 @@ class SelectionBatch:
             d for d, m in itertools.zip_longest(domains, query.moving) if not m or m.domain != d
         ]
         group.join(request, entered, guards)
+        if request.group.spreads_by_host_too:
+            pairs = itertools.zip_longest(placed, query.moving)
+            group.join_hosts(each.host for each, m in pairs if not m or m.host != each.host)
         return Selection(placed, list(domains), routes, guards, pools)
+
+    def _with_hosts(self, query: PlacementQuery) -> PlacementQuery:
+        """With its group's members by host. A move's query does not pass through `restrict`."""
+        group = self.group(query.request)
+        return replace(query, members_by_host=group.by_host) if group and group.by_host else query
 
     def _to_adjust(self, query: PlacementQuery) -> Collection[str]:
         """The hosts on which the query may have more room than the snapshot shows."""
@@ -215,12 +223,12 @@ class SelectionBatch:
         return [] if isinstance(found, int) else found
 
     def _fit(self, query: PlacementQuery) -> list[Placement] | int:
-        if isinstance(found := self.scheduler.fit_or_shortfall(query), list):
+        if isinstance(found := self.scheduler.fit_or_shortfall(self._with_hosts(query)), list):
             self._charged += ((each.host, each.allocations, 1) for each in found)
         return found
 
     def _place(self, query: PlacementQuery) -> list[Placement] | Rejection:
-        placed = self.scheduler.place(query)
+        placed = self.scheduler.place(self._with_hosts(query))
         if not isinstance(placed, list):
             reason = placed.reason[:8000]  # MariaDB's TEXT holds 64 KiB
             return Rejection(placed.cause, reason + self.note_on_withheld(query))

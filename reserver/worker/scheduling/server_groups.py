@@ -1,12 +1,12 @@
 """A server group as one batch of selections sees it, and the guards for joining it."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from reserver.ledger.reader import Reader
 from reserver.model import ids
-from reserver.model.specs.request import Group, Request
+from reserver.model.specs.request import Domain, Group, Request
 from reserver.model.specs.term import Term
 from reserver.model.storage import charges, timeline
 from reserver.model.storage.records import GroupRecord
@@ -15,7 +15,9 @@ from reserver.model.storage.write_set import WriteSet
 if TYPE_CHECKING:
     from reserver.scheduler.state.snapshot import Snapshot  # NumPy is slow to import
 
-_LARGE, _MOST_GROUPS = 32, 100
+_LARGE, _MOST_SCOPES = 32, 100
+
+_Counts = dict[str, dict[str, int]]  # members, by the counters' scope and then by domain
 
 
 class _Known(NamedTuple):
@@ -30,9 +32,10 @@ class ServerGroup:
     So must any that joins while the group is in two domains, since it may be leaving either.
     """
 
-    def __init__(self, id: str, record: GroupRecord | None, members: dict[str, int]) -> None:
+    def __init__(self, id: str, record: GroupRecord | None, counts: _Counts) -> None:
         self._id, self._record = id, record
-        self.members = members
+        self.members = counts.get(charges.GROUP + id, {})
+        self.by_host = counts.get(charges.APART + id, {})  # only a preference, so it has no guard
         self.intervals: timeline.Intervals = ()
         # Its row is about to be written, and the next member must see the result first.
         self.changing = False
@@ -87,6 +90,10 @@ class ServerGroup:
             self.members[domain] = self.members.get(domain, 0) + 1
             writes.ceilings[charges.GROUP + self._id, domain] = rule.ceiling or charges.UNLIMITED
 
+    def join_hosts(self, hosts: Iterable[str]) -> None:
+        for host in hosts:
+            self.by_host[host] = self.by_host.get(host, 0) + 1
+
 
 def read(reader: Reader, requests: list[Request]) -> dict[str, ServerGroup]:
     """The groups of these requests, by `charges.group_id`."""
@@ -126,26 +133,29 @@ class GroupCache:
         rules = [(charges.group_id(each), each.group) for each in requests if each.group]
         records = reader.records(GroupRecord, wanted := {id for id, _ in rules})
         other = {id for id, rule in rules if id not in records or records[id].rule != rule}
-        found = {}
-        for id in () if exact else (wanted - other) & self._known.keys():
-            if (members := self._caught_up(reader, records[id])) is not None:
-                found[id] = ServerGroup(id, records[id], members)
-        found |= _with_members(reader, wanted - found.keys(), records)
-        for id, group in found.items():
-            self._known.pop(id, None)
-            if len(group.members) > _LARGE and records[id].rule.policy != "affinity":
-                self._known[id] = _Known(records[id].version, self._snapshot.version, group.members)
-        while len(self._known) > _MOST_GROUPS:
+        scopes, counts = _scopes(records.values()), _Counts()
+        for scope, (record, kind) in () if exact else scopes.items():
+            usable = record.id not in other and scope in self._known
+            if usable and (members := self._caught_up(reader, scope, record, kind)) is not None:
+                counts[scope] = members
+        counts |= _count(reader, scopes.keys() - counts.keys())
+        for scope, (record, _) in scopes.items():
+            self._known.pop(scope, None)
+            if len(counts[scope]) > _LARGE and record.rule.policy != "affinity":
+                self._known[scope] = _Known(record.version, self._snapshot.version, counts[scope])
+        while len(self._known) > _MOST_SCOPES:
             self._known.popitem(last=False)
-        return found
+        return {id: ServerGroup(id, records.get(id), counts) for id in wanted}
 
-    def _caught_up(self, reader: Reader, record: GroupRecord) -> dict[str, int] | None:
-        snapshot, (version, read_at, members) = self._snapshot, self._known[record.id]
+    def _caught_up(
+        self, reader: Reader, scope: str, record: GroupRecord, kind: Domain
+    ) -> dict[str, int] | None:
+        snapshot, (version, read_at, members) = self._snapshot, self._known[scope]
         rows = set(snapshot.changed_since(read_at).tolist())
         if version != record.version or len(rows) > len(members):
             return None
-        domains = {snapshot.hosts[row].domain(record.rule.domain) for row in rows}
-        used = reader.used_counters(charges.GROUP + record.id, domains)
+        domains = {snapshot.hosts[row].domain(kind) for row in rows}
+        used = reader.used_counters(scope, domains)
         for domain in domains:
             members.pop(domain, None)
         members.update(used)
@@ -155,12 +165,20 @@ class GroupCache:
 def _with_members(
     reader: Reader, ids: set[str], records: dict[str, GroupRecord]
 ) -> dict[str, ServerGroup]:
-    counters = reader.counters(charges.GROUP + id for id in ids if id in records)
-    return {
-        id: ServerGroup(
-            id,
-            records.get(id),
-            {name: each.used for name, each in counters[charges.GROUP + id].items() if each.used},
-        )
-        for id in ids
-    }
+    counts = _count(reader, _scopes(records[id] for id in ids if id in records).keys())
+    return {id: ServerGroup(id, records.get(id), counts) for id in ids}
+
+
+def _scopes(records: Iterable[GroupRecord]) -> dict[str, tuple[GroupRecord, Domain]]:
+    """The scopes of the groups' counters, each with the kind of domain that it counts by."""
+    found: dict[str, tuple[GroupRecord, Domain]] = {}
+    for each in records:
+        found[charges.GROUP + each.id] = each, each.rule.domain
+        if each.rule.spreads_by_host_too:
+            found[charges.APART + each.id] = each, "host"
+    return found
+
+
+def _count(reader: Reader, scopes: Collection[str]) -> _Counts:
+    counters = reader.counters(scopes, only_used=True)
+    return {scope: {name: c.used for name, c in counters[scope].items()} for scope in scopes}

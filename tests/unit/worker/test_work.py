@@ -22,15 +22,16 @@ def work(monkeypatch):
     def count(owner, name, amounts):
         real = getattr(owner, name)
 
-        def counted(*arguments):
-            result = real(*arguments)
+        def counted(*arguments, **options):
+            result = real(*arguments, **options)
             counts.update(amounts(arguments, result))
             return result
 
         monkeypatch.setattr(owner, name, counted)
 
     def of_groups(_, found):
-        return {"members": sum(len(found[each]) for each in found if each.startswith("group:"))}
+        scopes = (each for each in found if each.startswith(("group:", "apart:")))
+        return {"members": sum(len(found[each]) for each in scopes)}
 
     count(Scheduler, "attempt", lambda *_: {"searches": 1})
     count(codec, "decode", lambda arguments, found: {arguments[0]: len(found)})
@@ -154,6 +155,23 @@ def test_a_boot_into_a_large_group_reads_few_of_its_members(make_world, work):
     for number in range(10):
         world.run(1)
         assert world.workers[number % 2].client.boot(member()).state == "committed"
+    assert work["members"] < 70
+    assert max(world.used().values()) == 1
+
+
+def test_a_boot_into_a_large_group_by_zone_reads_few_of_its_hosts(make_world, work):
+    hosts = [
+        each | {"zone": f"z{n % 2}"} for n, each in enumerate(fleet(70, 64) + fleet(20, 2, 70))
+    ]
+    world = make_world(hosts, workers=2)
+    request = vcpu(group={"name": "g", "policy": "soft-anti-affinity", "domain": "zone"})
+    world.client.boot(request | {"count": 70})
+    for worker in world.workers:
+        worker.client.boot(request)
+    work.clear()
+    for number in range(10):
+        world.run(1)
+        world.workers[number % 2].client.boot(request)
     assert work["members"] < 70
     assert max(world.used().values()) == 1
 
