@@ -158,7 +158,8 @@ _OPTIONS: dict[str, list[cfg.Opt]] = {
             "strategy",
             default="spread",
             choices=["spread", "pack"],
-            help="spread prefers the emptiest host, and pack the fullest that fits.",
+            help="spread prefers the emptiest host, except that requests for devices fill the "
+            "hosts that are in use. pack prefers the fullest host that fits.",
         ),
         cfg.ListOpt("filters", default=[], help="Filter plug-ins to run after the built-in ones."),
         cfg.Opt(

@@ -19,9 +19,11 @@ def test_a_placement_names_each_provider_and_part():
     ]
 
 
-@pytest.mark.parametrize(("strategy", "device"), [("pack", "a/gpu1"), ("spread", "a/gpu2")])
-def test_pack_takes_the_tightest_device_and_spread_the_emptiest(strategy, device):
-    snapshot, scheduler = fleet(host("a", *gpus(10, 10, 10, 10)), strategy=strategy)
+@pytest.mark.parametrize("strategy", ["pack", "spread"])
+@pytest.mark.parametrize(("weighers", "device"), [({}, "a/gpu1"), ({"even_devices": 1}, "a/gpu2")])
+def test_the_tightest_device_is_taken_unless_they_are_to_be_even(strategy, weighers, device):
+    hosts = [host("a", *gpus(10, 10, 10, 10))]
+    snapshot, scheduler = fleet(*hosts, strategy=strategy, weighers=weighers)
     snapshot.set_used("a", {f"a/gpu{n}": {"VGPU": used} for n, used in enumerate((4, 6, 1, 8))})
     assert scheduler.place(query_for(parts={"gpu": part(VGPU=3)}))[0].mappings == {"gpu": (device,)}
 
@@ -85,7 +87,8 @@ def test_a_gang_is_rearranged_where_one_by_one_falls_short():
 
 def test_the_work_limit_is_reported_only_if_no_other_host_fits(monkeypatch):
     # The emptiest device for the largest part leaves no room for the others.
-    snapshot, scheduler = fleet(host("hard", *gpus(6, 4)), host("easy", *gpus(10)))
+    hosts = [host("hard", *gpus(6, 4)), host("easy", *gpus(10))]
+    snapshot, scheduler = fleet(*hosts, weighers={"even_devices": 1})
     snapshot.set_condition("easy", "up", avoided=True)
     query = query_for(parts={"a": part(VGPU=4), "b": part(VGPU=3), "c": part(VGPU=3)})
     with monkeypatch.context() as patch:

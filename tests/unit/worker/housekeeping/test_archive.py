@@ -95,6 +95,17 @@ def test_a_group_with_no_member_leaves_the_ledger_and_one_with_a_member_stays(ma
     assert world.settled()
 
 
+def test_a_groups_counts_by_host_leave_with_it(make_world):
+    world = make_world(flat(8, 8))
+    group = {"name": "g", "policy": "soft-anti-affinity", "domain": "zone"}
+    for each in world.client.boot(vcpu(count=2, group=group)).instances:
+        world.client.instance_release(each.id)
+    by_host = "SELECT count(*) FROM counters WHERE scope LIKE 'apart:%'"
+    assert world.store.sql.execute(by_host).fetchone()[0] == 2
+    archive_after(world, 8)
+    assert world.store.sql.execute(by_host).fetchone()[0] == 0
+
+
 def test_a_group_that_is_joined_just_before_its_removal_stays(make_world, monkeypatch):
     world = make_world(flat(8))
     world.client.instance_release(world.client.boot(member("g")).instances[0].id)
