@@ -21,7 +21,12 @@ PLACEMENT_VENV ?= .venv-placement
 PLACEMENT := $(PLACEMENT_VENV)/.stamp
 export PLACEMENT_VENV
 
-test: $(TOOLS) $(PLACEMENT)
+# Without apt-get, the tests that need Ganeti's own programs skip.
+GANETI_TOOLS ?= .venv-ganeti
+GANETI := $(if $(shell command -v apt-get),$(GANETI_TOOLS)/.stamp)
+export GANETI_TOOLS
+
+test: $(TOOLS) $(PLACEMENT) $(GANETI)
 	$(MAKE) -j 2 --output-sync lint test-lowest
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 3 --dist loadfile
 
@@ -115,9 +120,23 @@ compare-placement: $(TOOLS) $(PLACEMENT)
 	$(BIN)/python -m tests.placement.importing
 	$(BIN)/python -m tests.placement.conformance.sequences
 
+# CLUSTERS is how many random clusters hail and reserver-iallocator both answer.
+CLUSTERS ?= 3000
+.PHONY: compare-ganeti
+compare-ganeti: $(TOOLS) $(GANETI)
+	$(BIN)/python -m tests.ganeti.compare 0 $(CLUSTERS)
+
+# hail and the master's validators. They are only unpacked, so no daemon is installed or started.
+$(GANETI_TOOLS)/.stamp: tests/ganeti/packages.txt
+	mkdir -p $(@D)/packages
+	rm -f $(@D)/packages/*.deb
+	cd $(@D)/packages && apt-get download -qq $$(cat $(abspath $<))
+	set -e; for each in $(@D)/packages/*.deb; do dpkg-deb -x $$each $(@D); done
+	@touch $@
+
 # BENCH takes section names and flags: make bench BENCH=--help
 .PHONY: bench
-bench: $(VENV)/.stamp-bench $(PLACEMENT)
+bench: $(VENV)/.stamp-bench $(PLACEMENT) $(GANETI)
 	$(BIN)/python -m tests.bench $(BENCH)
 
 # A real Placement, which knows the same standard traits and resource classes as we do.

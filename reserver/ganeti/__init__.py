@@ -1,0 +1,1 @@
+"""`reserver-iallocator`, which answers Ganeti as `hail` does. Start reading at requests.py."""
