@@ -173,3 +173,12 @@ def test_a_host_cannot_take_another_spelling_of_another_hosts_name(make_world):
     with pytest.raises(Refused, match="'B' would be taken for the host 'b'"):
         world.admin.host_rename("a", "B")
     assert world.admin.host_rename("a", "A").name == "A"
+
+
+def test_a_group_that_is_spread_by_zone_still_counts_its_member_on_the_host(world):
+    group = {"name": "g", "policy": "soft-anti-affinity", "domain": "zone"}
+    world.client.boot(vcpu(host="old", group=group))
+    rename(world)
+    assert world.kinds() == []
+    query = "SELECT name, used FROM counters WHERE scope LIKE 'apart:%' AND used != 0"
+    assert [*map(tuple, world.store.sql.execute(query))] == [("new", 1)]
