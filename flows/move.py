@@ -11,8 +11,16 @@ from taskflow import task
 from taskflow.patterns import linear_flow
 
 from flows import steps
-from flows.exceptions import TryAnotherHost
-from flows.protocols import HostSelector, Lease, MoveThrottle, OrderSender, PendingOrders, Verdict
+from flows.exceptions import Suspended, TryAnotherHost
+from flows.protocols import (
+    HostSelector,
+    Lease,
+    MoveThrottle,
+    OrderSender,
+    PendingOrders,
+    Signal,
+    Verdict,
+)
 from flows.steps import suspend_on_outage
 from reserver.model.kinds import KINDS
 from reserver.model.query import Hints, MovingInstance, PlacementQuery, Rejection, Selection
@@ -29,13 +37,38 @@ _THROTTLE_POLL_SECONDS = 0.25
 def flow() -> linear_flow.Flow:
     one_try = linear_flow.Flow("try", retry=steps.AnotherHost("another-host"))
     one_try.add(Reserve("reserve"), Check("check"), StopSource("stop"), Confirm("confirm"))
-    return linear_flow.Flow("move").add(Begin("begin"), one_try, steps.Commit("commit"))
+    first = Begin("begin"), AwaitEarlierMoves("await-earlier-moves")
+    return linear_flow.Flow("move").add(*first, one_try, steps.Commit("commit"))
 
 
 class Begin(steps.Begin):
     def release(self, unit: UnitOfWork, now: int) -> None:
         for instance in unit.moving_instances():
             reconcile.turn_back(unit, instance, now)
+
+
+class AwaitEarlierMoves(task.Task):
+    """A plan may give a move the room that others leave. It holds nothing until they have left."""
+
+    @suspend_on_outage
+    def execute(self, lease: Lease, placed: Signal) -> None:
+        def park(unit: UnitOfWork, now: int) -> None:
+            if unit.reservation.goal != "committed":
+                reservations.park(unit.reservation)
+
+        if not (earlier := reservations.earlier_moves(lease.unit)):
+            return
+        if lease.reservation.goal != "committed":
+            lease.write(park)
+            if lease.reservation.owner is None:
+                raise Suspended
+        placed.set()
+        pause = steps.POLL_SECONDS[0]
+        while earlier := lease.under_way(earlier):
+            _postpone_deadline(lease, pause)
+            lease.wait(pause)
+            lease.reload()  # It may have been cancelled.
+            pause = min(pause * 2, steps.POLL_SECONDS[1])
 
 
 class Reserve(steps.Reserve):
@@ -46,10 +79,7 @@ class Reserve(steps.Reserve):
         if reservation.state not in ("pending", "reserved") or unit.live_claims() or not members:
             return None
         request, tried = reservation.spec, steps.already_tried(unit)
-        moving = [
-            MovingInstance.of(each, reconcile.source(unit, each), hints.planned.get(each.id))
-            for each in members
-        ]
+        moving = [MovingInstance.of(each, reconcile.source(unit, each)) for each in members]
         if not KINDS[reservation.kind].changes_size:
             return PlacementQuery.for_move(moving, request, tried)
         old = members[0].spec.size()

@@ -49,7 +49,7 @@ LOG = logging.getLogger(__name__)
 
 MOST_FAILED_TRIES = 100  # for one instance
 _MOST_LOST_RACES = 20  # after so many, suspect that a host's counter has drifted
-_POLL_SECONDS = (0.02, 1)  # at first, and at most
+POLL_SECONDS = (0.02, 1)  # at first, and at most
 
 
 def suspend_on_outage(method: Callable[..., None]) -> Callable[..., None]:
@@ -110,19 +110,19 @@ class Reserve(task.Task):
         hints: Hints,
         placed: Signal,
     ) -> None:
-        lost_races, drifted, pause = 0, dict[str, str](), _POLL_SECONDS[0]
+        lost_races, drifted, pause = 0, dict[str, str](), POLL_SECONDS[0]
         while query := self.query(lease.unit, hints):
             query = replace(query, owner=lease.reservation.id, earmark=lease.reservation.earmark)
             if lost_races >= _MOST_LOST_RACES:
                 query = replace(query, exclude={**query.exclude, **drifted})
                 lease.record.wait(min(0.5, lost_races / 1000))
-            found = selector.select(query, hints.exact or bool(query.earmark), lost_races > 0)
+            found = selector.select(query, hints.exact or query.follows_others, lost_races > 0)
             try:
                 if isinstance(found, Wait):
                     _make_room(lease, selector, sender, found)
                     placed.set()
                     lease.wait(pause)
-                    pause = min(pause * 2, _POLL_SECONDS[1])
+                    pause = min(pause * 2, POLL_SECONDS[1])
                 else:
                     self._store(lease, selector, query, found)
             except Locked as locked:
@@ -255,11 +255,11 @@ def commit(lease: Lease, unit: UnitOfWork, now: int) -> None:
 
 def wait_for_drops(lease: Lease, claims_of: Callable[[UnitOfWork], Iterable[ClaimRecord]]) -> None:
     """A claim that was given up may use its disk until its host has answered the drop."""
-    pause = _POLL_SECONDS[0]
+    pause = POLL_SECONDS[0]
     while any(each.state == "dropping" for each in claims_of(lease.unit)):
         lease.wait(pause)
         lease.reload()
-        pause = min(pause * 2, _POLL_SECONDS[1])
+        pause = min(pause * 2, POLL_SECONDS[1])
 
 
 def already_tried(unit: UnitOfWork) -> dict[str, str]:

@@ -21,6 +21,7 @@ from reserver.model.messages.results import (
     Imported,
     ImportedExternal,
     Instance,
+    Loss,
     Moves,
     Overview,
     Quota,
@@ -46,6 +47,7 @@ __all__ = [
     "Imported",
     "ImportedExternal",
     "Instance",
+    "Loss",
     "Maintenance",
     "Moves",
     "Overview",
@@ -260,15 +262,19 @@ class Client:
         project: str | None = None,
         progress: Callable[[int, int], None] | None = None,
         live: bool = False,
+        shuffle: bool = False,
+        ignore_group: bool = False,
     ) -> Moves:
         """Move instances to any other host, or into the given place. `plan` changes nothing.
 
         `progress` is told how many jobs have ended, and how many there are. With `live`, no running
-        guest is stopped: one that cannot move so is listed under `failed`.
+        guest is stopped: one that cannot move so is listed under `failed`. With `shuffle`, others
+        may move to make room. With `ignore_group`, a group's policy yields if one would be left.
         """
         to = {"host": host, "aggregate": aggregate, "zone": zone, "cell": cell}
         arguments = {"ids": _as_list(ids), "plan": plan, "project": project, **to}
-        return self._calls.move("instance_move", arguments | _if_set(live=live), wait, progress)
+        arguments |= _if_set(live=live, shuffle=shuffle, ignore_group=ignore_group)
+        return self._calls.move("instance_move", arguments, wait, progress)
 
     def instance_resize(
         self,
@@ -297,13 +303,43 @@ class Client:
         wait: bool = True,
         progress: Callable[[int, int], None] | None = None,
         live: bool = False,
+        shuffle: bool = False,
+        ignore_group: bool = False,
     ) -> Moves:
-        """Disable the hosts and move all that they hold.
+        """Disable the hosts and move all that they hold, as `instance_move` would.
 
         `plan` changes nothing. `hold` reserves every destination for `ttl` seconds and stops there.
         """
         arguments = {"hosts": _as_list(hosts), "plan": plan, "hold": hold, "ttl": ttl}
-        return self._calls.move("evacuate", arguments | _if_set(live=live), wait, progress)
+        arguments |= _if_set(live=live, shuffle=shuffle, ignore_group=ignore_group)
+        return self._calls.move("evacuate", arguments, wait, progress)
+
+    def rebalance(
+        self,
+        *,
+        consolidate: bool = False,
+        spread: bool = False,
+        make_room: Mapping[str, Any] | None = None,
+        max_moves: int | None = None,
+        plan: bool = False,
+        hold: bool = False,
+        ttl: float | None = None,
+        wait: bool = True,
+        progress: Callable[[int, int], None] | None = None,
+        live: bool = False,
+    ) -> Moves:
+        """Move instances to empty hosts, to even their loads, or to make room for a request.
+
+        The other arguments are those of `evacuate`. If no room can be made, nothing moves, and
+        `failed` has one row, with the request's name.
+        """
+        aim = {"consolidate": consolidate, "spread": spread, "make_room": _plain(make_room)}
+        how = {"max_moves": max_moves, "plan": plan, "hold": hold, "ttl": ttl, "live": live}
+        return self._calls.move("rebalance", aim | how, wait, progress)
+
+    def resilience(self, *, by: str = "host") -> builtins.list[Loss]:
+        """Say for each host, rack or zone which instances would have no room if it were lost."""
+        return self._call(list[Loss], "resilience", by=by)
 
     def booking_create(
         self,

@@ -39,6 +39,8 @@ COMMANDS = {
     "instance resize": "moves:Resize",
     "instance adopt": "instances:Adopt",
     "evacuate": "moves:Evacuate",
+    "resilience": "planning:Resilience",
+    "rebalance": "planning:Rebalance",
     "booking create": "bookings:Create",
     "booking list": "bookings:List",
     "booking show": "bookings:Show",

@@ -135,6 +135,13 @@ def add_request(parser: argparse.ArgumentParser, without: Collection[str] = ()) 
     policy.add_argument("--affinity", metavar="GROUP", help="share one host with the whole group")
 
 
+def request_flag_in(args: argparse.Namespace, without: Collection[str]) -> str | None:
+    """One of the flags of `add_request` that was given, if any."""
+    add_request(parser := argparse.ArgumentParser(), without)
+    given = (k for k, v in vars(parser.parse_args([])).items() if getattr(args, k) != v)
+    return next((f"--{each.replace('_', '-')}" for each in given if each not in without), None)
+
+
 def request_from(args: argparse.Namespace) -> dict[str, Any]:
     """Merge the flags into the file's request, validate the result and return it."""
     flags = {field: getattr(args, field) for field in (*_REQUEST_FLAGS, "at_end", "preemptible")}

@@ -18,6 +18,7 @@ from reserver.model.storage.records import (
     Earmark,
     InstanceRecord,
     IntervalRecord,
+    MovePlan,
     Route,
     TakenSlot,
 )
@@ -32,14 +33,15 @@ class MovingInstance(msgspec.Struct, frozen=True):
     host: str
     allocations: Allocations
     domain: str | None
-    planned: str | None = None  # the host to try first
+    plan: MovePlan | None = None
     term: Term = PERMANENT
     slot: TakenSlot | None = None
 
     @classmethod
-    def of(cls, instance: InstanceRecord, source: ClaimRecord, planned: str | None = None) -> Self:
+    def of(cls, instance: InstanceRecord, source: ClaimRecord) -> Self:
         where = source.host, source.allocations, source.domain
-        return cls(instance.id, instance.spec, *where, planned, instance.term, instance.slot)
+        plan = instance.move.plan if instance.move else None
+        return cls(instance.id, instance.spec, *where, plan, instance.term, instance.slot)
 
     @property
     def pools(self) -> dict[str, str]:
@@ -94,6 +96,11 @@ class PlacementQuery(msgspec.Struct, frozen=True):
         moving = [replace(each, spec=_redirected(each.spec, within)) for each in moving]
         return cls(moving[0].spec, exclude=exclude, within=within, moving=moving)
 
+    @property
+    def follows_others(self) -> bool:
+        """Whether guests leave for its sake, which an out-of-date host cache may not show."""
+        return bool(self.earmark) or any(each.plan and each.plan.after for each in self.moving)
+
     def others(self, intervals: Sequence[IntervalRecord]) -> Sequence[IntervalRecord]:
         """The intervals that count against it."""
         if not (self.earmark or self.replaced):
@@ -120,7 +127,6 @@ class Hints(msgspec.Struct, frozen=True):
 
     # Select from a host cache that is known to be current, so that a batch is placed in its order.
     exact: bool = False
-    planned: Mapping[str, str] = {}  # the host that a plan gave each instance
 
 
 class Placement(msgspec.Struct, frozen=True):

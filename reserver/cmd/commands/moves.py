@@ -16,21 +16,41 @@ from reserver.model import validation
 from reserver.model.messages.results import Moves
 
 _DESTINATION_FLAGS = ("host", "aggregate", "zone", "cell")
-_PLAN_HELP = "say what would move where, and change nothing"
-_LIVE_HELP = "keep the guests running, and leave any that cannot move so"
 
 
-class _MoveCommand(Command):
+class MoveCommand(Command):
+    """A command that plans moves, and may hold or make them."""
+
     view = Moves
 
-    def run_moves(self, call: Callable[..., Moves], names: list[str], **options: object) -> int:
+    def add_manner(self, parser: ArgumentParser, may_hold: bool) -> None:
+        mode = parser.add_mutually_exclusive_group()
+        mode.add_argument(
+            "--plan", action="store_true", help="say what would move where, and change nothing"
+        )
+        parser.set_defaults(hold=False, ttl=None)
+        if may_hold:
+            text = "reserve the destinations, and stop no guest until `reserver commit`"
+            mode.add_argument("--hold", action="store_true", help=text)
+            text = "how long --hold lasts"
+            arguments.add_duration(parser, "--ttl", text, type=arguments.hold_time)
+        text = "keep the guests running, and leave any that cannot move so"
+        parser.add_argument("--live", action="store_true", help=text)
+        arguments.add_no_wait(parser)
+
+    def holding(self) -> dict[str, object]:
+        if self.args.ttl is not None and not self.args.hold:
+            raise BadInput("--ttl can be used only with --hold")
+        return {"hold": self.args.hold, "ttl": self.args.ttl}
+
+    def run_moves(self, call: Callable[..., Moves], *names: list[str], **options: object) -> int:
         plan, wait = self.args.plan, self.args.wait
         if self.args.live and wait and not plan:
             self.note_if_slow("the guests' memory to be copied")
         try:
             with progress_bar("Planning" if plan else "Moving") as progress:
                 result = call(
-                    names, plan=plan, wait=wait, progress=progress, live=self.args.live, **options
+                    *names, plan=plan, wait=wait, progress=progress, live=self.args.live, **options
                 )
         except KeyboardInterrupt:
             if not plan:
@@ -47,21 +67,26 @@ class _MoveCommand(Command):
             out.paragraph("Nothing to move.")
             return
         done, not_done = self._headings()
+        asked = humanize.plural(len(result.moved) + len(result.failed), "instance")
+        others = f", and {humanize.plural(len(result.shuffled), 'other')} to make room"
         out.paragraph(
-            f"{done} {len(result.moved):,} of "
-            f"{humanize.plural(len(result.moved) + len(result.failed), 'instance')}."
+            f"{done} {len(result.moved):,} of {asked}{others if result.shuffled else ''}."
             + (" Nothing was changed." if self.args.plan else "")
         )
-        ids = {each.instance for each in result.moved} | {each.instance for each in result.failed}
-        names = self.instance_names(ids)
-        moved = [
-            {"id": m.instance, "name": names.get(m.instance), "from": m.from_, "to": m.to}
-            for m in result.moved
-        ]
+        ids = {each.instance for each in (*result.moved, *result.shuffled)}
+        names = self.instance_names(ids | {each.instance for each in result.failed})
+        moved, shuffled = (
+            [
+                {"id": m.instance, "name": names.get(m.instance), "from": m.from_, "to": m.to}
+                for m in moves
+            ]
+            for moves in (result.moved, result.shuffled)
+        )
         failed = [
             {"id": f.instance, "name": names.get(f.instance), "reason": f.reason}
             for f in result.failed
         ]
+        out.table(shuffled, "To make room")
         out.table(moved, done)
         out.table(failed, not_done, wrap=["reason"])
         if self.args.hold and result.reservations:
@@ -85,7 +110,14 @@ class _MoveCommand(Command):
         out.fields({"holds expire": humanize.date_and_time(expires), "to move them": commit})
 
 
-class Move(_MoveCommand):
+def _add_last_resorts(parser: ArgumentParser) -> None:
+    text = "also move other instances, as few as possible, if that makes room"
+    parser.add_argument("--shuffle", action="store_true", help=text)
+    text = "break a group's policy for an instance that would otherwise be left"
+    parser.add_argument("--ignore-group", action="store_true", help=text)
+
+
+class Move(MoveCommand):
     """Move instances to other hosts, with a restart or live.
 
     Room on the destination is reserved before the guest stops. Exits 3, with a
@@ -99,17 +131,16 @@ class Move(_MoveCommand):
         arguments.add_id(parser, "+")
         for place in _DESTINATION_FLAGS:
             parser.add_argument(f"--{place}", help=f"move them only to this {place}")
-        parser.add_argument("--plan", action="store_true", help=_PLAN_HELP)
-        parser.add_argument("--live", action="store_true", help=_LIVE_HELP)
-        arguments.add_no_wait(parser)
-        parser.set_defaults(hold=False)
+        _add_last_resorts(parser)
+        self.add_manner(parser, may_hold=False)
 
     def take_action(self, args: Args) -> int:
-        where = {place: getattr(args, place) for place in _DESTINATION_FLAGS}
-        return self.run_moves(self.client.instance_move, args.ids, project=args.project, **where)
+        names = (*_DESTINATION_FLAGS, "project", "shuffle", "ignore_group")
+        options = {name: getattr(args, name) for name in names}
+        return self.run_moves(self.client.instance_move, args.ids, **options)
 
 
-class Evacuate(_MoveCommand):
+class Evacuate(MoveCommand):
     """Disable hosts, and move all their instances elsewhere.
 
     Without --live, each running guest restarts. Exits 3, with a reason for each,
@@ -117,6 +148,7 @@ class Evacuate(_MoveCommand):
 
       reserver evacuate node-01 --plan
       reserver evacuate --rack r7 --hold --ttl 2h
+      reserver evacuate node-01 --shuffle
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -124,24 +156,15 @@ class Evacuate(_MoveCommand):
         parser.add_argument(
             "--rack", action="append", default=[], help="empty every host in this rack; repeatable"
         )
-        mode = parser.add_mutually_exclusive_group()
-        mode.add_argument("--plan", action="store_true", help=_PLAN_HELP)
-        mode.add_argument(
-            "--hold",
-            action="store_true",
-            help="reserve every destination, and stop no guest until `reserver commit`",
-        )
-        arguments.add_duration(parser, "--ttl", "how long --hold lasts", type=arguments.hold_time)
-        parser.add_argument("--live", action="store_true", help=_LIVE_HELP)
-        arguments.add_no_wait(parser)
+        _add_last_resorts(parser)
+        self.add_manner(parser, may_hold=True)
 
     def take_action(self, args: Args) -> int:
         if not args.hosts and not args.rack:
             raise BadInput("evacuate: name a HOST, or give --rack")
-        if args.ttl is not None and not args.hold:
-            raise BadInput("--ttl can be used only with --hold")
+        options = self.holding() | {"shuffle": args.shuffle, "ignore_group": args.ignore_group}
         hosts = list(dict.fromkeys([*args.hosts, *self._hosts_in(args.rack)]))
-        status = self.run_moves(self.client.evacuate, hosts, hold=args.hold, ttl=args.ttl)
+        status = self.run_moves(self.client.evacuate, hosts, **options)
         if not args.plan:
             print_note("The hosts stay disabled until you run: reserver host enable HOST")
         return status

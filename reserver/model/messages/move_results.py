@@ -19,7 +19,8 @@ def job(kind: str, moves: list[Moved]) -> tuple[Step, ...]:
 
 def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
     """A flow may have had to try another host, or to give up."""
-    sources = {each.instance: each.from_ for each in begun.moved}
+    plans = {each.instance: each for each in (*begun.moved, *begun.shuffled)}
+    others = {each.instance for each in begun.shuffled}
     moved, failed, jobs, ids = [], list(begun.failed), [], []
     for planned, reservation in zip(begun.jobs, reservations, strict=True):
         last = {claim.instance: claim for claim in reservation.claims}
@@ -31,7 +32,9 @@ def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
             left = claim and claim.state in GIVEN_UP and not claim.turned_back and id in live
             replaced = left and reservation.state == "committed"
             if claim and (replaced or claim.state not in (*GIVEN_UP, *ARRIVING)):
-                arrived.append(Moved(id, sources[id], claim.host))
+                arrived.append(Moved(id, plans[id].from_, claim.host))
+            elif reservation.state == "pending":  # It is held, and follows other moves.
+                arrived.append(plans[id])
             elif reservation.state != "committed" or claim is None:
                 failed.append(NotMoved(id, reservation.reason or "it was released meanwhile"))
             elif claim.state in ARRIVING:
@@ -43,4 +46,10 @@ def as_ended(begun: Moves, reservations: list[Reservation]) -> Moves:
             moved += arrived
             jobs.append(job(reservation.kind, arrived))
             ids.append(reservation.id)
-    return Moves(tuple(moved), tuple(failed), tuple(jobs), tuple(ids))
+    return Moves(
+        moved=tuple(each for each in moved if each.instance not in others),
+        failed=tuple(each for each in failed if each.instance not in others),
+        jobs=tuple(jobs),
+        reservations=tuple(ids),
+        shuffled=tuple(each for each in moved if each.instance in others),
+    )

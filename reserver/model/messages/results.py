@@ -236,6 +236,16 @@ class Moves(View, frozen=True):
     failed: tuple[NotMoved, ...]
     jobs: tuple[tuple[Step, ...], ...]  # each is one whole move, of one instance or affinity group
     reservations: tuple[str, ...]  # one for each job, in the same order; none for a plan
+    shuffled: tuple[Moved, ...] = ()  # the others that move, to make room
+
+
+class Loss(View, frozen=True):
+    """What would happen if one host, rack or zone were lost."""
+
+    name: str  # It is empty for the hosts that name no rack or zone.
+    survivable: bool
+    stranded: tuple[str, ...]  # instance ids
+    exact: bool  # whether it is proved that no plan strands fewer
 
 
 class Quota(View, frozen=True):

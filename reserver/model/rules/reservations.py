@@ -77,6 +77,13 @@ def may_wait(reservation: ReservationRecord) -> bool:
     return is_new and bool(reservation.request.queue_for)
 
 
+def earlier_moves(unit: UnitOfWork) -> tuple[str, ...]:
+    """The reservations whose moves must end before this one can hold its room."""
+    is_new = unit.reservation.state == "pending" and unit.reservation.kind in MOVING
+    plans = (each.move.plan for each in unit.moving_instances() if each.move) if is_new else ()
+    return next((plan.after for plan in plans if plan), ())
+
+
 def enqueue(reservation: ReservationRecord, reason: str, now: int, by: str) -> None:
     if reservation.last_error is None:
         note(reservation, now, by, f"queued: {reason}")
@@ -135,7 +142,7 @@ def let_go(reservation: ReservationRecord, until: int) -> None:
 def park(reservation: ReservationRecord) -> None:
     assert reservation.expires_at is not None
     let_go(reservation, reservation.expires_at)
-    if reservation.state == "pending":
+    if queued(reservation):
         reservation.due_at = min(reservation.expires_at, queue_end(reservation))
 
 

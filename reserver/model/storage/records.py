@@ -81,6 +81,16 @@ class ReservationRecord(Record, kw_only=True):
         return self.flavored or self.request
 
 
+class MovePlan(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the planner chose for a move."""
+
+    host: str | None = None
+    allocations: Allocations = {}
+    is_fixed: bool = False  # No other host will do.
+    ignores_group: bool = False
+    after: tuple[str, ...] = ()  # the reservations of the moves that free its room
+
+
 class Move(msgspec.Struct, frozen=True, omit_defaults=True):
     """An instance's one move or resize, from when it is accepted until it has one claim again."""
 
@@ -88,6 +98,7 @@ class Move(msgspec.Struct, frozen=True, omit_defaults=True):
     source: int  # the number of the claim that it leaves
     spec: Request | None = None  # the new size or place, once the move holds it
     returning: bool = False
+    plan: MovePlan | None = None
     # The hosts on which the move throttle counts it as in flight.
     throttled_hosts: tuple[str, ...] = msgspec.field(default=(), name="lanes")
     # See rules.live_moves.

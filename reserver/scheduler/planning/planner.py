@@ -30,6 +30,14 @@ class Planner:
         made = {move for step in self.steps for move in step.moves}
         return [move for move in self._wanted if move not in made]
 
+    @property
+    def left_jobs(self) -> list[Job]:
+        """Once some moves of a job are made, the others can only follow one by one."""
+        left, found = set(self.left), list[Job]()
+        for job in self._jobs:
+            found += [job] if left.issuperset(job) else [(move,) for move in job if move in left]
+        return found
+
     def dependencies(self) -> list[list[int]]:
         """For each step, the positions of those that must have ended before it begins."""
         return order.dependencies(self.steps, self._fleet.room)
@@ -64,7 +72,14 @@ class Planner:
             hard |= newly_left
         if self.steps is not best:
             self.undo()
-            self._follow(best)
+            self.follow(best)
+
+    def follow(self, steps: Sequence[Step]) -> bool:
+        """The fleet checks each step by its own rules, so a wrong option cannot reach a plan."""
+        before = len(self.steps)
+        for step in steps:
+            self.place([step.moves], dict(zip(*step, strict=True)))
+        return len(self.steps) == before + len(steps)
 
     def undo(self) -> None:
         self._fleet.undo(self._start)
@@ -82,7 +97,7 @@ class Planner:
         if any(contest.options.get(move) for move in self._wanted if move not in made):
             problem = exact.Problem(contest.jobs, contest.options, self._wanted, self._fleet.room)
             answer = exact.search(problem, self._count(best) - self._count(rest) + 1, self._work)
-        if not self._follow(answer.steps):
+        if not self.follow(answer.steps):
             self.undo()
             return None
         if answer.steps:
@@ -92,13 +107,6 @@ class Planner:
             self.place([step.moves for step in rest if step.moves[0] in left])
         most = max(self._count(best), self._count(answer.steps + rest))
         return most if answer.is_proved and contest.is_complete else None
-
-    def _follow(self, steps: Sequence[Step]) -> bool:
-        """The fleet checks each step by its own rules, so a wrong option cannot reach a plan."""
-        before = len(self.steps)
-        for step in steps:
-            self.place([step.moves], dict(zip(*step, strict=True)))
-        return len(self.steps) == before + len(steps)
 
     def _count(self, steps: Iterable[Step]) -> int:
         return sum(move in self._wanted for step in steps for move in step.moves)

@@ -14,6 +14,10 @@ class Work:
     options: int = 100_000
     seconds: float = 5.0  # of the solver
 
+    @property
+    def is_left(self) -> bool:
+        return self.options > 0 and self.seconds > 0
+
 
 class Program:
     """Its variables are whole numbers from 0 up."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from reserver.ledger.store import Ledger
 from reserver.model import ids, limits, validation
 from reserver.model.messages import results
 from reserver.model.specs.flavor import declared_names, parse_flavors
-from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request, parse_resources
+from reserver.model.specs.request import DEFAULT_PROJECT, Request, parse_request
 from reserver.model.states import RESERVATION
 from reserver.worker.api import policy
 from reserver.worker.api.arguments import (
@@ -31,9 +30,9 @@ from reserver.worker.api.arguments import (
 )
 from reserver.worker.api.host_methods import HostMethods
 from reserver.worker.api.instance_methods import InstanceMethods
+from reserver.worker.api.move_methods import MoveMethods
 from reserver.worker.api.receipts import decide_once
 from reserver.worker.api.time_methods import TimeMethods
-from reserver.worker.hosts import evacuation
 from reserver.worker.housekeeping import audit
 from reserver.worker.operations import admission, quotas
 from reserver.worker.operations import flavors as flavor_table
@@ -47,7 +46,7 @@ if TYPE_CHECKING:
     from reserver.worker.scheduling.explain import Explainer, ExternalExplainer
 
 
-class Api(HostMethods, InstanceMethods, TimeMethods):
+class Api(HostMethods, InstanceMethods, MoveMethods, TimeMethods):
     def __init__(
         self,
         ledger: Ledger,
@@ -164,64 +163,6 @@ class Api(HostMethods, InstanceMethods, TimeMethods):
         spec = self._spec(request)
         return self._explainer(external, lambda loops: loops.bulk).capacity(spec, by)
 
-    def instance_move(
-        self,
-        ids: Names,
-        host: Name | None = None,
-        aggregate: Name | None = None,
-        zone: Name | None = None,
-        cell: Name | None = None,
-        plan: bool = False,
-        project: Name | None = None,
-        token: Name | None = None,
-        live: bool = False,
-    ) -> results.Moves:
-        """It answers once every destination is held. The moves go on by themselves."""
-        scope = policy.scope(project, strict=True)
-        found = self._ledger.read(lambda r: {names.instance_id(r, id, scope): 1 for id in ids})
-        within = Request(host=host, aggregate=aggregate, zone=zone, cell=cell)
-        return self._move([*found], within, None if plan else "committed", token, [], live)
-
-    def instance_resize(
-        self,
-        id: Name,
-        resources: Any = None,
-        wait: Wait = True,
-        project: Name | None = None,
-        token: Name | None = None,
-        flavor: Name | None = None,
-    ) -> dict[str, Any]:
-        amounts = {} if resources is None else parse_resources(resources, "resources")
-        if not (amounts or flavor):
-            raise BadInput(
-                "resources: name a class and its new amount, such as VCPU=8, or a flavor"
-            )
-        size, seconds = self._spec({"flavor": flavor}) if flavor else None, wait_seconds(wait)
-        self._ledger.read(admission.check_request_names, Request(resources=amounts), "request")
-        id = self._ledger.read(names.instance_id, id, policy.scope(project, strict=True))
-        new_id, who = ids.derived(id, token) if token else ids.new(), policy.caller.get()
-        bulk = self._loops().bulk
-        bulk.moves.resize(id, amounts, new_id, who.request_id, not who.confined, size)
-        return self._reply(bulk.waiter.wait([new_id], seconds)[0])
-
-    def evacuate(
-        self,
-        hosts: Names,
-        plan: bool = False,
-        hold: bool = False,
-        ttl: Any = None,
-        token: Name | None = None,
-        live: bool = False,
-    ) -> results.Moves:
-        if plan and hold:
-            raise BadInput("plan: changes nothing, so it cannot go with hold")
-        within = Request(ttl=None if ttl is None else validation.seconds(ttl, "ttl"))
-        goal = None if plan else "reserved" if hold else "committed"
-        self._loops()  # if no flow can run here, that must show before a host is disabled
-        with contextlib.nullcontext() if plan else evacuation.disabled(self._ledger, hosts):
-            residents = self._ledger.read(lookup.residents, hosts)
-            return self._move(residents, within, goal, token, hosts, live)
-
     def quota_set(
         self, project: Name | None = None, limits: Any = None, default: bool = False
     ) -> results.Quota:
@@ -263,21 +204,6 @@ class Api(HostMethods, InstanceMethods, TimeMethods):
 
     def audit(self, fix: bool = False) -> results.Audit:
         return audit.audit(self._ledger, fix, self._settings)
-
-    def _move(
-        self,
-        instance_ids: builtins.list[str],
-        within: Request,
-        goal: str | None,
-        token: str | None,
-        leaving: builtins.list[str],
-        live: bool,
-    ) -> results.Moves:
-        name, who = policy.own_token(token), policy.caller.get()
-        by_operator = bool(leaving) or not who.confined
-        return self._loops().bulk.moves.begin(
-            instance_ids, within, goal, name, leaving, who.request_id, by_operator, live
-        )
 
     def _explainer(
         self, external: bool, choose: Callable[[Loops], Operations]

@@ -9,6 +9,7 @@ from flows.protocols import Signal
 from reserver.model.rules import quarantine, reservations
 from reserver.model.storage.records import ReservationRecord
 from reserver.model.storage.unit_of_work import Rule, UnitOfWork
+from reserver.worker.queries import diagnosis
 from reserver.worker.runtime.batched_ledger import OpenRecord
 from reserver.worker.runtime.timeouts import Timeouts
 
@@ -82,6 +83,13 @@ class Lease:
             if signal and signal.is_set:
                 return
             self.check()
+
+    def under_way(self, moves: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of these other reservations that may yet free their sources, and are not stuck."""
+        ledger = self.record.ledger
+        units = filter(None, ledger.reservations.many(list(moves)))
+        now, timeouts = ledger.now(), self.timeouts
+        return tuple(u.reservation.id for u in units if diagnosis.is_under_way(u, now, timeouts))
 
     def suspend(self, outage: Exception) -> Suspended:
         line = "reservation %s is left for later: %s; request_id=%r"

@@ -54,7 +54,16 @@ class Reservations:
 
     @on_loop
     def raise_goal(self, id: str, goal: str) -> None:
-        self._raise_goal(self._records.open(id), goal, overrule=True)
+        """To commit a move is also to commit those that must make room for it."""
+        todo, seen = [self._records.open(id)], {id}
+        for record in todo:
+            earlier = reservations.earlier_moves(record.unit) if goal == "committed" else ()
+            for each in (each for each in earlier if each not in seen):
+                seen.add(each)
+                with contextlib.suppress(NotFound):
+                    todo.append(self._records.open(each))
+        for record in reversed(todo):
+            self._raise_goal(record, goal, overrule=True)
 
     @on_loop
     def cancel(self, id: str, who: str | None = None, reason: str | None = None) -> None:
@@ -190,8 +199,10 @@ class Reservations:
                 self._resume_after_restore(unit, now)
             reservations.raise_goal(reservation, goal, now, self._name)
             # A live owner finds the new goal when its next write fails its guard.
-            short_of_goal = reservation.state not in (reservation.goal, "pending")
-            parked = reservation.owner is None and short_of_goal
+            short_of_goal = reservation.state != reservation.goal
+            parked = (
+                reservation.owner is None and short_of_goal and not reservations.queued(reservation)
+            )
             return reservation.due_at is not None and (parked or reservation.due_at <= now)
 
         self._runner.take(record, raise_goal)

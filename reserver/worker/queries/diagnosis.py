@@ -55,7 +55,15 @@ def has_outcome(unit: UnitOfWork, now: int, timeouts: Timeouts) -> bool:
         for each in unit.all_claims()
     ):
         return reservation.owner is None  # Only an operator can resolve this.
-    return reservation.state == reservation.goal and reservation.owner is None
+    is_held_back = reservation.goal != "committed" and bool(reservations.earlier_moves(unit))
+    return (reservation.state == reservation.goal or is_held_back) and reservation.owner is None
+
+
+def is_under_way(unit: UnitOfWork, now: int, timeouts: Timeouts) -> bool:
+    """Whether a move is worth waiting for. Its source is free only once the drop is answered."""
+    dropping = (each for each in unit.all_claims() if each.state == "dropping")
+    is_leaving = any(now - each.since < timeouts.confirm_ms for each in dropping)
+    return is_leaving or not has_outcome(unit, now, timeouts)
 
 
 def waits_for(unit: UnitOfWork, now: int, timeouts: Timeouts) -> results.Waiting | None:
@@ -104,6 +112,9 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
         then = (
             f"it starts when it fits, or else is rejected at {timestamp(reservation.due_at or 0)}"
         )
+    elif owner and (earlier := reservations.earlier_moves(unit)):
+        what = f"the moves that make room for it to finish: {list_names(earlier)}"
+        then, command = "the guest keeps running until then", f"reserver show {earlier[0]}"
     elif reservation.earmark and owner:
         what = f"guests to leave its room on {list_names(reservation.earmark.hosts)}"
         then = f"it starts when they have left, or else expires at {deadline}"

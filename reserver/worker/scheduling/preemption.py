@@ -15,7 +15,7 @@ from reserver.model.storage import charges, timeline
 from reserver.model.storage.records import Charges, Earmark, HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
-from reserver.worker.scheduling import move_planner, slots
+from reserver.worker.scheduling import destinations, slots
 from reserver.worker.scheduling.selection_batch import SelectionBatch
 from reserver.worker.scheduling.victims import Victims
 
@@ -156,14 +156,13 @@ def _deadline(query: PlacementQuery, batch: SelectionBatch) -> int:
 
 
 def _select(query: PlacementQuery, batch: SelectionBatch) -> Selection | Rejection:
-    return move_planner.select(query, batch) if query.moving else batch.select(query)
+    return destinations.select(query, batch) if query.moving else batch.select(query)
 
 
 def _fit(query: PlacementQuery, batch: SelectionBatch) -> list[Placement]:
     """Nothing is evicted for more than the request's `min_count`."""
     if query.moving:
-        found = move_planner.place(query, batch)
-        return [] if isinstance(found, Rejection) else found
+        return destinations.fit(query, batch)
     allowed = batch.restrict(query)
     return [] if isinstance(allowed, Rejection) else batch.fit(replace(allowed, count=query.least))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import timestamp
 from reserver.scheduler.scheduler import Scheduler
 from reserver.worker.runtime.timeouts import Timeouts
+from reserver.worker.scheduling import server_groups
 from reserver.worker.scheduling.host_cache import HostCache
 from reserver.worker.scheduling.server_groups import ServerGroup
 
@@ -49,6 +50,15 @@ class SelectionBatch:
 
     def group(self, request: Request) -> ServerGroup | None:
         return self._groups[charges.group_id(request)] if request.group else None
+
+    def read_groups(self, requests: Iterable[Request]) -> None:
+        """Those that the batch does not know yet, with the ends of their instances."""
+        if new := [r for r in requests if r.group and charges.group_id(r) not in self._groups]:
+            self._groups |= self.read(
+                lambda reader: server_groups.with_intervals(
+                    reader, server_groups.read(reader, new), only_promised=False
+                )
+            )
 
     def term(self, query: PlacementQuery) -> Term:
         return query.term_at(self.now + self.timeouts.hold_ms(query.request.ttl))

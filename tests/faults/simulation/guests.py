@@ -7,6 +7,8 @@ from reserver.model import ids
 from reserver.model.messages.guests import MIGRATION
 from reserver.model.specs.request import Request
 from reserver.worker.guests import adoption, switching
+from reserver.worker.operations.planned_moves import Call
+from reserver.worker.planning.plans import Ask
 from tests.faults.simulation.broken import require
 from tests.faults.simulation.promises import rows
 from tests.faults.simulation.restore import RestoredStorm
@@ -45,8 +47,8 @@ class GuestStorm(Storm):
         self.hypervisor.before_acting = None
         self.add_worker(sweep_every=1.5)
         for id in self._ids("instances WHERE state = 'running' AND move IS NULL")[:2]:
-            how = [id], Request(), "committed", ids.new(), []
-            self.workers[-1].begin(lambda ops, how=how: ops.moves.begin(*how, live=True))
+            how = [id], Ask(Request(), []), Call("live-move", "committed", ids.new())
+            self.workers[-1].begin(lambda ops, how=how: ops.moves.begin(*how))
         self.run(0.3)
 
     # What people do

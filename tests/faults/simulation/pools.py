@@ -3,6 +3,7 @@
 import collections
 
 from reserver.model import ids
+from reserver.worker.operations.planned_moves import Call
 from tests.faults.simulation.broken import require
 from tests.faults.simulation.promises import Promises
 from tests.faults.simulation.storm import OVERFULL, Storm
@@ -83,7 +84,9 @@ class PooledStorm(Storm):
         if not (started := self._ids("instances WHERE state = 'running'")):
             return False
         id, size = self.random.choice(started), {"DISK_GB": self.random.choice([3, 4])}
-        return self._begin(lambda ops: ops.moves.resize(id, size, ids.new()))
+        return self._begin(
+            lambda ops: ops.moves.resize(id, size, Call("resize", "committed", ids.new()))
+        )
 
     def edit_pool(self):
         if self._nested:

@@ -14,6 +14,8 @@ from reserver.model.specs.request import Request, parse_request
 from reserver.worker.hosts import inventory, rename
 from reserver.worker.housekeeping import archive
 from reserver.worker.operations.admission import NewRequest
+from reserver.worker.operations.planned_moves import Call
+from reserver.worker.planning.plans import Ask
 from reserver.worker.queries import lookup
 from tests.faults.simulation.broken import Broken, require
 from tests.faults.simulation.promises import Promises
@@ -212,14 +214,19 @@ class Storm(TimedWork, World):
         id, kind = self.random.choice(started), self.random.random()
         if kind < 0.3:
             size = {"VCPU": self.random.randint(1, 3)}
-            return self._begin(lambda ops: ops.moves.resize(id, size, ids.new()))
+            return self._begin(
+                lambda ops: ops.moves.resize(id, size, Call("resize", "committed", ids.new()))
+            )
         leaving = [self.random.choice(sorted(self.fenced) or HOSTS)]
         leaving = leaving if kind > 0.7 else []
         movers = self.ledger.read(lambda r: lookup.residents(r, leaving)) if leaving else [id]
         goal = self.random.choice(["committed"] * 4 + ["reserved"])
-        how = movers, Request(), goal, ids.new(), leaving
+        if not leaving and kind > 0.6:  # They may need each other's room.
+            movers = self.random.sample(started, min(3, len(started)))
         live = self.random.random() < self.live_share
-        return self._begin(lambda ops: ops.moves.begin(*how, live=live))
+        ask = Ask(Request(), leaving, shuffle=self.random.random() < 0.5)
+        call = Call("live-move" if live else "move", goal, ids.new())
+        return self._begin(lambda ops: ops.moves.begin(movers, ask, call))
 
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")

@@ -7,6 +7,8 @@ from flows import engine
 from reserver.errors import BadInput, Refused
 from reserver.model.messages.orders import Report
 from reserver.model.specs.request import Request
+from reserver.worker.operations.planned_moves import Call
+from reserver.worker.planning.plans import Ask
 from tests.world import flat, vcpu
 
 TOGETHER = {"name": "g", "policy": "affinity"}
@@ -78,7 +80,9 @@ def test_another_worker_finishes_the_move_of_one_that_died(make_world, state):
     world.client.boot(vcpu(name="vm"))
     world.workers[0].die_after(state)
     id, goal = world.admin.instance_show("vm").id, state if state == "confirmed" else "committed"
-    world.workers[0].begin(lambda ops: ops.moves.begin([id], Request(), goal, "token", []))
+    world.workers[0].begin(
+        lambda ops: ops.moves.begin([id], Ask(Request(), []), Call("move", goal, "token"))
+    )
     world.until(lambda: len(world.workers) == 1)
     assert world.client.commit(world.admin.list()[-1].id, wait=False).state == state
     world.run(20)

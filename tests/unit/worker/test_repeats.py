@@ -10,6 +10,8 @@ from reserver.errors import BadInput
 from reserver.model import ids, limits
 from reserver.model.specs.request import Request, parse_request
 from reserver.worker.operations.admission import NewRequest
+from reserver.worker.operations.planned_moves import Call
+from reserver.worker.planning.plans import Ask
 from tests.world import flat, vcpu
 
 CALLS = 30
@@ -113,8 +115,12 @@ def test_other_calls_that_arrive_with_their_repeats_fail_no_transaction(make_wor
     work = {
         "commit": lambda ops: ops.reservations.raise_goal(hold, "committed"),
         "cancel": lambda ops: ops.reservations.cancel(hold),
-        "resize": lambda ops: ops.moves.resize(instance, {"VCPU": 2}, ids.derived("token")),
-        "move": lambda ops: ops.moves.begin([instance], Request(), "committed", "token", []),
+        "resize": lambda ops: ops.moves.resize(
+            instance, {"VCPU": 2}, Call("resize", "committed", ids.derived("token"))
+        ),
+        "move": lambda ops: ops.moves.begin(
+            [instance], Ask(Request(), []), Call("move", "committed", "token")
+        ),
     }[call]
     with transactions(world) as counts:
         first, repeat = (world.workers[0].begin(work) for _ in range(2))

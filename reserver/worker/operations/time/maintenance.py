@@ -18,8 +18,10 @@ from reserver.model.storage.records import InstanceRecord, MaintenanceRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.worker.execution.runner import Runner, Timer
 from reserver.worker.operations.moves import Moves
+from reserver.worker.operations.planned_moves import Call
 from reserver.worker.operations.time import windows
 from reserver.worker.operations.time.booking_reviews import BookingReviews
+from reserver.worker.planning.plans import Ask
 from reserver.worker.queries import lookup
 from reserver.worker.queries import windows as stored
 from reserver.worker.runtime.loop import on_loop
@@ -85,9 +87,8 @@ class Maintenance:
         is_early = now - began < max((window.starts_at - began) // 2, _pause(window) // 2)
         for live in (True, False) if is_early else (False, True):
             if left:
-                answer = self._moves.begin(
-                    left, Request(), "committed", ids.new(), hosts, live=live
-                )
+                call = Call("live-move" if live else "move", "committed", ids.new())
+                answer = self._moves.begin(left, Ask(Request(), hosts), call)
                 failed = {each.instance: each.reason for each in answer.failed}
                 stuck = {
                     id: stuck[id] if live and id in stuck else why for id, why in failed.items()

@@ -34,7 +34,7 @@ def statuses(cli):
 
 def test_a_move_lists_what_moved_what_failed_and_its_jobs(cli, web):
     result = cli.json("instance move web-1 --host node-02")
-    assert list(result) == ["moved", "failed", "jobs", "reservations"]
+    assert list(result) == ["moved", "failed", "jobs", "reservations", "shuffled"]
     assert result["moved"] == [{"instance": web[0], "from": "node-03", "to": "node-02"}]
     assert (result["failed"], len(result["jobs"])) == ([], 1)
     assert where(cli) == {"web-1": "node-02", "web-2": "node-03"}

@@ -5,7 +5,7 @@ import pytest
 from reserver.client import Client
 from reserver.errors import BadInput, NotFound, Unavailable
 from reserver.worker.api import receipts
-from reserver.worker.scheduling import move_planner
+from reserver.worker.planning import plans
 from tests.world import flat, vcpu
 
 GPU = {"name": "gpu", "inventory": {"PGPU": 1}, "traits": ["CUSTOM_FAST", "CUSTOM_OLD"]}
@@ -187,7 +187,7 @@ def test_an_evacuation_that_cannot_be_planned_leaves_the_hosts_as_they_were(
     world = make_world(flat(4, 4, 4))
     world.client.boot(vcpu(host="a"))
     world.admin.host_disable("b", reason="fans")
-    monkeypatch.setattr(move_planner, "plan", fail)
+    monkeypatch.setattr(plans, "for_instances", fail)
     with pytest.raises(BadInput, match=r"^the plug-in is broken$"):
         world.client.evacuate(["a", "b"])
     assert [host.reason for host in world.admin.host_list()] == [None, "fans", None]

@@ -1,13 +1,14 @@
-"""Finds destinations for moves. It keeps every constraint, and places the hardest first."""
+"""Finds the destination of one move, or of an affinity group's. It keeps every constraint."""
 
 import collections
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from reserver.model.query import MovingInstance, Placement, PlacementQuery, Rejection, Selection
 from reserver.model.specs.host import Allocations, own_and_pooled
-from reserver.model.specs.request import PLACES, Domain, Request, Resources
+from reserver.model.specs.request import PLACES, Domain, Request
 from reserver.model.storage import charges
 from reserver.scheduler.state.snapshot import Snapshot
 from reserver.worker.scheduling import slots
@@ -15,24 +16,8 @@ from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 MOST_DOMAINS_TRIED = 200  # for one affinity group
 
-
-def plan(
-    queries: list[PlacementQuery], batch: SelectionBatch
-) -> list[tuple[PlacementQuery, Selection | Rejection]]:
-    """Given a query for each instance, join those that must move as one, and place them all."""
-    together: dict[str, list[PlacementQuery]] = collections.defaultdict(list)
-    jobs = []
-    for query in queries:
-        rule = query.request.group
-        if rule and rule.policy == "affinity":
-            together[charges.group_id(query.request)].append(query)
-        else:
-            jobs.append(query)
-    for members in together.values():
-        joined = replace(members[0], moving=[each.moving[0] for each in members])
-        # If some members stay, so does the group's domain, and the rest can go one by one.
-        jobs += members if _staying(joined, batch) else [joined]
-    return [(each, select(each, batch)) for each in _hardest_first(jobs, batch)]
+_Choose = Callable[[PlacementQuery], list[Placement] | Rejection]
+_NO_ROOM = Rejection("no-capacity", "")
 
 
 def select(query: PlacementQuery, batch: SelectionBatch) -> Selection | Rejection:
@@ -43,51 +28,60 @@ def select(query: PlacementQuery, batch: SelectionBatch) -> Selection | Rejectio
     found = batch.claim(query, placed)
     if all(each.id in batch.moved_into_slots for each in query.moving):
         found.guards.term = None
+    if _ignores_group(query):
+        found.guards.unguarded += (charges.GROUP,)
     return found
 
 
-def _hardest_first(queries: list[PlacementQuery], batch: SelectionBatch) -> list[PlacementQuery]:
-    """Groups come first, then whatever has the fewest hosts to choose from, then the largest."""
-    largest: Resources = {}
-    for query in queries:
-        for instance in query.moving:
-            for resource, amount in instance.spec.size().items():
-                largest[resource] = max(amount, largest.get(resource, 0))
-    known: dict[str, tuple[int, float]] = {}
-
-    def ease(instance: MovingInstance) -> tuple[int, float]:
-        spec = replace(instance.spec, key=None, name=None, host=None, group=None, tags={})
-        if (key := repr((spec, instance.pools))) not in known:
-            share = sum(amount / largest[resource] for resource, amount in spec.size().items())
-            query = PlacementQuery(spec, exclude=queries[0].exclude, pools=instance.pools)
-            known[key] = batch.scheduler.candidates(query), -share
-        return known[key]
-
-    queries = [replace(each, moving=sorted(each.moving, key=ease)) for each in queries]
-    return sorted(queries, key=lambda query: (-len(query.moving), ease(query.moving[0])))
+def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rejection:
+    return _place(query, batch, batch.place)
 
 
-def _staying(query: PlacementQuery, batch: SelectionBatch) -> dict[str, int]:
+def fit(query: PlacementQuery, batch: SelectionBatch) -> list[Placement]:
+    """Like `place`, but it spends no time on explaining a rejection."""
+    found = _place(query, batch, lambda one: batch.fit(one) or _NO_ROOM)
+    return [] if isinstance(found, Rejection) else found
+
+
+def staying(query: PlacementQuery, batch: SelectionBatch) -> dict[str, int]:
     """The group's other members, by domain."""
     group = batch.group(query.request)
     leaving = collections.Counter(each.domain for each in query.moving)
     return dict(collections.Counter(batch.members(query)) - leaving) if group else {}  # type: ignore[operator]
 
 
-def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rejection:
-    if batch.old_agents and not all(each.host in batch.old_agents for each in query.moving):
-        query = batch.without_old_agents(query, "keep the guest's UUID and MAC address")
-    rule, staying = query.request.group, _staying(query, batch)
+@contextlib.contextmanager
+def apart_from_its_group(query: PlacementQuery, batch: SelectionBatch) -> Iterator[PlacementQuery]:
+    """The scheduler's query for one moving instance, and the snapshot as that instance sees it."""
+    (instance,), query = query.moving, _for_its_agents(query, batch)
+    one = _query_for(query, instance, {}, {instance.host: "is its source", **query.exclude}, batch)
+    _, pooled = own_and_pooled(instance.host, instance.allocations)
+    mark = batch.mark()
+    with batch.snapshot.pools.capacity_raised_to_use():
+        if pooled:
+            batch.charge(instance.host, pooled, -1)
+        try:
+            yield batch.around_maintenance(replace(one, request=replace(one.request, group=None)))
+        finally:
+            batch.undo(mark)
+
+
+def _place(
+    query: PlacementQuery, batch: SelectionBatch, choose: _Choose
+) -> list[Placement] | Rejection:
+    query = _for_its_agents(_softened(query) if _ignores_group(query) else query, batch)
+    rule, others = query.request.group, staying(query, batch)
     # An instance that is started again joins its group anew, as a boot does.
     group = batch.group(query.request) if query.restart else None
-    if group and rule and (closed := group.closed(rule, staying)):
+    if group and rule and (closed := group.closed(rule, others)):
         return Rejection("refused", closed)
-    snapshot, excluded = batch.scheduler.snapshot, dict(query.exclude)
+    snapshot, excluded = batch.snapshot, dict(query.exclude)
     affine = rule is not None and rule.policy == "affinity"
     for tried in range(MOST_DOMAINS_TRIED):
-        mark, members, placed = batch.mark(), collections.Counter(staying), []
+        mark, members, placed = batch.mark(), collections.Counter(others), []
         for instance in query.moving:
-            found = _place_one(query, instance, members, excluded, batch)
+            one = _query_for(query, instance, members, excluded, batch)
+            found = _place_one(query, one, instance, batch, choose)
             if isinstance(found, Rejection):
                 break
             placed.append(found)
@@ -96,8 +90,8 @@ def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rej
         else:
             return placed
         batch.undo(mark)
-        if rule and affine and staying:
-            everyone = f"all {sum(staying.values()) + len(query.moving)} members of {rule.name!r}"
+        if rule and affine and others:
+            everyone = f"all {sum(others.values()) + len(query.moving)} members of {rule.name!r}"
             hint = f" To leave its {rule.domain}, move {everyone} in one command."
             return Rejection(found.cause, found.reason + hint)
         if not (rule and affine and placed):
@@ -112,6 +106,25 @@ def place(query: PlacementQuery, batch: SelectionBatch) -> list[Placement] | Rej
     )
 
 
+def _for_its_agents(query: PlacementQuery, batch: SelectionBatch) -> PlacementQuery:
+    if batch.old_agents and not all(each.host in batch.old_agents for each in query.moving):
+        return batch.without_old_agents(query, "keep the guest's UUID and MAC address")
+    return query
+
+
+def _ignores_group(query: PlacementQuery) -> bool:
+    return any(each.plan and each.plan.ignores_group for each in query.moving)
+
+
+def _softened(query: PlacementQuery) -> PlacementQuery:
+    """With a policy that only prefers what the group's own demands."""
+    if (rule := query.request.group) is None:
+        return query
+    rule = replace(rule, policy="soft-affinity" if rule.ceiling is None else "soft-anti-affinity")
+    moving = [replace(each, spec=replace(each.spec, group=rule)) for each in query.moving]
+    return replace(query, request=replace(query.request, group=rule), moving=moving)
+
+
 def _too_small(snapshot: Snapshot, kind: Domain, moving: Sequence[MovingInstance]) -> set[str]:
     # What a request with `allow_flat` takes depends on the host.
     sizes = (each.spec.resources if each.spec.allow_flat else each.spec.size() for each in moving)
@@ -124,38 +137,16 @@ def _too_small(snapshot: Snapshot, kind: Domain, moving: Sequence[MovingInstance
     return {domain for domain, amounts in free.items() if not amounts >= needed}
 
 
-def _place_one(
+def _query_for(
     query: PlacementQuery,
     instance: MovingInstance,
-    members: dict[str, int],
-    excluded: dict[str, str],
+    members: Mapping[str, int],
+    excluded: Mapping[str, str],
     batch: SelectionBatch,
-) -> Placement | Rejection:
-    """What the instance has in a pool stays there, so there only an increase needs room."""
-    _, pooled = own_and_pooled(instance.host, instance.allocations)
-    if not pooled:
-        return _find_host(query, instance, members, excluded, batch)
-    with batch.scheduler.snapshot.pools.capacity_raised_to_use():
-        batch.charge(instance.host, pooled, -1)
-        found = None
-        try:
-            found = _find_host(query, instance, members, excluded, batch)
-        finally:
-            new = found.allocations if isinstance(found, Placement) else {}
-            batch.charge(instance.host, _beyond(pooled, new), +1)
-    return found
-
-
-def _find_host(
-    query: PlacementQuery,
-    instance: MovingInstance,
-    members: dict[str, int],
-    excluded: dict[str, str],
-    batch: SelectionBatch,
-) -> Placement | Rejection:
+) -> PlacementQuery:
     within = query.within or Request()
     # The original `host` said where to boot. Every other constraint still holds.
-    one = PlacementQuery(
+    return PlacementQuery(
         replace(instance.spec, host=within.host),
         1,
         1,
@@ -168,24 +159,79 @@ def _find_host(
         earmark=query.earmark,
         among=query.among,
     )
+
+
+def _place_one(
+    query: PlacementQuery,
+    one: PlacementQuery,
+    instance: MovingInstance,
+    batch: SelectionBatch,
+    choose: _Choose,
+) -> Placement | Rejection:
+    """What the instance has in a pool stays there, so there only an increase needs room."""
+    _, pooled = own_and_pooled(instance.host, instance.allocations)
+    if not pooled:
+        return _find_host(query, one, instance, batch, choose)
+    with batch.snapshot.pools.capacity_raised_to_use():
+        batch.charge(instance.host, pooled, -1)
+        found = None
+        try:
+            found = _find_host(query, one, instance, batch, choose)
+        finally:
+            new = found.allocations if isinstance(found, Placement) else {}
+            batch.charge(instance.host, _beyond(pooled, new), +1)
+    return found
+
+
+def _find_host(
+    query: PlacementQuery,
+    one: PlacementQuery,
+    instance: MovingInstance,
+    batch: SelectionBatch,
+    choose: _Choose,
+) -> Placement | Rejection:
     if query.resize and (placement := _in_place(one, instance, batch)):
         return placement
     if not query.resize and (placement := slots.for_move(one, instance, batch)):
         return placement
     why = "has no room for the new size" if query.resize else "is where it runs now"
     why = "has its disk, but no room for it" if query.restart else why
-    one = replace(one, exclude={instance.host: why} | excluded)
-    if instance.planned and (planned := batch.fit(_on(instance.planned, one))):
-        return planned[0]
-    placed = batch.place(one)
+    one = replace(one, exclude={instance.host: why, **one.exclude})
+    if (plan := instance.plan) and plan.host:
+        there = _on(plan.host, one)
+        if planned := _as_planned(there, plan.host, plan.allocations, batch) or batch.fit(there):
+            return planned[0]
+        one = there if plan.is_fixed else one
+    placed = choose(one)
     if not isinstance(placed, Rejection):
         return placed[0]
+    within = query.within or Request()
     own = [kind for kind in PLACES if getattr(instance.spec, kind) and not getattr(within, kind)]
     if own and not query.resize:
         flags = " and ".join(f"--{kind}" for kind in own)
         hint = f"To replace the place that its request names, give `instance move` {flags}."
         return replace(placed, reason=f"{placed.reason} {hint}")
     return placed
+
+
+def _as_planned(
+    query: PlacementQuery, host: str, planned: Allocations, batch: SelectionBatch
+) -> list[Placement]:
+    """Leave the scheduler only the planned providers, since other moves may need the rest."""
+    snapshot = batch.snapshot
+    if (row := snapshot.rows.get(host)) is None or len(snapshot.topology_of(row).nodes) == 1:
+        return []
+    with batch.during(query):
+        free, rest = snapshot.free(row), Allocations()
+        for (below, resource), slot in snapshot.topology_of(row).slots.items():
+            unplanned = free[slot] - planned.get(host + below, {}).get(resource, 0)
+            if below[:1] in ("", "/") and unplanned > 0:
+                rest.setdefault(host + below, {})[resource] = unplanned
+        snapshot.charge(host, rest)
+        try:
+            return batch.fit(query)
+        finally:
+            snapshot.charge(host, rest, -1)
 
 
 def _in_place(

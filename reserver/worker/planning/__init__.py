@@ -1,0 +1,1 @@
+"""Gives the planner the ledger's instances: for evacuations, rebalancing and resilience."""
