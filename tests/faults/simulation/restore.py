@@ -13,7 +13,7 @@ class RestoredStorm(Storm):
     unless it is pre-emptible or has an end.
     """
 
-    _restored, _ran = False, frozenset()
+    _restored, _ran, _old_orders = False, frozenset(), frozenset()
 
     def rage(self):
         self.archives = False
