@@ -1,11 +1,15 @@
-"""Shared-storage N+1: whether each node's instances could restart elsewhere in its group."""
+"""Shared-storage N+1: whether each node's instances could restart elsewhere in its group.
+
+As in hail, a drained node counts as a place to restart. A restart is no migration, so the
+migration tags do not bind it.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from reserver.ganeti.cluster import Amounts, Cluster, Limit, Nodes
-from reserver.ganeti.message import LOCAL, SHARED, Instance
+from reserver.ganeti.message import LOCAL, Instance
 from reserver.scheduler.planning import planner, problem
 from reserver.scheduler.planning.problem import Job, Option, Step
 from reserver.scheduler.planning.program import Work
@@ -51,8 +55,6 @@ class Capacity:
         taken, others = Counter[Limit](), {}
         for name, (instance, nodes) in primaries.items():
             if len(nodes) > 1:
-                if not cluster.tags.may_migrate(cluster.nodes[lost], cluster.nodes[nodes[1]]):
-                    return False
                 taken["memory", nodes[1], ""] += instance.running_memory
             elif instance.disk_template != "drbd":  # whose secondary is yet to be chosen
                 others[name] = instance
@@ -128,12 +130,9 @@ class _Restart:
         return [option.host for host in self._nodes for option in self.options(move, host, {})]
 
     def options(self, move: str, host: str, freed: problem.Amounts) -> Iterator[Option]:
-        cluster, instance = self._cluster, self._instances[move]
-        lost, node = cluster.nodes[self._lost], cluster.nodes[host]
-        if node is lost:
+        if host == self._lost:
             return
-        if instance.disk_template in SHARED and not cluster.tags.may_migrate(lost, node):
-            return
+        node, instance = self._cluster.nodes[host], self._instances[move]
         takes: dict[Hashable, int] = {("memory", host, ""): instance.running_memory}
         if instance.disk_template in LOCAL:
             takes["disk", host, ""] = instance.disk_space_total

@@ -103,7 +103,8 @@ class Cluster:
             for limit, amount in self.share(instance, nodes).items():
                 kind, node, peer = limit
                 if kind == "failover":
-                    self.peers[node][peer] = self.peers[node].get(peer, 0) + sign * amount
+                    if total := self.peers[node].pop(peer, 0) + sign * amount:
+                        self.peers[node][peer] = total
                 else:
                     self._room[limit] = self.room(limit) - sign * amount
             self.changed.update(nodes)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import cast
 
 from reserver.ganeti.capacity import Capacity
@@ -125,16 +126,21 @@ class Fleet:
         return found
 
     def _ranked_routes(self, move: Move) -> Iterator[Route]:
-        """Even where the soft rules are waived, the nodes that keep them come first."""
+        """Waived soft rules are still kept if possible, and so is the way to the secondary."""
         if self._blocking_node(move):
             return
-        for tier in move.tiers or [{}]:
-            among = [node for nodes in tier.values() for node in nodes]
-            for first in move.beginnings:
-                if not self._fits(move, first):
-                    continue
-                for strict in (True, False)[: 1 + self._rules.may_waive(move.start)]:
-                    yield from self._completed(move, first, among, strict)
+        strictness = (True, False) if self._rules.may_waive(move.start) else (True,)
+        tags, nodes = self._cluster.tags, self._cluster.nodes
+        for tier, first, strict in product(move.tiers or [{}], move.beginnings, strictness):
+            if not self._fits(move, first):
+                continue
+            among, one_way = [node for each in tier.values() for node in each], []
+            for route in self._completed(move, first, among, strict):
+                if tags.may_migrate(nodes[route[-1][0]], nodes[route[-1][-1]]):
+                    yield route
+                else:
+                    one_way.append(route)
+            yield from one_way
 
     def _completed(
         self, move: Move, first: Route, among: list[str], strict: bool
@@ -192,6 +198,11 @@ class Fleet:
 
     def _option(self, move: Move, route: Route) -> Option:
         takes, frees = self._rules.demand(move.instance, route, peers=self._peers)
+        if move.capacity is not None and self._rules.may_waive(move.start):
+            # The search cannot see shared-storage N+1, of which DRBD N+1 is nearly a part.
+            strict = self._rules.demand(move.instance, (move.start, route[-1]), True, self._peers)
+            if needed := {k: n for k, n in strict.takes.items() if k[0] == "failover"}:
+                takes, self.is_exact = takes | needed, False
         host = route[-1][move.needs_secondary and not move.needs_primary]
         return Option(host, cast(Amounts, takes), cast(Amounts, frees), route)
 

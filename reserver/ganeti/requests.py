@@ -1,5 +1,6 @@
 """Turns each of Ganeti's requests into moves, has them planned, and writes the result."""
 
+import random
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from reserver.ganeti.message import SHARED, Instance, Message, NewInstance
 from reserver.ganeti.moves import Move, opcodes
 from reserver.ganeti.rules import Route, Rules
 from reserver.scheduler.planning import planner
+
+# Bounds on further greedy tries: on their number, and on their pairs of an instance and a node.
+_MOST_ORDERS, _PAIRS_FOR_ORDERS = 12, 20_000
 
 
 class Options(NamedTuple):
@@ -103,8 +107,8 @@ class Allocator:
         moves = [each for each in wanted.values() if isinstance(each, Move)]
         fleet = Fleet(self._rules, moves)
         plan = planner.plan(fleet, [(move,) for move in sorted(moves, key=self._ease)])
-        # A search that was cut short may have left room that it did not consider.
-        plan.place([(move,) for move in plan.left])
+        if not plan.is_best:
+            _try_other_orders(plan, moves)
         routes = {step.moves[0].name: step.options[0].value for step in plan.steps}
         reasons = {
             name: each if isinstance(each, str) else fleet.reason(each)
@@ -210,6 +214,23 @@ class Allocator:
 
     def _group_name(self, nodes: Nodes) -> str:
         return self._cluster.groups[self._cluster.nodes[nodes[0]].group].name
+
+
+def _try_other_orders(plan: planner.Planner, moves: list[Move]) -> None:
+    """Shared-storage N+1 is not a sum, so it may have refused the plan that the search found."""
+    plan.place([(move,) for move in plan.left])
+    best, jobs, rng = plan.steps, [(move,) for move in moves], random.Random(0)
+    pairs = sum(len(nodes) for move in moves for tier in move.tiers for nodes in tier.values())
+    for _ in range(min(_MOST_ORDERS, _PAIRS_FOR_ORDERS // max(1, pairs))):
+        if len(best) == len(moves):
+            break
+        plan.undo()
+        plan.place(jobs)
+        best = max(best, plan.steps, key=len)
+        rng.shuffle(jobs)
+    if plan.steps is not best:
+        plan.undo()
+        plan.follow(best)
 
 
 def _immovable(instance: Instance) -> str | None:

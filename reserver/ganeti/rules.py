@@ -125,9 +125,7 @@ class Rules:
             return
         if not nodes[after[0]].is_live:
             yield Obstacle(after[0], f"{nodes[after[0]].closed}, so its disks cannot be copied")
-        if (strict or not self.waives(before, after)) and instance.admin_state != "offline":
-            # Even a node that fails N+1 must be able to run this one instance.
-            if instance.memory >= cluster.free("memory", name):
-                yield Obstacle(name, _EXCEEDED["failover"])
-            if instance.memory > cluster.room(("all_memory", name, "")):
-                yield Obstacle(name, _EXCEEDED["all_memory"])
+        # Even a node that fails N+1 must be able to run this one instance.
+        binds = (strict or not self.waives(before, after)) and instance.admin_state != "offline"
+        if binds and instance.memory >= cluster.free("memory", name):
+            yield Obstacle(name, _EXCEEDED["failover"])

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests import services
-from tests.bench import alibaba, evacuation, plot, startup, tables, workloads
+from tests.bench import alibaba, evacuation, ganeti, plot, startup, tables, workloads
 from tests.bench.boots import calls, consistency, counts, delays, endurance, overload, replay
 from tests.bench.claims import api, peer
 from tests.bench.time import bookings, trace
@@ -37,6 +37,7 @@ SECTIONS = {
     "startup": "reserver list",
     "alibaba": "GPU packing",
     "evacuation": "the plan for 1,000 moves",
+    "ganeti": "reserver-iallocator against hail, on 500 nodes",
     "bookings": "boots and --start earliest with 10,000 bookings; it runs only if named",
     "trace": "the Alibaba tasks in time, with earmarks and pre-emption; it runs only if named",
     "endurance": "a worker's memory over 500,000 boots and releases; it runs only if named",
@@ -64,12 +65,11 @@ def main():
         figures = _run(set(arguments.sections or SECTIONS.keys() - ONLY_IF_NAMED), scale, raw)
 
     text, of_api = tables.render(figures), tables.render_api(figures)
-    of_time = {
-        name: render(figures) for name, render in time_tables.PAGES.items() if figures.get(name)
-    }
-    print("", text, of_api, *of_time.values(), f"The raw figures are in {raw}", sep="\n")
+    renderers = time_tables.PAGES | {"ganeti": ganeti.render}
+    pages = {name: render(figures) for name, render in renderers.items() if figures.get(name)}
+    print("", text, of_api, *pages.values(), f"The raw figures are in {raw}", sep="\n")
     folder = ROOT / ("build" if arguments.quick else "doc/develop")
-    for name, page in of_time.items():
+    for name, page in pages.items():
         (folder / f"performance-{name}-figures.rst").write_text(f"{WRITTEN}{page}")
         print(f"Wrote performance-{name}-figures.rst in {folder}")
     if "large trees" in figures.get("api", ()) and "placement" in figures:
@@ -89,7 +89,11 @@ def main():
     else:
         problems += [
             f"missed: {t.measure}"
-            for t in (*tables.targets(figures), *time_tables.targets(figures))
+            for t in (
+                *tables.targets(figures),
+                *time_tables.targets(figures),
+                *ganeti.targets(figures),
+            )
             if not t.holds
         ]
     sys.exit("\n".join(problems) or None)
@@ -130,6 +134,7 @@ def _run(chosen, scale, raw):
         "startup": lambda: startup.measure(scale),
         "alibaba": lambda: alibaba.measure(scale),
         "evacuation": lambda: evacuation.measure(*scale.evacuation),
+        "ganeti": lambda: ganeti.measure(scale),
         # Last, since they leave the most for the disk to catch up with.
         "large": lambda: replay.measure(fleets["large"], scale, crowd),
         "memory": lambda: replay.memory(scale),

@@ -269,7 +269,7 @@ class Replay:
                     a - b for a, b in zip(had, needs, strict=True)
                 ]
                 fits = memory > 0 and (not copies or (disk > 0 and spindles >= 0))
-                if fits and (copies or self.may_migrate(lost, node)) and restart(names[1:]):
+                if fits and restart(names[1:]):
                     return True
                 free[node] = had
             return False

@@ -66,9 +66,7 @@ class Cluster:
         }
         return self
 
-    def node(
-        self, name, group="default", memory=16384, disk=102400, cpus=8, spindles=8, **more
-    ):  # fmt: skip
+    def node(self, name, group="default", memory=16384, disk=102400, cpus=8, spindles=8, **more):
         exclusive = more.pop("exclusive", False)
         self.nodes[name] = {
             "group": f"uuid-{group}",

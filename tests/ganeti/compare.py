@@ -1,5 +1,6 @@
 """Compares the allocator with hail on random clusters: python -m tests.ganeti.compare FIRST END."""
 
+import bisect
 import collections
 import sys
 from typing import NamedTuple
@@ -17,9 +18,24 @@ class Outcome(NamedTuple):
 def compare(seed):
     """Raise `checker.Broken` if our answer breaks a rule."""
     message, options = clusters.random_case(seed)
+    if message["request"]["type"] == "multi-allocate" and seed // len(clusters.KINDS) % 2:
+        _keep_what_hail_places(message, options)
     answer = programs.ours(message, *options)
     hails = checker.accepted(message, programs.hail(message, *options))
     return Outcome(message, answer, checker.check(message, answer, options), hails)
+
+
+def _keep_what_hail_places(message, options):
+    """hail refuses a batch whole, so the hardest one to match is the longest that it accepts."""
+    asked = message["request"]["instances"]
+    longer = [each | {"name": f"{each['name']}-{n}"} for n in range(3) for each in asked]
+
+    def is_refused(count):
+        message["request"]["instances"] = longer[:count]
+        return not programs.hail(message, *options)["success"]
+
+    fitting = bisect.bisect_left(range(1, len(longer) + 1), True, key=is_refused)
+    message["request"]["instances"] = longer[: max(1, fitting)]
 
 
 def main(first, end):
