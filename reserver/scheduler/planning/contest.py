@@ -27,7 +27,7 @@ class Contest:
         self.is_complete = True
         self._fleet, self._wanted, self._work, self._size = fleet, wanted, work, 0
         self._chosen = {m: o for step in steps for m, o in zip(*step, strict=True)}
-        self._freed = Counter[Hashable]()
+        self._freed, self._kept = Counter[Hashable](), Counter[Hashable]()
         self._taking: defaultdict[Hashable, list[Job]] = defaultdict(list)
         self._freeing: defaultdict[Hashable, list[Job]] = defaultdict(list)
         for job in jobs:
@@ -49,7 +49,7 @@ class Contest:
                 skipped.add(job)
                 continue
             if not self._add(job):
-                self.is_complete = False
+                self._keep_the_rest(skipped)
                 return
             taken = dict.fromkeys(limit for move in job for limit in self._limits(move))
             freed = (limit for move in job for limit in self._fleet.frees(move))
@@ -61,6 +61,15 @@ class Contest:
                     seen.add(other)
                     skipped.discard(other)
                     queue.append(other)
+
+    def room(self, limit: Hashable) -> int:
+        return self._fleet.room(limit) - self._kept[limit]
+
+    def _keep_the_rest(self, skipped: Iterable[Job]) -> None:
+        """Rivals for which the search has no space keep what they have."""
+        self.is_complete = False
+        for move in self._chosen.keys() - self.options.keys() - {job[0] for job in skipped}:
+            self._kept.update(self._chosen[move].takes)
 
     def _fits_anyway(self, job: Job) -> bool:
         """With more hosts than there are moves, it will all but surely find one afterwards."""

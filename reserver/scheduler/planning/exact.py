@@ -16,6 +16,8 @@ from reserver.scheduler.planning.program import Program, Work
 MOST_OPTIONS = 20_000  # in one program, over all its rounds
 _MOST_NODES, _NODES_FOR_COST = 5000, 20
 
+_Term = tuple[int, int, int]  # the round from which it counts, a variable and its coefficient
+
 
 class Problem(NamedTuple):
     jobs: Sequence[Job]
@@ -114,9 +116,8 @@ class _Model:
                 self._program.require(by_move.get(move, {}) | {all_go: -1}, 0, 0)
 
     def _add_limits(self) -> None:
-        # By limit: triples of a round, a variable and its coefficient.
-        taking: defaultdict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
-        freeing: defaultdict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
+        taking: defaultdict[Hashable, list[_Term]] = defaultdict(list)
+        freeing: defaultdict[Hashable, list[_Term]] = defaultdict(list)
         for choice in (each for own in self._choices.values() for each in own):
             for limit, amount in self._option(choice).takes.items():
                 taking[limit].append((choice.round, choice.variable, amount))
@@ -139,6 +140,19 @@ class _Model:
                     program.require(arriving | {binds: -most}, most=0)
                     terms[binds] = -room
                 program.require({k: n for k, n in terms.items() if n}, most=max(room, 0))
+            if not self._delay and freeing[limit]:
+                self._add_cuts(max(room, 0), taken, freeing[limit])
+
+    def _add_cuts(self, room: int, taken: list[_Term], freed: list[_Term]) -> None:
+        """Implied by the limit, but without them half a move may fit where a whole one does not."""
+        by_amount = defaultdict(list)
+        for _, variable, amount in taken:
+            by_amount[amount].append(variable)
+        for amount in (each for each in by_amount if each > room):
+            terms = Counter(dict.fromkeys(by_amount[amount], amount - room))
+            for _, variable, coefficient in freed:
+                terms[variable] += coefficient
+            self._program.require({k: n for k, n in terms.items() if n}, most=0)
 
     def _steps(self, values: list[int]) -> list[Step]:
         job_of = {move: job for job in self._problem.jobs for move in job}

@@ -95,7 +95,7 @@ class Planner:
         made = {move for step in best for move in step.moves}
         answer = exact.Answer([], True)
         if any(contest.options.get(move) for move in self._wanted if move not in made):
-            problem = exact.Problem(contest.jobs, contest.options, self._wanted, self._fleet.room)
+            problem = exact.Problem(contest.jobs, contest.options, self._wanted, contest.room)
             answer = exact.search(problem, self._count(best) - self._count(rest) + 1, self._work)
         if not self.follow(answer.steps):
             self.undo()

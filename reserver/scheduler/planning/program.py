@@ -4,6 +4,9 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+# One run gets half of the time that is left, so that a hard program does not starve the next.
+_LEAST_SECONDS = 0.5
+
 Terms = Mapping[int, int]  # coefficients by variable
 
 
@@ -46,7 +49,7 @@ class Program:
         solver.setOptionValue("threads", 1)
         solver.setOptionValue("mip_rel_gap", 0.0)
         solver.setOptionValue("mip_max_nodes", most_nodes)
-        solver.setOptionValue("time_limit", self._work.seconds)
+        solver.setOptionValue("time_limit", max(self._work.seconds / 2, _LEAST_SECONDS))
         model = highspy.HighsLp()
         model.num_col_, model.num_row_ = (size := len(self.uppers)), len(self._rows)
         model.col_cost_ = [costs.get(each, 0) for each in range(size)]

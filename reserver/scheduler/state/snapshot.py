@@ -153,6 +153,17 @@ class Snapshot:
             self.used = used
             self.version += len(self.hosts) + 1
 
+    @contextlib.contextmanager
+    def disabled(self, names: Iterable[str]) -> Iterator[None]:
+        rows = [self.rows[each] for each in names]
+        before, self.status[rows] = self.status[rows], STATUSES.index("disabled")
+        try:
+            self._touch_all(rows)
+            yield
+        finally:
+            self.status[rows] = before
+            self._touch_all(rows)
+
     def note_gain(self, name: str) -> None:
         """The host or pool may have more room for some request, although no use has fallen."""
         if (row := self.rows.get(name)) is None:
@@ -255,6 +266,10 @@ class Snapshot:
         # Beyond one entry per host, it is cheaper to read every host than to read the log.
         if len(self._log) > 2 * len(self.hosts) + _SHORTEST_LOG:
             del self._log[: -len(self.hosts)]
+
+    def _touch_all(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self._touch(row)
 
     def _run(self, row: int) -> slice:
         start = self.start.item(row)

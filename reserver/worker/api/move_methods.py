@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from reserver.worker.operations.operations import Loops
     from reserver.worker.operations.planned_moves import Call
     from reserver.worker.operations.waiter import Outcome
-    from reserver.worker.planning.rebalance import NewBatch
+    from reserver.worker.scheduling.selection_batch import SelectionBatch
 
 
 class MoveMethods:
@@ -142,7 +142,7 @@ class MoveMethods:
         elif (spec := self._spec(make_room)).booking:
             raise BadInput("make_room: a request that names a booking has its room already")
         else:
-            batch = self._new_batch()(settings.strategy, settings.weighers)
+            batch = self._new_batch()(settings.strategy, settings.weighers, [spec.project])
             found = rebalance.to_make_room(batch, movable, most, spec)
         return moves.carry_out(found, movable.units, within, call)
 
@@ -153,7 +153,7 @@ class MoveMethods:
         batch = self._new_batch()(self._settings.strategy, self._settings.weighers)
         return resilience.losses(batch, by)
 
-    def _new_batch(self) -> NewBatch:
+    def _new_batch(self) -> Callable[..., SelectionBatch]:
         from reserver.worker.planning.private_batch import private_batch
 
         return functools.partial(private_batch, self._ledger, self._timeouts, self._settings)

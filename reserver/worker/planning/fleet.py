@@ -121,11 +121,12 @@ class BatchFleet:
         return snapshot.free(row)[snapshot.topology_of(row).slots[path[len(host) :], resource]]
 
     def source(self, move: str) -> str | None:
-        """What an instance leaves on a host with bookings may be promised from its end on."""
-        instance = self.instance(move)
-        is_promised = instance.term != PERMANENT and instance.host in self.batch.timelines.promised
-        frees = instance.host in self.batch.snapshot and not (instance.slot or is_promised)
-        return instance.host if frees else None
+        """None if no other move could have its room, as when that is booked from its end on."""
+        instance, batch = self.instance(move), self.batch
+        host, exclude = instance.host, self.queries[move].exclude
+        is_open = batch.snapshot.status_of(host) == "up" and host not in exclude
+        is_promised = instance.term != PERMANENT and host in batch.timelines.promised
+        return host if is_open and not (instance.slot or is_promised) else None
 
     def frees(self, move: str) -> Amounts:
         instance, found = self.instance(move), dict[Hashable, int]()

@@ -1,8 +1,9 @@
 """A batch on a host cache of its own, so that a long plan holds up none of the worker's loops."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from reserver.conf import Settings
+from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.scheduler.scheduler import Scheduler
 from reserver.worker.runtime.timeouts import Timeouts
@@ -16,10 +17,13 @@ def private_batch(
     settings: Settings,
     strategy: str,
     weighers: Mapping[str, float],
+    projects: Collection[str] = (),
 ) -> SelectionBatch:
-    """The operator's filters apply, whatever the strategy. It knows no quotas."""
+    """The operator's filters apply, whatever the strategy. It knows these projects' quotas."""
     cache = HostCache(timeouts)
     cache.timelines.catch_up(ledger.now())
     ledger.read(cache.refresh, True)
     scheduler = Scheduler(cache.snapshot, strategy, settings.filters, weighers)
-    return SelectionBatch(scheduler, cache, ledger, timeouts, {}, {}, {})
+    quotas = ledger.read(Reader.quotas, projects)
+    intervals = ledger.read(Reader.intervals, list(quotas), False)
+    return SelectionBatch(scheduler, cache, ledger, timeouts, {}, quotas, intervals)

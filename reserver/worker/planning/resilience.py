@@ -29,7 +29,8 @@ def losses(batch: SelectionBatch, by: Domain) -> list[Loss]:
     work, found = Work(Work.options * _PLANS_OF_WORK, Work.seconds * _PLANS_OF_WORK), []
     for name, hosts in sorted(domains.items()):
         fleet, lost = BatchFleet(batch), [each for host in hosts for each in residents[host]]
-        planner = plan(fleet, fleet.add(lost, Request(), dict.fromkeys(hosts, "is lost")), work)
+        with snapshot.disabled(hosts):
+            planner = plan(fleet, fleet.add(lost, Request(), {}), work)
         found.append(Loss(name, not planner.left, tuple(sorted(planner.left)), planner.is_best))
         planner.undo()
     return found

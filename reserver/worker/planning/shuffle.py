@@ -1,10 +1,9 @@
 """Makes room for the moves that a plan has left out, by moving as few other instances as it can."""
 
-import collections
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from reserver.model.specs.host import own_and_pooled, totals
 from reserver.model.specs.request import Request
 from reserver.scheduler.planning.planner import Planner
 from reserver.scheduler.planning.problem import Job
@@ -15,7 +14,7 @@ from reserver.worker.planning.movable import Movable
 # A fleet with no more than this is searched as a whole. In a larger one, each move is given the
 # hosts that are nearest to having room for it, a few at a time.
 _FEW_HOSTS, _FEW_INSTANCES = 50, 100
-_HOSTS_READ, _HOSTS_AT_ONCE = 48, 6
+_HOSTS_READ, _HOSTS_AT_ONCE = 96, 6
 
 
 class Shuffle:
@@ -43,17 +42,27 @@ class Shuffle:
         planner.is_best = is_best or is_covered or not planner.left
 
     def _make_room(self, planner: Planner, job: Job, hosts: Sequence[str]) -> bool:
+        """Add to the plan, and change nothing that is in it."""
         part = Planner(self._fleet, [job], self._work)
         part.place([job])
-        if part.left and self._work.is_left:
+        if part.left:
             self._jobs(hosts)
             moved = {move for step in planner.steps for move in step.moves}
             staying = {h: [j for j in self._jobs_on[h] if moved.isdisjoint(j)] for h in hosts}
-            hosts = sorted(hosts, key=lambda host: self._moves_needed(job, host, staying[host]))
+            able = self._with_somewhere_to_go([j for each in staying.values() for j in each])
+            in_the_way = {
+                host: self._in_the_way(job, host, [j for j in staying[host] if j in able])
+                for host in hosts
+            }
+            hosts = sorted(hosts, key=lambda host: _count(in_the_way[host]))
             for first in range(0, len(hosts), _HOSTS_AT_ONCE):
-                others = (j for h in hosts[first : first + _HOSTS_AT_ONCE] for j in staying[h])
+                near = hosts[first : first + _HOSTS_AT_ONCE]
+                # Greedy first, but only with as few moves as the best of these hosts would take.
+                for others in (in_the_way[host] for host in near):
+                    if others and part.left and _count(others) == _count(in_the_way[near[0]]):
+                        _move_aside(part, others, job)
                 if part.left and self._work.is_left:
-                    part.search(list(dict.fromkeys(others)))
+                    part.search(list({j: None for host in near for j in staying[host]}))
         planner.steps += part.steps
         return not part.left
 
@@ -73,17 +82,41 @@ class Shuffle:
         also = (self._fleet.instance(job[0]).spec.group for job in others)
         return any(each and each.policy == "affinity" and each in rules for each in also)
 
-    def _moves_needed(self, job: Job, host: str, others: Sequence[Job]) -> float:
-        """An estimate, by each class alone, from the instances that have somewhere to go."""
-        fleet, snapshot = self._fleet, self._fleet.batch.snapshot
-        lacking = collections.Counter(fleet.instance(job[0]).spec.size())
-        lacking.subtract(snapshot.free_by_class(snapshot.rows[host]))
-        able = (fleet.instance(move) for each in others for move in each if fleet.hosts(move))
-        sizes = [totals(own_and_pooled(each.host, each.allocations)[0]) for each in able]
-        needed = 0.0
-        for resource in (+lacking).keys() - fleet.instance(job[0]).pools.keys():
-            amounts, count = sorted(each.get(resource, 0) for each in sizes), 0
-            while lacking[resource] > 0 and amounts:
-                lacking[resource], count = lacking[resource] - amounts.pop(), count + 1
-            needed = max(needed, count if lacking[resource] <= 0 else math.inf)
-        return needed
+    def _with_somewhere_to_go(self, jobs: Sequence[Job]) -> set[Job]:
+        kinds = {job: kind_of(self._fleet.instance(job[0])) for job in jobs}
+        samples = {kind: job[0] for job, kind in kinds.items()}
+        has_host = {kind: bool(self._fleet.hosts(move)) for kind, move in samples.items()}
+        return {job for job, kind in kinds.items() if has_host[kind]}
+
+    def _in_the_way(self, job: Job, host: str, others: Sequence[Job]) -> list[Job] | None:
+        """A guess at who must leave, from the host's totals. None if even all are too few."""
+        snapshot = self._fleet.batch.snapshot
+        lacking = self._size(job) - Counter(snapshot.free_by_class(snapshot.rows[host]))
+        sizes = {each: self._size(each) for each in others}
+        found = []
+        while lacking and sizes:
+            gains = {
+                each: sum(min(size[name] / n, 1) for name, n in lacking.items()) / len(each)
+                for each, size in sizes.items()
+            }
+            found.append(best := max(gains, key=gains.__getitem__))
+            lacking -= sizes.pop(best)
+        return None if lacking else found
+
+    def _size(self, job: Job) -> Counter[str]:
+        """Without what is in pools, which a move does not change."""
+        total = Counter[str]()
+        for each in map(self._fleet.instance, job):
+            total.update({k: n for k, n in each.spec.size().items() if k not in each.pools})
+        return total
+
+
+def _move_aside(part: Planner, others: Sequence[Job], job: Job) -> None:
+    part.place(others)
+    part.place([job])
+    if part.left:
+        part.undo()
+
+
+def _count(jobs: Sequence[Job] | None) -> float:
+    return math.inf if jobs is None else sum(map(len, jobs))
