@@ -6,6 +6,8 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
+from greenlet import getcurrent
+
 from reserver import conf
 from reserver.client import Client
 from reserver.compute.agent import Agent
@@ -120,6 +122,12 @@ class _SteppedLoop(Loop):
     def __init__(self, worker):
         super().__init__(worker.world.seconds)
         self._worker = worker
+
+    def turn(self):
+        # One worker may be stepped from within another's flow, to which its own must not return.
+        for each in self._live:
+            each.parent = getcurrent()
+        super().turn()
 
     def result_of(self, future):
         world = self._worker.world

@@ -80,10 +80,12 @@ def place_again(
 def problems(booking: BookingRecord, batch: SelectionBatch) -> dict[int, str]:
     """The slots that cannot count on their room, each with the rest of a sentence on its host."""
     query, snapshot = _query(booking, batch), batch.snapshot
-    found: dict[int, str] = {}
+    found, domains = dict[int, str](), slots.groups_domains(query, batch)
     for number, slot in enumerate(booking.slots):
         if (status := snapshot.status_of(slot.host)) != "up":
             found[number] = "is not in the fleet" if status == "vacant" else f"is {status}"
+        elif domains and slot.domain not in domains:
+            found[number] = "is apart from the affinity group"
         elif not slots.could_hold(query, slot, batch):
             found[number] = "no longer fits the request"
         elif _lacks_room(booking, slot, found, batch):

@@ -45,9 +45,13 @@ def fit(query: PlacementQuery, batch: SelectionBatch) -> list[Placement]:
 
 def staying(query: PlacementQuery, batch: SelectionBatch) -> dict[str, int]:
     """The group's other members, by domain."""
-    group = batch.group(query.request)
-    leaving = collections.Counter(each.domain for each in query.moving)
-    return dict(collections.Counter(batch.members(query)) - leaving) if group else {}  # type: ignore[operator]
+    if not ((rule := query.request.group) and (group := batch.group(query.request))):
+        return {}
+    leaving = collections.Counter(each.domain for each in query.moving if each.domain is not None)
+    if rule.policy != "affinity":
+        return dict(collections.Counter(batch.members(query)) - leaving)
+    booked = slots.holding_back(query, query.others(group.intervals), batch)
+    return dict(collections.Counter(group.members) - leaving + collections.Counter(booked))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from reserver.model.query import (
     Wait,
 )
 from reserver.model.specs.host import Allocations, own_and_pooled
-from reserver.model.storage import charges
+from reserver.model.storage import charges, intervals, timeline
 from reserver.model.storage.records import BookingRecord, Slot, TakenSlot
 from reserver.model.text import list_names, timestamp
 from reserver.worker.queries import windows
@@ -45,6 +45,8 @@ def select(query: PlacementQuery, batch: SelectionBatch) -> Selection | Rejectio
         slot = record.slots[number]
         if len(placed) == query.count:
             break
+        if groups_domains(query, batch) - {slot.domain}:
+            continue
         if placement := _fit(query, slot, kept.allocations if kept else {}, batch):
             placed[number] = placement
         elif could_hold(query, slot, batch):
@@ -69,6 +71,29 @@ def for_move(
         batch.moved_into_slots.add(instance.id)
         return placement
     return None
+
+
+def groups_domains(query: PlacementQuery, batch: SelectionBatch) -> set[str]:
+    """Where the instances of its affinity group are. They may have moved away from its slots."""
+    rule, group = query.request.group, batch.group(query.request)
+    return set(group.members) if rule and group and rule.policy == "affinity" else set()
+
+
+def holding_back(
+    query: PlacementQuery, of_group: timeline.Intervals, batch: SelectionBatch
+) -> list[str]:
+    """The domain of each slot that keeps a moving affinity group where it is.
+
+    The movers' own slots, and those on hosts that are being left, will follow the group.
+    """
+    if not (booked := [each for each in of_group if each.kind == timeline.SLOT]):
+        return []
+    status_of, timelines = batch.snapshot.status_of, batch.timelines
+    hosts = timelines.promised - batch.snapshot.pools.by_name.keys()
+    left = (each for each in hosts if each in query.exclude or status_of(each) != "up")
+    follow = {each.slot for host in left for each in timelines.of(host)}
+    follow.update(intervals.slot_key(each.slot) for each in query.moving if each.slot)
+    return [domain for each in booked if each.slot not in follow for domain in each.amounts]
 
 
 def could_hold(query: PlacementQuery, slot: Slot, batch: SelectionBatch) -> bool:
@@ -154,6 +179,8 @@ def _why_not(
     has = f"The booking {record.name!r} has {len(free)} of its {len(record.slots)} slots free"
     if len(free) < query.least:
         return f"{has}. An instance keeps its slot until it is released."
+    if groups_domains(query, batch) - {record.slots[number].domain for number in free}:
+        return f"{has}, but its affinity group is moving away from them. They will follow it."
     for host in (record.slots[number].host for number in free):
         status = batch.snapshot.status_of(host).replace("vacant", "not in the fleet")
         if why := query.exclude.get(host) or (status != "up" and f"is {status}"):

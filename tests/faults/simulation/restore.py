@@ -37,7 +37,7 @@ class RestoredStorm(Storm):
             super().after_write(writer)
             return
         check_hosts(self.hypervisor.rows(), self.capacity, may_boot_again=True)
-        in_use = self._running_disks()
+        in_use = self._running_disks() - self._erased
         require(in_use <= self.hypervisor.disks(), "a running guest's disk was erased")
 
     def calm(self):
@@ -104,6 +104,8 @@ class RestoredStorm(Storm):
             self.client.instance_release(instance_id, wait=False)
 
     def _restore(self, backup):
+        # A release erases the disk at a live move's source, just before the guest is removed.
+        self._erased = self._running_disks() - self.hypervisor.disks()
         self._restored, self.calls = True, []
         self.fenced.clear()
         self.hypervisor.broken.clear()

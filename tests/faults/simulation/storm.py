@@ -15,7 +15,10 @@ from reserver.worker.hosts import inventory, rename
 from reserver.worker.housekeeping import archive
 from reserver.worker.operations.admission import NewRequest
 from reserver.worker.operations.planned_moves import Call
+from reserver.worker.planning import rebalance
+from reserver.worker.planning.movable import Movable
 from reserver.worker.planning.plans import Ask
+from reserver.worker.planning.private_batch import private_batch
 from reserver.worker.queries import lookup
 from tests.faults.simulation.broken import Broken, require
 from tests.faults.simulation.promises import Promises
@@ -226,7 +229,16 @@ class Storm(TimedWork, World):
         live = self.random.random() < self.live_share
         ask = Ask(Request(), leaving, shuffle=self.random.random() < 0.5)
         call = Call("live-move" if live else "move", goal, ids.new())
+        if kind < 0.36:
+            return self._rebalance(call, Movable(self.ledger, self.timeouts, live))
         return self._begin(lambda ops: ops.moves.begin(movers, ask, call))
+
+    def _rebalance(self, call, movable):
+        new_batch = functools.partial(private_batch, self.ledger, self.timeouts, self.settings)
+        planner = self.random.choice([rebalance.to_consolidate, rebalance.to_spread])
+        plan = planner(new_batch, movable, 3)
+        self.seen["rebalanced"] += len(plan.jobs)
+        return self._begin(lambda ops: ops.moves.carry_out(plan, movable.units, Request(), call))
 
     def release(self):
         made = self._ids("instances WHERE state NOT IN ('held', 'released')")

@@ -111,3 +111,17 @@ def test_a_move_stays_counted_in_flight_while_its_instance_is_being_evicted():
         world.until(lambda: "being evicted" in history(world, "vm"))
         counted = "SELECT scope FROM counters WHERE scope LIKE 'moves:%' AND used = 1"
         assert sorted(world.store.sql.execute(counted)) == [("moves:a",), ("moves:b",)]
+
+
+def test_a_free_slot_keeps_its_affinity_group_in_place_unless_the_host_is_evacuated():
+    group = {"name": "g", "policy": "affinity"}
+    with World(flat(4, 4)) as world:
+        world.client.boot(vcpu(name="first", group=group, host="a"))
+        world.client.booking_create("class", vcpu(group=group), start="now", duration=HOUR)
+        assert world.client.instance_move("first").failed
+        assert world.client.evacuate("a").moved
+        world.admin.host_enable("a")
+        assert "will follow" in world.client.boot({"booking": "class"}).reason
+        world.run(61)
+        world.client.boot({"booking": "class"})
+        assert world.used() == {"a": 0, "b": 2}
