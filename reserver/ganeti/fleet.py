@@ -68,7 +68,8 @@ class Fleet:
     def frees(self, move: Move) -> Amounts:
         if not (move.needs_primary or move.needs_secondary):
             return self._option(move, move.beginnings[0]).frees
-        # No move may choose a node that another leaves, so only a first migration frees any use.
+        # No move may choose a node that another leaves, so only what a first migration
+        # borrows on the secondary is of use to others.
         first = move.beginnings[0]
         return cast(Amounts, self._rules.demand(move.instance, first, peers=self._peers).takes)
 
@@ -234,7 +235,6 @@ def _summary(reasons: dict[str, str]) -> str:
     parts = []
     for reason, names in by_reason.items():
         more = len(names) - _MOST_NAMES_SHOWN
-        parts.append(
-            f"{', '.join(names[:_MOST_NAMES_SHOWN])}{f' and {more} more' * (more > 0)} ({reason})"
-        )
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        parts.append(f"{shown} ({reason})")
     return "; ".join(parts) or "there is none to choose from"
