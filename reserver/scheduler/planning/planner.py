@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from reserver.scheduler.planning import exact, order
-from reserver.scheduler.planning.contest import Contest
 from reserver.scheduler.planning.problem import Fleet, Job, Move, Option, Step
 from reserver.scheduler.planning.program import Work
+from reserver.scheduler.planning.subproblem import Subproblem
 
 _MOST_SEARCHES = 4
 
@@ -89,13 +89,13 @@ class Planner:
         self, hard: Collection[Move], best: list[Step], others: Sequence[Job]
     ) -> int | None:
         """Follow a plan that may be better than the best. Give the most that any plan can move."""
-        contest = Contest(self._fleet, [*self._jobs, *others], self._wanted, best, self._work)
-        contest.gather(job for job in self._jobs if any(move in hard for move in job))
-        rest = [step for step in best if step.moves[0] not in contest.options]
+        part = Subproblem(self._fleet, [*self._jobs, *others], self._wanted, best, self._work)
+        part.gather(job for job in self._jobs if any(move in hard for move in job))
+        rest = [step for step in best if step.moves[0] not in part.options]
         made = {move for step in best for move in step.moves}
         answer = exact.Answer([], True)
-        if any(contest.options.get(move) for move in self._wanted if move not in made):
-            problem = exact.Problem(contest.jobs, contest.options, self._wanted, contest.room)
+        if any(part.options.get(move) for move in self._wanted if move not in made):
+            problem = exact.Problem(part.jobs, part.options, self._wanted, part.room)
             answer = exact.search(problem, self._count(best) - self._count(rest) + 1, self._work)
         if not self.follow(answer.steps):
             self.undo()
@@ -106,7 +106,7 @@ class Planner:
             left = set(self.left)
             self.place([step.moves for step in rest if step.moves[0] in left])
         most = max(self._count(best), self._count(answer.steps + rest))
-        return most if answer.is_proved and contest.is_complete else None
+        return most if answer.is_proved and part.is_complete else None
 
     def _count(self, steps: Iterable[Step]) -> int:
         return sum(move in self._wanted for step in steps for move in step.moves)

@@ -150,6 +150,7 @@ class MoveMethods:
         from reserver.worker.planning import resilience
 
         _refuse_members("resilience")
+        self._loops()  # As for `explain`, only a worker's own settings give the right answer.
         batch = self._new_batch()(self._settings.strategy, self._settings.weighers)
         return resilience.losses(batch, by)
 

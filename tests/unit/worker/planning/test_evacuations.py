@@ -52,7 +52,7 @@ def test_a_refusal_promises_no_shuffle_where_none_would_do(crowded):
 
 
 def test_a_search_that_reaches_its_limit_says_so(crowded, monkeypatch):
-    monkeypatch.setattr("reserver.scheduler.planning.contest.MOST_OPTIONS", 0)
+    monkeypatch.setattr("reserver.scheduler.planning.subproblem.MOST_OPTIONS", 0)
     monkeypatch.setattr("reserver.worker.planning.shuffle._HOSTS_READ", 0)
     (refusal,) = crowded.client.evacuate("a", shuffle=True).failed
     assert refusal.reason.endswith("the search found none within its limits.")

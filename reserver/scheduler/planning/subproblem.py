@@ -10,7 +10,7 @@ from reserver.scheduler.planning.program import Work
 _MANY_HOSTS = 16
 
 
-class Contest:
+class Subproblem:
     """Make it while the fleet is as it was before the steps."""
 
     def __init__(
