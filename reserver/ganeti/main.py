@@ -26,7 +26,7 @@ def main() -> int:
 
 def run(words: Sequence[str]) -> int:
     try:
-        print(json.dumps(_answer(_parser().parse_args([_BARE.get(w, w) for w in words]))))
+        print(json.dumps(_answer(parser().parse_args([_BARE.get(w, w) for w in words]))))
     except BadInput as error:
         print(f"{PROGRAM}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return error.exit_code
@@ -101,7 +101,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = _Parser(PROGRAM, description="Answer a request of Ganeti's master, as hail does.")
     add = parser.add_argument
     add("file", metavar="FILE", help="the request and the cluster in JSON, or - for standard input")

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests import services
-from tests.bench import alibaba, evacuation, ganeti, plot, startup, tables, workloads
+from tests.bench import alibaba, evacuation, ganeti, plot, startup, tables, tidying, workloads
 from tests.bench.boots import calls, consistency, counts, delays, endurance, overload, replay
 from tests.bench.claims import api, peer
 from tests.bench.time import bookings, trace
@@ -38,11 +38,12 @@ SECTIONS = {
     "alibaba": "GPU packing",
     "evacuation": "the plan for 1,000 moves",
     "ganeti": "reserver-iallocator against hail, on 500 nodes",
+    "tidying": "resilience and rebalance on the Alibaba fleet; it runs only if named",
     "bookings": "boots and --start earliest with 10,000 bookings; it runs only if named",
     "trace": "the Alibaba tasks in time, with earmarks and pre-emption; it runs only if named",
     "endurance": "a worker's memory over 500,000 boots and releases; it runs only if named",
 }
-ONLY_IF_NAMED = {"bookings", "trace", "endurance"}
+ONLY_IF_NAMED = {"tidying", "bookings", "trace", "endurance"}
 WRITTEN = ".. Written by `make bench`.\n\n"
 FIGURE = """
 .. image:: performance.png
@@ -65,7 +66,7 @@ def main():
         figures = _run(set(arguments.sections or SECTIONS.keys() - ONLY_IF_NAMED), scale, raw)
 
     text, of_api = tables.render(figures), tables.render_api(figures)
-    renderers = time_tables.PAGES | {"ganeti": ganeti.render}
+    renderers = time_tables.PAGES | {"ganeti": ganeti.render, "tidying": tidying.render}
     pages = {name: render(figures) for name, render in renderers.items() if figures.get(name)}
     print("", text, of_api, *pages.values(), f"The raw figures are in {raw}", sep="\n")
     folder = ROOT / ("build" if arguments.quick else "doc/develop")
@@ -93,6 +94,7 @@ def main():
                 *tables.targets(figures),
                 *time_tables.targets(figures),
                 *ganeti.targets(figures),
+                *tidying.targets(figures),
             )
             if not t.holds
         ]
@@ -138,6 +140,7 @@ def _run(chosen, scale, raw):
         # Last, since they leave the most for the disk to catch up with.
         "large": lambda: replay.measure(fleets["large"], scale, crowd),
         "memory": lambda: replay.memory(scale),
+        "tidying": lambda: tidying.measure(scale),
         "bookings": lambda: bookings.measure(fleets["large"], scale),
         "trace": lambda: trace.measure(scale),
         "endurance": lambda: endurance.measure(scale),

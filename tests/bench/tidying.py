@@ -104,7 +104,7 @@ def targets(figures):
         yield Target(measure, share, "%", "at least", 95, 100)
 
 
-def page(figures):
+def render(figures):
     found = figures["tidying"]
     names = {
         "instances at 70%": "{instances:,}",

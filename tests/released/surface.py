@@ -8,13 +8,14 @@ import msgspec
 
 from reserver import client, conf, errors
 from reserver.cmd.app import COMMANDS
+from reserver.ganeti import main as ganeti
 from reserver.model.specs.request import Request
 from reserver.scheduler.candidates import Candidates
 from reserver.worker.api import methods, policy
 
 
 def lines():
-    found = {*_calls(), *_commands(), *_keys()}
+    found = {*_calls(), *_commands(), *_allocator(), *_keys()}
     found |= {f"setting [{group}] {each.dest}" for group, opts in conf.list_opts() for each in opts}
     found |= {f"policy {rule}" for rule in policy.default_rules(methods.METHODS)}
     found |= {f"python reserver.client.{name}" for name in client.__all__}
@@ -54,6 +55,11 @@ def _commands():
                 yield f"reserver {name} {flag}"
         if command.view:
             yield from _fields(command.view)
+
+
+def _allocator():
+    for action in ganeti.parser()._actions:
+        yield from (f"reserver-iallocator {flag}" for flag in action.option_strings)
 
 
 def _keys():

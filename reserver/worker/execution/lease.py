@@ -17,7 +17,7 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_QUARANTINE_POLL_MS = 5000
+_QUARANTINE_POLL_MS, _SWEEP_MS = 5000, 1000
 
 
 class Lease:
@@ -85,10 +85,17 @@ class Lease:
             self.check()
 
     def under_way(self, moves: tuple[str, ...]) -> tuple[str, ...]:
-        """Those of these other reservations that may yet free their sources, and are not stuck."""
+        """Those of these other reservations that may yet free their sources, and are not stuck.
+
+        It raises `Suspended` if one is overdue, or a sweep that waits for this flow would never
+        come to that one.
+        """
         ledger = self.record.ledger
-        units = filter(None, ledger.reservations.many(list(moves)))
+        units = list(filter(None, ledger.reservations.many(list(moves))))
         now, timeouts = ledger.now(), self.timeouts
+        if any(each.reservation.due_at and each.reservation.due_at <= now for each in units):
+            self.write(lambda unit, now: reservations.let_go(unit.reservation, now + _SWEEP_MS))
+            raise Suspended
         return tuple(u.reservation.id for u in units if diagnosis.is_under_way(u, now, timeouts))
 
     def suspend(self, outage: Exception) -> Suspended:

@@ -143,7 +143,11 @@ class _Consolidation:
         return sum(amount * self._worth.get(name, 0) for name, amount in amounts.items())
 
     def _close(self, host: str) -> None:
-        self._snapshot.set_condition(host, "disabled")
+        self._set_status(host, "disabled")
 
     def _open(self, host: str) -> None:
-        self._snapshot.set_condition(host, "up")
+        self._set_status(host, "up")
+
+    def _set_status(self, host: str, status: str) -> None:
+        snapshot = self._snapshot
+        snapshot.set_condition(host, status, snapshot.avoided.item(snapshot.rows[host]))

@@ -88,6 +88,7 @@ def _hints(fleet: BatchFleet, planner: Planner, shuffle: Shuffle, ask: Ask) -> M
     """Which option would move each instance that is left. It spoils the planner's steps."""
     left, hints = set(planner.left), dict[str, str]()
     if not ask.shuffle:
+        shuffle.work = Work(Work.options // 4, Work.seconds / 2)  # Nobody has asked for this.
         shuffle.improve(planner)
         hints |= dict.fromkeys(left.difference(planner.left), _SHUFFLE_HINT)
     if not ask.ignore_group:

@@ -15,13 +15,14 @@ from reserver.worker.planning.movable import Movable
 # hosts that are nearest to having room for it, a few at a time.
 _FEW_HOSTS, _FEW_INSTANCES = 50, 100
 _HOSTS_READ, _HOSTS_AT_ONCE = 96, 6
+_OPTIONS_FOR_A_TRY = 250  # which take about as long to list as one greedy try does
 
 
 class Shuffle:
     def __init__(
         self, fleet: BatchFleet, movable: Movable, exclude: Mapping[str, str], work: Work
     ) -> None:
-        self._fleet, self._movable, self._exclude, self._work = fleet, movable, exclude, work
+        self._fleet, self._movable, self._exclude, self.work = fleet, movable, exclude, work
         self._jobs_on: dict[str, list[Job]] = {}
 
     def improve(self, planner: Planner) -> None:
@@ -34,7 +35,10 @@ class Shuffle:
         hopeless, is_covered = set(), True
         for job in () if is_best else planner.left_jobs:
             instance = self._fleet.instance(job[0])
-            if (kind := (kind_of(instance), instance.spec.group)) not in hopeless:
+            if not self.work.is_left:
+                is_covered = False
+            elif (kind := (kind_of(instance), instance.spec.group)) not in hopeless:
+                self.work.options -= _OPTIONS_FOR_A_TRY
                 hosts = self._fleet.nearest_to_fitting(job[0])
                 is_covered &= not hosts
                 if not self._make_room(planner, job, hosts[:_HOSTS_READ]):
@@ -43,7 +47,7 @@ class Shuffle:
 
     def _make_room(self, planner: Planner, job: Job, hosts: Sequence[str]) -> bool:
         """Add to the plan, and change nothing that is in it."""
-        part = Planner(self._fleet, [job], self._work)
+        part = Planner(self._fleet, [job], self.work)
         part.place([job])
         if part.left:
             self._jobs(hosts)
@@ -61,7 +65,7 @@ class Shuffle:
                 for others in (in_the_way[host] for host in near):
                     if others and part.left and _count(others) == _count(in_the_way[near[0]]):
                         _move_aside(part, others, job)
-                if part.left and self._work.is_left:
+                if part.left and self.work.is_left:
                     part.search(list({j: None for host in near for j in staying[host]}))
         planner.steps += part.steps
         return not part.left

@@ -112,7 +112,7 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
         then = (
             f"it starts when it fits, or else is rejected at {timestamp(reservation.due_at or 0)}"
         )
-    elif owner and (earlier := reservations.earlier_moves(unit)):
+    elif reservation.goal == "committed" and (earlier := reservations.earlier_moves(unit)):
         what = f"the moves that make room for it to finish: {list_names(earlier)}"
         then, command = "the guest keeps running until then", f"reserver show {earlier[0]}"
     elif reservation.earmark and owner:

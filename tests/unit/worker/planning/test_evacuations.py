@@ -111,6 +111,19 @@ def test_another_worker_keeps_to_the_plan_of_one_that_died(crowded):
     assert crowded.settled()
 
 
+def test_one_pass_of_cleanup_ends_although_it_takes_up_a_waiting_move_first(crowded):
+    moves = crowded.client.evacuate("a", shuffle=True, wait=False)
+    crowded.workers[0].kill()
+    crowded.run(20)
+    once = crowded.add_worker(sweep_every=None)
+    resumed = once.begin(lambda _: once.runner._resume(moves.reservations[-1]))
+    crowded.until(resumed.done, seconds=5)
+    for _ in range(2):
+        once.operations.settle()
+        crowded.run(20)
+    assert crowded.used()["a"] == 0
+
+
 def test_committing_a_held_move_commits_those_that_make_room_for_it(crowded):
     before, moves = where(crowded), crowded.client.evacuate("a", shuffle=True, hold=True)
     crowded.run(10)
