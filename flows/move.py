@@ -100,6 +100,9 @@ class Reserve(steps.Reserve):
         if query.moving[0].spec.size().get("DISK_GB", had) < had:  # which every host would refuse
             found = Rejection("refused", f"A disk cannot shrink: DISK_GB must be at least {had}.")
         if isinstance(found, Rejection):
+            if earlier := reservations.earlier_moves(unit):
+                why = f"It was to have the room that these moves free: {list_names(earlier)}."
+                found = replace(found, reason=f"{found.reason} {why}")
             steps.reject(lease, found, now)
             return
         held = claims.hold(unit, members, found, now)

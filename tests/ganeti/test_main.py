@@ -3,6 +3,7 @@ import json
 import operator
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -142,3 +143,8 @@ def test_version_and_help_need_no_file(capsys, option):
         main.run([option])
     assert stopped.value.code == 0
     assert "reserver-iallocator" in capsys.readouterr().out
+
+
+def test_the_example_gets_a_primary_and_a_secondary(run):
+    _, out, _ = run((Path(__file__).parents[2] / "etc/ganeti-request.json").read_bytes())
+    assert len(set(json.loads(out)["result"])) == 2

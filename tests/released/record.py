@@ -36,6 +36,16 @@ def use(client):
     client.boot(small | {"name": "moved"})
     client.instance_move("moved")
     client.instance_release(client.boot(small).instances[0].id)
+    apart = {"name": "apart", "policy": "soft-anti-affinity", "domain": "zone"}
+    client.boot(small | {"name": "spot", "preemptible": True, "group": apart, "tags": {"a": "b"}})
+    client.boot(small | {"name": "stopped", "user_data": "#cloud-config\n"})
+    client.instance_stop("stopped")
+    client.quota_set(limits={"INSTANCES": 50}, default=True)
+    # A window that was still to come would one day have passed, and changed what the test sees.
+    client.booking_create("class", small, start="+1d", duration=3600)
+    client.booking_cancel("class")
+    client.maintenance_create("fans", client.host_list()[1].name, start="+1d", duration=3600)
+    client.maintenance_cancel("fans")
     client.boot({"resources": {"VCPU": 10**6}})
     client.confirm(client.reserve(small | {"key": "held", "ttl": 3600}).id)
     client.host_disable(client.host_list()[-1].name, reason="a fan is loud")
@@ -43,6 +53,7 @@ def use(client):
 
 def views(client):
     calls = ("list", "instance_list", "fleet_export", "flavor_list", "quota_show")
+    calls += ("quota_list", "booking_list", "maintenance_list")
     return json.loads(msgspec.json.encode({name: getattr(client, name)() for name in calls}))
 
 

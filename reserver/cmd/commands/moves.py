@@ -100,14 +100,20 @@ class MoveCommand(Command):
         return ("Moved", "Not moved") if self.args.wait else ("Moving", "Not moving")
 
     def _describe_holds(self, out: TextOutput, ids: tuple[str, ...]) -> None:
-        expires = None
+        expires, pending = None, set[str]()
         # The holds were made in order, so the first one expires first.
         with contextlib.suppress(ReserverError):
             expires = self.client.show(ids[0]).expires_at
+            pending = {each.id for each in self.client.list(state="pending")}.intersection(ids)
         settings = [word for file in self._options.config_file for word in ("--config-file", file)]
         out.heading("No guest has been stopped yet")
         commit = shlex.join(["reserver", "commit", *settings, *ids])
         out.fields({"holds expire": humanize.date_and_time(expires), "to move them": commit})
+        if pending:
+            out.paragraph(
+                f"No room is held for {len(pending):,} of these moves, since others must leave it "
+                "first, so a boot may still take it. Commit, extend or cancel them all together."
+            )
 
 
 def _add_last_resorts(parser: ArgumentParser) -> None:

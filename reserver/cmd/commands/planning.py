@@ -40,10 +40,11 @@ class Resilience(Command):
         if not result:
             return
         by, fatal = self.args.by, [each for each in result if not each.survivable]
-        losses = f"{len(result) - len(fatal):,} of {humanize.plural(len(result), by)}"
-        out.paragraph(
-            f"The fleet survives the loss of any one {by}{f' among {losses}' * bool(fatal)}."
-        )
+        if fatal:
+            losses = f"{len(fatal):,} of {humanize.plural(len(result), by)}"
+            out.paragraph(f"For {losses}, the loss would strand instances.")
+        else:
+            out.paragraph(f"The fleet survives the loss of any one {by}.")
         names = self.instance_names({id for each in fatal for id in each.stranded[:_NAMES_SHOWN]})
         rows = [
             {

@@ -120,8 +120,9 @@ class _StepCommand(ReservationCommand):
 class Confirm(_StepCommand):
     """Have the hosts prepare the guests, without running them.
 
-    If a host refuses, another host is tried. Exits 3 if a reservation is
-    reverted.
+    If a host refuses, another host is tried. For a held move that is not live,
+    this stops the guest until you commit or cancel. Exits 3 if a reservation
+    is reverted, or is a move that must wait for others.
     """
 
     def step(self, id: str, wait: bool) -> Reservation:

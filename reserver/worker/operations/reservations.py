@@ -62,6 +62,8 @@ class Reservations:
                 seen.add(each)
                 with contextlib.suppress(NotFound):
                     todo.append(self._records.open(each))
+        if any(each.unit.reservation.state in ("reverting", "reverted") for each in todo):
+            del todo[1:]  # The others would restart their guests for nothing.
         for record in reversed(todo):
             self._raise_goal(record, goal, overrule=True)
 

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from reserver.model.query import MovingInstance
 from reserver.model.specs.host import totals
-from reserver.model.specs.request import Request
 from reserver.scheduler.planning.planner import Planner, plan
 from reserver.scheduler.planning.problem import Option, Step
 from reserver.scheduler.planning.program import Work
@@ -26,12 +25,13 @@ def steps(fleet: BatchFleet, movable: Movable, most_moves: int) -> list[Step]:
     hosts = [each for each in sorted(snapshot.rows) if snapshot.status_of(each) == "up"]
     instances = movable.on(hosts)
     search = _Consolidation(fleet, hosts, instances, movable.held_back, most_moves)
+    fleet.keeps_soft_policies = True
     search.empty_hosts()
     search.fill_large_hosts()
     fleet.undo(start)
-    chosen = search.chosen
+    chosen, fleet.keeps_soft_policies = search.chosen, False  # The order is now another.
     while True:
-        jobs = fleet.add([each for each in instances if each.id in chosen], Request(), {})
+        jobs = fleet.add_unasked([each for each in instances if each.id in chosen])
         planner = Planner(fleet, jobs, Work())
         planner.place(jobs, chosen)
         # A group's members may need each other's places, if each goes straight to its last host.
@@ -117,7 +117,7 @@ class _Consolidation:
         if len(self.chosen) + sum(e.id not in self.chosen for e in residents) > self._most_moves:
             return False
         self._close(host)
-        planner = plan(fleet, fleet.add(residents, Request(), {}), self._work)
+        planner = plan(fleet, fleet.add_unasked(residents), self._work)
         if planner.left:
             planner.undo()
             self._open(host)

@@ -36,6 +36,7 @@ class BatchFleet:
     def __init__(self, batch: SelectionBatch) -> None:
         self.batch, self.queries = batch, dict[str, PlacementQuery]()
         self.is_exact, self.may_ignore_groups = True, False
+        self.keeps_soft_policies = False  # Otherwise they yield to a move that has no other host.
         self._whole_groups: set[str] = set()  # the affinity groups' members that move as one
         self._layouts: dict[str, Layouts] = {}
         self._counted: list[tuple[dict[str, int], str, int]] = []
@@ -65,6 +66,14 @@ class BatchFleet:
                 jobs.append(members)
         return sorted(jobs, key=lambda job: (-len(job), ease[job[0]]))
 
+    def add_unasked(
+        self, instances: Sequence[MovingInstance], exclude: Mapping[str, str] = {}
+    ) -> list[Job]:
+        """These stay off the hosts that have maintenance ahead, or they would move again."""
+        windows = dict.fromkeys(self.batch.timelines.maintained, "has maintenance ahead")
+        self.is_exact &= not windows
+        return self.add(instances, Request(), {**windows, **exclude})
+
     def instance(self, move: str) -> MovingInstance:
         return self.queries[move].moving[0]
 
@@ -87,7 +96,12 @@ class BatchFleet:
                 self._placed(*each, ignores_group) for each in zip(moves, placed, strict=False)
             ]
             wanted = [_allocations(each.takes) for each in planned or options]
-            if options and wanted == [_allocations(each.takes) for each in options]:
+            is_worse = self.keeps_soft_policies and any(map(self._is_worse, moves, options))
+            if (
+                options
+                and not is_worse
+                and wanted == [_allocations(each.takes) for each in options]
+            ):
                 for move, option in zip(moves, options, strict=True):
                     self._count(move, option.host, +1)
                 return options
@@ -218,19 +232,33 @@ class BatchFleet:
             return True, None if members.keys() == {domain} else domain
         return domain in destinations.staying(query, self.batch), None
 
+    def _is_worse(self, move: str, option: Option) -> bool:
+        """Whether it would have more of its group around it, or under affinity fewer."""
+        rule = self.instance(move).spec.group
+        for counts, old, new in self._tallies(move, option.host):
+            if more := counts.get(new, 0) - (counts.get(old or "", 1) - 1) if old != new else 0:
+                return rule is not None and rule.policy == (
+                    "soft-anti-affinity" if more > 0 else "soft-affinity"
+                )
+        return False
+
     def _count(self, move: str, host: str, sign: int) -> None:
         """A member counts at both ends for as long as its move lasts."""
+        for counts, old, new in self._tallies(move, host):
+            if old != new and (key := new if sign > 0 else old) is not None:
+                _add(counts, key, sign)
+                self._counted.append((counts, key, sign))
+
+    def _tallies(self, move: str, host: str) -> list[tuple[dict[str, int], str | None, str]]:
+        """Its group's members by domain, and perhaps by host, each with its old and new key."""
         instance = self.instance(move)
         if not ((rule := instance.spec.group) and (group := self.batch.group(instance.spec))):
-            return
+            return []
         domain = self.batch.snapshot.host(host).domain(rule.domain)
         tallies = [(group.members, instance.domain, domain)]
         if rule.spreads_by_host_too:
             tallies.append((group.by_host, instance.host, host))
-        for counts, old, new in tallies:
-            if old != new and (key := new if sign > 0 else old) is not None:
-                _add(counts, key, sign)
-                self._counted.append((counts, key, sign))
+        return tallies
 
 
 def kind_of(instance: MovingInstance) -> Hashable:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from reserver.model.specs.request import Request
 from reserver.scheduler.planning.planner import Planner
 from reserver.scheduler.planning.problem import Job
 from reserver.scheduler.planning.program import Work
@@ -75,7 +74,7 @@ class Shuffle:
         new = [each for each in hosts if each not in self._jobs_on]
         self._jobs_on |= {each: [] for each in new}
         open_hosts = [each for each in new if status_of(each) == "up" and each not in self._exclude]
-        for job in self._fleet.add(self._movable.on(open_hosts), Request(), self._exclude):
+        for job in self._fleet.add_unasked(self._movable.on(open_hosts), self._exclude):
             for host in {self._fleet.instance(move).host for move in job}:
                 self._jobs_on[host].append(job)
         return list({job: None for host in hosts for job in self._jobs_on[host]})

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Mapping
 
 from reserver.model.specs.host import own_and_pooled, totals
-from reserver.model.specs.request import Request, Resources
+from reserver.model.specs.request import Resources
 from reserver.scheduler.planning.problem import Job, Step
 from reserver.worker.planning.fleet import BatchFleet, kind_of
 from reserver.worker.planning.movable import Movable
@@ -18,8 +18,9 @@ def steps(fleet: BatchFleet, movable: Movable, most_moves: int) -> list[Step]:
     """Relieve the most loaded host, for as long as its move leaves a less loaded one behind."""
     snapshot = fleet.batch.snapshot
     hosts = [each for each in sorted(snapshot.rows) if snapshot.status_of(each) == "up"]
+    fleet.keeps_soft_policies = True
     loads, jobs_on = _Loads(fleet, hosts), collections.defaultdict(list)
-    for whole in fleet.add(movable.on(hosts), Request(), {}):
+    for whole in fleet.add_unasked(movable.on(hosts)):
         sources = {fleet.instance(move).host for move in whole}
         for each in [whole] if len(sources) == 1 else zip(whole):
             jobs_on[fleet.instance(each[0]).host].append(each)

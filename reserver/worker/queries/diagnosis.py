@@ -149,6 +149,11 @@ def _waits_for_decision(unit: UnitOfWork, now: int, timeouts: Timeouts) -> resul
     elif owner is None:
         what, command = "its caller to commit or cancel it", f"reserver commit {id}"
         then = f"it expires at {deadline}, and its resources are then freed"
+        if earlier := reservations.earlier_moves(unit):
+            then = (
+                f"it expires at {deadline}. It holds no room and cannot be confirmed, because "
+                f"these moves must go first, and its commit commits them: {list_names(earlier)}"
+            )
     else:
         what, takeover = f"worker {owner} to take the next step", timestamp(reservation.due_at or 0)
         then = f"if that worker has died, another takes over at {takeover}"

@@ -26,7 +26,9 @@ def test_resilience_names_what_would_be_stranded(small):
         *[("a", False), ("b", True), ("c", True)]
     ]
     assert rows[0]["stranded"] == [small.json("instance show on-a")["id"]]
-    assert "on-a" in small("resilience", status=3).out
+    out = small("resilience", status=3).out
+    assert out.startswith("For 1 of 3 hosts, the loss would strand instances.")
+    assert "on-a" in out
     assert "(no rack)" in small("resilience --by rack", status=3).out
     small("instance release on-c")
     assert "survives the loss of any" in small("resilience").out
@@ -36,7 +38,10 @@ def test_a_held_shuffle_is_committed_by_the_line_that_it_prints(small):
     assert "--shuffle" in small("evacuate a --plan", status=3).out
     out = small("evacuate a --shuffle --hold").out
     assert "Holding room for 1 of 1 instance, and 1 other to make room." in out
-    small("commit", *shlex.split(out.partition("reserver commit")[2]))
+    assert "No room is held for 1 of these moves" in out
+    ids = shlex.split(out.partition("reserver commit")[2].splitlines()[0])
+    assert ids[0] in small.json("show", ids[1])["waiting"]["next"]
+    small("commit", *ids)
     assert used(small) == [0, 3, 4]
 
 

@@ -145,8 +145,9 @@ def test_a_guest_whose_room_is_not_freed_is_never_stopped(crowded):
     moves = crowded.client.evacuate("a", shuffle=True, hold=True)
     crowded.client.cancel(moves.reservations[0])
     sent = len(crowded.sent)
-    assert crowded.client.commit(moves.reservations[-1]).cause == "no-capacity"
-    assert moves.moved[0].instance not in {each.instance for each in crowded.sent[sent:]}
+    assert moves.reservations[0] in crowded.client.commit(moves.reservations[-1]).reason
+    assert crowded.sent[sent:] == []
+    crowded.client.cancel(moves.reservations[1])
     assert crowded.settled()
 
 
@@ -169,6 +170,10 @@ def test_one_instance_takes_the_room_that_another_leaves(make_world):
     world.client.boot_many([vcpu(4, name="large", host="a"), vcpu(2, name="small", host="b")])
     assert not world.client.instance_move(["large", "small"]).failed
     assert where(world) == {"large": "b", "small": "c"}
+
+
+def test_a_move_to_its_own_host_says_so(crowded):
+    assert crowded.client.instance_move("large", host="a").failed[0].reason == "it is on a already"
 
 
 def test_a_member_may_not_shuffle_although_it_may_move(make_world, tmp_path):

@@ -52,6 +52,25 @@ def test_a_host_that_cannot_be_emptied_loses_nothing(make_world):
     assert world.client.rebalance(consolidate=True).moved == ()
 
 
+@pytest.mark.parametrize(("aim", "left"), [("consolidate", [0, 0, 7]), ("spread", [1, 3, 3])])
+def test_nothing_is_moved_to_a_host_that_has_maintenance_ahead(make_world, aim, left):
+    world = make_world(flat(8, 8, 16))
+    fill(world, a=[1] * 5, b=[1], c=[1])
+    world.client.maintenance_create("fans", "c", start="+3h", duration=3600)
+    assert "c" not in {each.to for each in world.client.rebalance(**{aim: True}).moved}
+    assert sorted(world.used().values()) == left
+
+
+@pytest.mark.parametrize("domain", ["host", "zone"])
+@pytest.mark.parametrize(
+    ("aim", "policy"), [("consolidate", "soft-anti-affinity"), ("spread", "soft-affinity")]
+)
+def test_a_soft_policy_is_left_no_worse_off(make_world, aim, policy, domain):
+    world = make_world([host | {"zone": z} for host, z in zip(flat(8, 8, 8), "xyz", strict=True)])
+    world.client.boot(vcpu(count=3, group={"name": "g", "policy": policy, "domain": domain}))
+    assert world.client.rebalance(**{aim: True}).moved == ()
+
+
 def test_a_consolidation_can_be_held_and_then_committed_live(make_world):
     world = make_world(flat(8, 8))
     fill(world, a=[1], b=[2])
