@@ -40,6 +40,8 @@ _SLOW = {
     "show_many": 60,
     "evacuate": 120,
     "instance_move": 120,
+    "rebalance": 600,
+    "resilience": 600,
     "instance_log": 60,
     "instance_adopt": 120,
 }

@@ -43,14 +43,16 @@ def steps(fleet: BatchFleet, movable: Movable, most_moves: int) -> list[Step]:
 
 def _best(fleet: BatchFleet, loads: "_Loads", host: str, jobs: list[Job]) -> Job | None:
     """The job after which the highest load among its hosts is lowest, if that is a gain."""
-    best, lowest = None, loads.of(host)
+    best, lowest = None, (loads.of(host), 0.0)
     kinds = {(kind_of(i := fleet.instance(j[0])), i.spec.project, i.spec.group): j for j in jobs}
     for job in kinds.values():
         mark = fleet.mark()
         if options := fleet.place(job):
             changes = loads.changes(Step(job, tuple(options)))
-            if (peak := max(loads.of(*each) for each in changes.items())) < lowest:
-                best, lowest = job, peak
+            after = {name: loads.of(name, change) for name, change in changes.items()}
+            # Of two that are as good, the smaller leaves its destination room for other hosts.
+            if (rank := (max(after.values()), after[options[0].host])) < lowest:
+                best, lowest = job, rank
         fleet.undo(mark)
     return best
 
