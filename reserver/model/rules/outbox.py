@@ -78,7 +78,7 @@ def record_answer(unit: UnitOfWork, claim: ClaimRecord, answer: Answer, now: int
         return  # a guest that has run is never given up, so the order is repeated
     elif instance.move and instance.move.reservation == claim.reservation_id:
         claims.drop(claim, now, erase=False, error=f"could not start it: {claim.error}")
-    else:
+    elif claim.purpose not in ("stop", "reboot"):  # These may have found the guest running.
         instances.transition(instance, "fail")
         instances.meter(instance, now)
         instance.reason = f"{claim.host} could not start it: {claim.error}"

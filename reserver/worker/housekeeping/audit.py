@@ -90,13 +90,13 @@ def _repairs_so_far(reader: Reader) -> int:
 
 
 def _findings(reader: Reader) -> list[Found]:
-    counters, sums, not_moving = reader.counters(), WriteSet(), WriteSet()
+    counters, sums, not_moving, overdue = reader.counters(), WriteSet(), WriteSet(), WriteSet()
     projects = (s.removeprefix(charges.PROJECT) for s in counters if s.startswith(charges.PROJECT))
     counters |= reader.quotas([each for each in projects if each != FOREIGN_PROJECT])
     hosts: dict[str, bool] = {}  # For each host, whether it has yet to report after a restore.
     external, intervals = ExternalRows(), IntervalDrift(reader)
     found = list(_hosts(reader, counters, hosts, external))
-    found += _instances(reader, hosts, sums, not_moving, external, intervals)
+    found += _instances(reader, hosts, sums, not_moving, overdue, external, intervals)
     found += intervals.of_the_rest(counters)
     found += ((each, None) for each in external.findings(reader))
     orphans = reader.orphaned_claims()
@@ -104,7 +104,7 @@ def _findings(reader: Reader) -> list[Found]:
         (Finding("orphan", claim.id, f"the instance of this claim on {claim.host} is gone"), None)
         for claim in orphans
     )
-    found += (*_counters(counters, sums, orphans), *_groups(reader, not_moving))
+    found += (*_counters(counters, sums, overdue, orphans), *_groups(reader, not_moving))
     return [
         (replace(f, help="reserver audit --fix") if repair else f, repair) for f, repair in found
     ]
@@ -152,10 +152,11 @@ def _instances(
     hosts: dict[str, bool],
     sums: WriteSet,
     not_moving: WriteSet,
+    overdue: WriteSet,
     external: ExternalRows,
     intervals: IntervalDrift,
 ) -> Iterator[Found]:
-    fleet, pool_drift = stranded.Fleet(reader), PoolDrift(reader)
+    fleet, pool_drift, now = stranded.Fleet(reader), PoolDrift(reader), reader.now()
     for page in reader.scan(InstanceRecord):
         by_instance = collections.defaultdict(list)
         for claim in reader.claims_of(each.id for each in page):
@@ -166,6 +167,8 @@ def _instances(
             external.add_instance(instance, claims)
             if instance.spec.group and not _is_moving(instance, claims):
                 not_moving.charge(instance.charges, +1)
+            if instance.live and instance.lifetime and instance.lifetime.ends_at <= now:
+                overdue.charge(instance.charges, +1)
             if instance.charges != charges.charges_of(instance, claims):
                 # If the claim's row is gone its guest may still run, so its room is not freed.
                 lost = _has_lost_its_claim(instance, claims)
@@ -218,7 +221,9 @@ def _against_hosts(
             yield "guest-differs", f"{claim.host}: {claim.error}; the order is being repeated"
 
 
-def _counters(counters: Counters, sums: WriteSet, orphans: list[ClaimRecord]) -> Iterator[Found]:
+def _counters(
+    counters: Counters, sums: WriteSet, overdue: WriteSet, orphans: list[ClaimRecord]
+) -> Iterator[Found]:
     # An orphaned claim's guest may still run, so a counter that may include it is not lowered.
     hosts, domains = {charges.HOST + c.host for c in orphans}, {c.domain for c in orphans}
     for key in sorted({(s, n) for s in counters for n in counters[s]} | sums.deltas.keys()):
@@ -236,7 +241,9 @@ def _counters(counters: Counters, sums: WriteSet, orphans: list[ClaimRecord]) ->
                 repair = WriteSet()
             detail = f"the counter says {counter.used}, but instances are charged {charged} in all"
             yield Finding("counter-drift", charges.label(*key), detail), repair
-        if charged > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
+        # A booking may already use the quota of an instance whose end no daemon has yet stored.
+        lent = overdue.deltas.get(key, 0) if scope.startswith(charges.PROJECT) else 0
+        if charged - lent > counter.ceiling and scope.startswith((charges.HOST, charges.PROJECT)):
             detail = f"{charged} are in use, but the limit is {counter.ceiling}"
             yield Finding("over-ceiling", charges.label(*key), detail), None
 

@@ -49,6 +49,8 @@ class RestoredStorm(Storm):
         self._no_false_finding(findings, ["unknown-guest", "disputed"])
         for _, id, instance, state, *_ in self.hypervisor.rows():
             agreed = id in claims and claims[id].state in (state, "running")
+            # A gang does not repeat its offers while one of its members is disputed.
+            agreed |= id in claims and (claims[id].state, state) == ("offered", "prepared")
             listed = any(instance in each.subject + each.detail for each in findings)
             require(agreed or listed, "audit leaves out a guest that the ledger has otherwise")
         self._follow_the_advice()

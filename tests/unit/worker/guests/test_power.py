@@ -178,3 +178,18 @@ def test_a_member_switches_and_reads_only_the_guests_of_its_own_project(world):
             method(id)
     with pytest.raises(BadInput, match="state: 'off' is none of"):
         own.instance_list(state="off")
+
+
+def test_a_refused_reboot_does_not_fail_a_guest_whose_first_start_was_not_yet_answered(make_world):
+    world = make_world(flat(4))
+    held = world.client.confirm(world.client.reserve(vcpu(name="vm")).id)
+    world.mute.add("a")
+    world.client.commit(held.id, wait=False)
+    world.until(lambda: world.guests("a") == ["running"])
+    world.hypervisor.broken.add(("a", "stop"))
+    world.client.instance_reboot("vm", wait=False)
+    world.mute.clear()
+    world.run(10)
+    world.hypervisor.broken.clear()
+    world.run(60)
+    assert (shown(world)[0], world.guests("a")) == ("running", ["running"])

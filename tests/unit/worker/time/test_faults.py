@@ -125,3 +125,31 @@ def test_a_free_slot_keeps_its_affinity_group_in_place_unless_the_host_is_evacua
         world.run(61)
         world.client.boot({"booking": "class"})
         assert world.used() == {"a": 0, "b": 2}
+
+
+def test_a_booking_is_degraded_if_a_foreign_guest_overfills_another_node_of_its_host():
+    nodes = [{"name": name, "inventory": {"VCPU": 2}} for name in ("n0", "n1")]
+    with World([{"name": "a", "children": nodes}]) as world:
+        world.client.boot(vcpu(2))
+        world.client.boot(vcpu(2, name="gone"))
+        world.hypervisor.add_foreign("a", "foreign", {"VCPU": 1})
+        world.run(30)
+        (used,) = world.admin.instance_list(project="(foreign)")
+        pair = world.admin.instance_list(project="default")
+        world.client.instance_release(
+            next(i.id for i in pair if i.allocations.keys() != used.allocations.keys())
+        )
+        world.client.booking_create("class", vcpu(2), start="now", duration=HOUR)
+        world.run(61)
+        assert world.client.booking_show("class").state == "degraded"
+
+
+def test_audit_lets_a_booking_use_the_quota_of_an_instance_whose_time_is_up():
+    with World(flat(1, 1), workers=0) as world:
+        world.add_worker(sweep_every=None)
+        world.admin.quota_set("default", {"VCPU": 1})
+        world.client.boot(vcpu(lifetime=10, host="a"))
+        world.client.booking_create("class", vcpu(host="b"), start="+11s", duration=HOUR)
+        world.run(12)
+        assert world.client.boot({"booking": "class"}).state == "committed"
+        assert "over-ceiling" not in [each.kind for each in world.findings()]
