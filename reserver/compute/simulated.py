@@ -189,6 +189,7 @@ class SimulatedDriver(SqliteFile):
         with self.batch():
             for guest in self.guests(host):
                 self.set_state(host, guest.claim, "stopped")
+            self.db.execute("DELETE FROM incoming WHERE host = ?", (host,))
 
     def _state(self, order: Order) -> GuestState:
         query = "SELECT state FROM guests WHERE host = ? AND claim = ?"

@@ -186,3 +186,37 @@ def test_a_host_that_agreed_and_then_died_is_not_evacuated(make_world):
     world.power_off("a")
     world.client.host_fence("a")
     assert "since the restore (b)" in world.client.evacuate("a").failed[0].reason
+
+
+@pytest.mark.parametrize("stored", ["pending", "reserved"])
+def test_a_restart_in_the_backup_does_not_start_a_second_guest(make_world, stored):
+    world = make_world(flat(8, 4))
+    world.client.boot(vcpu(name="vm", host="a", lifetime=600))
+    world.skip(700)
+    id, backups = world.admin.instance_show("vm").id, []
+
+    def back_up(changes):
+        records = (each for change in changes for each in (*change.inserts, *change.updates))
+        if not backups and any(
+            getattr(each, "goal", None) and each.state == stored for each in records
+        ):
+            backups.append(world.back_up())
+
+    world.workers[0].after_write = back_up
+    world.client.instance_start(id)
+    evacuate_to_a_host_whose_agent_then_stops(world)
+    world.restore(backups[0])
+    world.hypervisor.wipe("a")
+    world.restart_agent("a")
+    world.run(60)
+    assert world.guests("a") == []
+    world.restart_agent("b")
+    world.run(60)
+    assert (world.guests("a"), world.guests("b")) == ([], ["running"])
+    for each in world.admin.list(unsettled=True):
+        assert each.waiting.help == f"reserver cancel {each.id}"
+        world.client.cancel(each.id, wait=False)
+    world.run(10)
+    world.client.instance_adopt(world.hypervisor.guests("b")[0].claim)
+    world.run(60)
+    assert (world.admin.instance_show("vm").host, running(world)) == ("b", ["b"])

@@ -37,7 +37,9 @@ def any_in(claims: Iterable[ClaimRecord]) -> bool:
 
 
 def awaits_first_commit(claim: ClaimRecord) -> bool:
-    return not (claim.started or claim.inherit or claim.state in GIVEN_UP)
+    """It is a boot's or a restart's, and so no other claim has the instance's guest."""
+    is_of_move = claim.inherit and claim.source is not None
+    return not (claim.started or is_of_move or claim.state in GIVEN_UP)
 
 
 def enter(claim: ClaimRecord) -> None:

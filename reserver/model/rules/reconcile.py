@@ -117,6 +117,10 @@ def _advance(unit: UnitOfWork, instance: InstanceRecord, now: int) -> None:
     # A paused guest already locks its disk, so every destination must have answered its drop.
     if instance.move.returning and all(each.state == "dropped" for each in new_claims):
         if old.state in ("stopping", "stopped", "located"):
+            # If the move stopped it, say so: an agent that has lost its journal no longer knows.
+            was_running = old.state == "stopped" and old.guest and old.guest.cause == "move"
+            if was_running and instance.desired_power == "running" and not old.purpose:
+                old.purpose = "start"
             claims.transition(old, "start", now)
             instances.transition(instance, "return")
             old.must_restart = True

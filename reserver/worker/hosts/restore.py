@@ -5,7 +5,7 @@ from reserver.ledger.reader import Reader
 from reserver.ledger.store import Ledger
 from reserver.model import ids
 from reserver.model.messages import results
-from reserver.model.rules import eviction, quarantine
+from reserver.model.rules import eviction, quarantine, reservations
 from reserver.model.storage.records import HostRecord
 from reserver.model.storage.write_set import WriteSet
 from reserver.model.text import list_names
@@ -23,6 +23,9 @@ def restored(ledger: Ledger) -> results.Restored:
             f"[database] connection: the ledger {ledger.database.name} has no hosts, "
             "so it is not the one that was restored"
         )
+    for each in ledger.read(Reader.unended_reservations):
+        if each.kind == "restart":
+            ledger.decide(_give_up_restart, each.id)
     for start in range(0, len(names), _HOSTS_AT_ONCE):
         part = ledger.decide(_quarantine, names[start : start + _HOSTS_AT_ONCE])
         hosts += part.hosts
@@ -56,6 +59,15 @@ def why_not_to_start(reader: Reader) -> str | None:
             f"({list_names(hosts)}): start its agent, or fence it once it is surely off"
         )
     return None
+
+
+def _give_up_restart(reader: Reader, id: str) -> tuple[WriteSet, None]:
+    """One with no claim has nothing to quarantine, yet its guest may have been started since."""
+    unit = reader.units([id])[id]
+    if not unit.live_claims():
+        reason = "the ledger was restored from a backup, so start the instance again"
+        reservations.give_up(unit.reservation, "cancelled", reason, reader.now(), "db restored")
+    return unit.write_set(), None
 
 
 def _quarantine(reader: Reader, names: list[str]) -> tuple[WriteSet, results.Restored]:

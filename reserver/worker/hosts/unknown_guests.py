@@ -31,7 +31,8 @@ def note(reader: Reader, seen: Iterable[tuple[HostRecord, tuple[Guest, ...]]]) -
         if id in copied:  # even a stopped copy has a disk
             for claim in unit.claims[id]:
                 claim.keep_disk |= bool(claim.quarantine)
-        if id in active and instance.live:
+        is_restarting = instance.eviction and instance.eviction.restart
+        if id in active and (instance.live or is_restarting):
             quarantine.note_duplicate(unit.claims[id], *active[id])
         elif id in before and id not in active:
             quarantine.forget_duplicate(unit.claims[id])

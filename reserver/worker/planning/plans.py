@@ -61,7 +61,9 @@ def for_instances(
     failed: dict[str, str] = {}
     for job in planner.left_jobs:
         failed |= dict.fromkeys(job, f"{fleet.why_not(job)} {verdict}")
-    failed |= {e.id: f"it is on {e.host} already" for e in instances if e.host == ask.within.host}
+    failed |= {
+        e.id: f"{e.host} is where it runs now" for e in instances if e.host == ask.within.host
+    }
     hints = _hints(fleet, planner, shuffle, ask)
     return Plan(jobs, {id: f"{why} {hints.get(id, '')}".strip() for id, why in failed.items()})
 

@@ -272,12 +272,13 @@ def _waits_after_restore(unit: UnitOfWork, quarantined: list[ClaimRecord]) -> re
         command = host_command("show", first.host)
     elif first.quarantine == quarantine.DUPLICATED:
         command = f"reserver instance adopt {first.instance_id}"
-        if unit.instances[first.instance_id].state == "held":
+        instance = unit.instances[first.instance_id]
+        if (restart := instance.eviction and instance.eviction.restart) or instance.state == "held":
             then += (
                 f". Cancel the hold{disputes.cost_of_cancel(unit)}, and then keep that copy with "
                 f"`{command}`"
             )
-            command = f"reserver cancel {unit.instances[first.instance_id].reservation_id}"
+            command = f"reserver cancel {restart or instance.reservation_id}"
     elif disputes.contradicts_fence(unit, first):
         command = host_command("unfence", first.host)
     elif disputes.vanished(unit, first.instance_id):

@@ -13,7 +13,7 @@ GRACE_MS, STARVE_MS = 500, 500
 class TimePromises:
     def __init__(self, world, capacity, optimistic):
         self._world, self._capacity, self._optimistic = world, capacity, optimistic
-        self._before, self.held = None, {}
+        self._before, self.held, self._used = None, {}, {}
         # What callers have asked for, by id. A call that got no answer may still have been obeyed.
         self.released, self.cancelled, self.extended = set(), set(), set()
         self.may_end = set()  # the instances that were ever pre-emptible or had an end
@@ -25,7 +25,7 @@ class TimePromises:
     def check(self, view, used):
         now, held = self._world.ms, holdings(view)
         before, had = self._before or view, self.held
-        self._before, self.held = view, held
+        self._before, self.held, self._used = view, held, used
         wanted = collections.Counter(used)
         for each in held.values():
             wanted[each.path] += each.amount * (each.kind != "instance")
@@ -147,9 +147,12 @@ class TimePromises:
         changed = (r for r in view.reservations.values() if r is not before.reservations.get(r.id))
         if frees_disk and any(_evicts_for_disk(each.earmark, victim) for each in changed):
             return  # The holdings have only VCPUs.
+        # An agent also goes by its host's total, which a foreign guest on one node may exceed.
+        overfull = {host_of(p) for p in paths if self._used[p] > self._capacity[p]}
         takers = []
         for each in self.held.values():
-            if (each.path not in paths and not frees_disk) or each.rank <= rank(victim.spec):
+            is_near = each.path in paths or host_of(each.path) in overfull
+            if (not is_near and not frees_disk) or each.rank <= rank(victim.spec):
                 continue
             if each.kind == "slot" and (since := view.bookings[each.owner[0]].opens_at) <= now:
                 takers.append((each, self._most_wanted(each.path, since, self._wanted)))
@@ -160,7 +163,9 @@ class TimePromises:
                     takers.append((each, most + each.amount))
         require(takers, "14: an instance was evicted for nobody")
         lacked = any(most > self._capacity.get(each.path, most) for each, most in takers)
-        require(lacked or frees_disk, "14: an instance was evicted for work that had room")
+        require(
+            lacked or frees_disk or overfull, "14: an instance was evicted for work that had room"
+        )
         self._see(f"evicted for {'a booking' if takers[0][0].kind == 'slot' else 'a request'}")
 
     def _most_wanted(self, path, since, history):

@@ -193,3 +193,14 @@ def test_a_refused_reboot_does_not_fail_a_guest_whose_first_start_was_not_yet_an
     world.hypervisor.broken.clear()
     world.run(60)
     assert (shown(world)[0], world.guests("a")) == ("running", ["running"])
+
+
+def test_a_guest_that_a_failed_move_stopped_is_started_even_if_its_agent_forgot_why(world):
+    world.hypervisor.broken |= {("a", "start"), ("b", "start")}
+    world.client.instance_move("vm", wait=False)
+    world.run(5)
+    world.hypervisor.broken.clear()
+    on_host(world, "stopped", "shutdown")
+    world.restart_agent("a", lose_journal=True)
+    world.run(60)
+    assert (shown(world)[0], world.guests("a")) == ("running", ["running"])

@@ -173,7 +173,9 @@ def test_one_instance_takes_the_room_that_another_leaves(make_world):
 
 
 def test_a_move_to_its_own_host_says_so(crowded):
-    assert crowded.client.instance_move("large", host="a").failed[0].reason == "it is on a already"
+    assert (
+        crowded.client.instance_move("large", host="a").failed[0].reason == "a is where it runs now"
+    )
 
 
 def test_a_member_may_not_shuffle_although_it_may_move(make_world, tmp_path):
