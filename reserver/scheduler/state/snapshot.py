@@ -199,10 +199,7 @@ class Snapshot:
         free, slots = self.free(row), self.topology_of(row).slots
         below = {p: p[len(name) :] if root_of(p) == name else p for p in allocations}
         taken = (slots.get((below[p], r)) for p, each in allocations.items() for r in each)
-        # A foreign guest may overfill one provider, and an agent also goes by the host's total.
-        classes = {resource for each in allocations.values() for resource in each}
-        totals = (sum(free[at] for (_, r), at in slots.items() if r == each) for each in classes)
-        return any(slot is None or free[slot] < 0 for slot in taken) or min(totals, default=0) < 0
+        return any(slot is None or free[slot] < 0 for slot in taken)
 
     def topology_of(self, row: int) -> Topology:
         return self.topologies[self.topology.item(row)]

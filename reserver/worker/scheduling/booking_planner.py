@@ -117,7 +117,7 @@ def _lacks_room(
         else:
             for host in hosts:
                 withhold(host, timeline.promised(counted(host), batch.term(query)))
-        return batch.snapshot.is_overbooked(slot.host, slot.allocations)
+        return batch.timelines.is_overbooked(slot.host, slot.allocations)
 
 
 def _counted(

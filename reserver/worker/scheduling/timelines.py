@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from reserver.model.specs.host import Allocations
+from reserver.model.specs.host import Allocations, totals
 from reserver.model.specs.term import PERMANENT
 from reserver.model.storage import timeline
 from reserver.model.storage.records import IntervalRecord
@@ -91,6 +91,19 @@ class Timelines:
             self.is_adjusted = was_adjusted
             for host, amounts in before.items():
                 self._withhold(host, amounts)
+
+    def is_overbooked(self, host: str, allocations: Allocations) -> bool:
+        """An agent also goes by its host's total, of which a foreign guest may take too much."""
+        snapshot, withheld = self._snapshot, self.withheld.get(host, {})
+        if snapshot.is_overbooked(host, allocations):
+            return True
+        row, left = snapshot.rows[host], dict.fromkeys(totals(allocations), 0)
+        free = snapshot.free(row)
+        for (below, resource), slot in snapshot.topology_of(row).slots.items():
+            if resource in left:  # What is only promised on another provider overfills nothing.
+                promised = max(0, withheld.get(f"{below}:{resource}", 0))
+                left[resource] += max(free[slot], min(0, free[slot] + promised))
+        return min(left.values(), default=0) < 0
 
     def keeping_back(self, classes: Iterable[str]) -> str | None:
         """Some host that has any of these classes withheld."""

@@ -70,7 +70,7 @@ class Victims:
 
     def spare_those_not_needed(self, needs: Sequence[tuple[str, Allocations]]) -> None:
         """`needs` are already counted on their hosts. The most important is spared first."""
-        snapshot, by_host = self._batch.snapshot, collections.defaultdict(list)
+        timelines, by_host = self._batch.timelines, collections.defaultdict(list)
         for host, allocations in needs:
             for name in {host, *(path.partition("/")[0] for path in allocations)}:
                 by_host[name].append((host, allocations))
@@ -83,7 +83,7 @@ class Victims:
             del self.chosen[victim.owner]
             for host in hosts:
                 self._show(host)
-            if any(snapshot.is_overbooked(*need) for host in hosts for need in by_host[host]):
+            if any(timelines.is_overbooked(*need) for host in hosts for need in by_host[host]):
                 self.choose([victim])
 
     def _options(self) -> Iterable[tuple[tuple[bool, int, int, str], list[IntervalRecord]]]:
