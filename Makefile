@@ -36,6 +36,7 @@ LOWEST ?= .venv-lowest
 test-lowest: $(LOWEST)/.stamp
 	$(LOWEST)/bin/pytest -q --durations=3 tests/lowest tests/unit/flows/test_boot.py \
 	  tests/unit/importers tests/integration/cmd/commands/test_reservations.py \
+	  tests/unit/worker/planning/test_evacuations.py::test_guests_of_4_3_and_3_all_go_to_hosts_of_6_and_4 \
 	  tests/integration/placement/server/test_auth.py \
 	  tests/integration/placement/server/test_daemon.py::test_the_life_of_a_daemon_with_two_processes
 
