@@ -16,7 +16,7 @@ _NAMES_SHOWN = 5
 
 
 class Resilience(Command):
-    """Say which losses of a host, rack or zone the fleet survives.
+    """Say which host, rack or zone losses are survivable.
 
     A loss is survivable if all its instances would have room elsewhere. Changes
     nothing. Exits 3 if any loss is not survivable.

@@ -58,6 +58,8 @@ def for_instances(
         (shuffle.improve if ask.shuffle else Planner.search)(planner)
     jobs = jobs_of(fleet, planner.steps, {each.id for each in instances})
     verdict = _NONE_EXISTS if planner.is_best else _NONE_FOUND
+    if ask.within.host and ask.within.host not in batch.snapshot:
+        verdict = ""  # The name is wrong, and no plan is to blame.
     failed: dict[str, str] = {}
     for job in planner.left_jobs:
         failed |= dict.fromkeys(job, f"{fleet.why_not(job)} {verdict}")

@@ -34,7 +34,7 @@ LARGE = {
 
 @pytest.mark.parametrize("call", LARGE)
 def test_a_boot_does_not_wait_for_a_large_call(tmp_path, monkeypatch, call):
-    began, may_end, real = threading.Event(), threading.Event(), SelectionBatch.quota_room
+    began, may_end, real = threading.Event(), threading.Event(), SelectionBatch.around_maintenance
 
     def slow(batch, query):
         if query.request.resources == {"VCPU": 2}:
@@ -44,7 +44,7 @@ def test_a_boot_does_not_wait_for_a_large_call(tmp_path, monkeypatch, call):
 
     with embedded(tmp_path) as (_, client), ThreadPoolExecutor(2) as pool:
         client.boot(vcpu(2, host="a"))
-        monkeypatch.setattr(SelectionBatch, "quota_room", slow)
+        monkeypatch.setattr(SelectionBatch, "around_maintenance", slow)
         large = pool.submit(LARGE[call], client)
         try:
             assert began.wait(60)
