@@ -11,7 +11,7 @@ from taskflow import task
 from taskflow.patterns import linear_flow
 
 from flows import steps
-from flows.exceptions import Suspended, TryAnotherHost
+from flows.exceptions import TryAnotherHost
 from flows.protocols import (
     HostSelector,
     Lease,
@@ -52,16 +52,9 @@ class AwaitEarlierMoves(task.Task):
 
     @suspend_on_outage
     def execute(self, lease: Lease, placed: Signal) -> None:
-        def park(unit: UnitOfWork, now: int) -> None:
-            if unit.reservation.goal != "committed":
-                reservations.park(unit.reservation)
-
         if not (earlier := reservations.earlier_moves(lease.unit)):
             return
-        if lease.reservation.goal != "committed":
-            lease.write(park)
-            if lease.reservation.owner is None:
-                raise Suspended
+        steps.park_at_goal(lease, "reserved", "confirmed")
         placed.set()
         pause = steps.POLL_SECONDS[0]
         while earlier := lease.under_way(earlier):

@@ -137,7 +137,7 @@ class Reserve(task.Task):
                 if reservations.queued(lease.reservation):
                     raise Suspended
         placed.set()
-        _park_at_goal(lease, "reserved")
+        park_at_goal(lease, "reserved")
 
     def _store(
         self,
@@ -193,7 +193,7 @@ class Confirm(task.Task):
             failures := sender.send(lease, lease.unit.live_claims("offered"), judge)
         ):
             raise TryAnotherHost(failures)
-        _park_at_goal(lease, "confirmed")
+        park_at_goal(lease, "confirmed")
 
     @suspend_on_outage
     def revert(
@@ -395,15 +395,15 @@ def _drop_failed(unit: UnitOfWork, failures: Failures, now: int, by: str) -> Non
         reservations.give_up(reservation, "refused", reason, now, by)
 
 
-def _park_at_goal(lease: Lease, state: str) -> None:
-    """Leave the reservation with no owner, if its caller has asked for no more than this state."""
+def park_at_goal(lease: Lease, *goals: str) -> None:
+    """Leave the reservation with no owner, if its caller has asked only for one of these."""
 
     def park(unit: UnitOfWork, now: int) -> None:
         # The write is guarded, so a goal that was raised meanwhile is not missed.
-        if unit.reservation.goal == state:
+        if unit.reservation.goal in goals:
             reservations.park(unit.reservation)
 
-    if lease.reservation.goal == state:
+    if lease.reservation.goal in goals:
         lease.write(park)
         if lease.reservation.owner is None:
             raise Suspended

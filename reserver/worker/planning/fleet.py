@@ -95,13 +95,10 @@ class BatchFleet:
             options = [
                 self._placed(*each, ignores_group) for each in zip(moves, placed, strict=False)
             ]
-            wanted = [_allocations(each.takes) for each in planned or options]
+            pairs = zip(planned, options, strict=False)
+            is_as_planned = all(_allocations(a.takes) == _allocations(b.takes) for a, b in pairs)
             is_worse = self.keeps_soft_policies and any(map(self._is_worse, moves, options))
-            if (
-                options
-                and not is_worse
-                and wanted == [_allocations(each.takes) for each in options]
-            ):
+            if options and is_as_planned and not is_worse:
                 for move, option in zip(moves, options, strict=True):
                     self._count(move, option.host, +1)
                 return options
@@ -234,12 +231,12 @@ class BatchFleet:
 
     def _is_worse(self, move: str, option: Option) -> bool:
         """Whether it would have more of its group around it, or under affinity fewer."""
-        rule = self.instance(move).spec.group
+        if (rule := self.instance(move).spec.group) is None:
+            return False
         for counts, old, new in self._tallies(move, option.host):
-            if more := counts.get(new, 0) - (counts.get(old or "", 1) - 1) if old != new else 0:
-                return rule is not None and rule.policy == (
-                    "soft-anti-affinity" if more > 0 else "soft-affinity"
-                )
+            here, there = counts.get(old or "", 1) - 1, counts.get(new, 0)  # other members
+            if old != new and here != there:
+                return rule.policy == ("soft-anti-affinity" if there > here else "soft-affinity")
         return False
 
     def _count(self, move: str, host: str, sign: int) -> None:
